@@ -1,0 +1,1 @@
+"""Models to manifests. Only here is Paddle imported."""

@@ -1,0 +1,20 @@
+"""The errors that callers can catch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from snapshot.report.model import DiffReport
+
+
+class SnapshotError(Exception):
+    """The tool could not tell: bad input, a missing engine, a crashed rank. The commands exit with 2."""
+
+
+class MismatchError(AssertionError):
+    """A model differs from its baseline. The message is the whole text report."""
+
+    def __init__(self, report: DiffReport) -> None:
+        super().__init__(report)
+        self.report = report

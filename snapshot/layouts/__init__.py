@@ -1,0 +1,1 @@
+"""The predictor: FastDeploy's layout, computed from a config."""

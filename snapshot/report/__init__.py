@@ -1,0 +1,1 @@
+"""Changes and findings to text, JSON, Markdown, annotations and JUnit XML."""

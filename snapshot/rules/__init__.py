@@ -1,0 +1,1 @@
+"""A manifest, a trainer and a sync to findings."""

@@ -1,0 +1,46 @@
+"""What many tests need: small manifests, the command, and the outside reference data."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from snapshot.manifest import Manifest, Parameter, Provenance, View
+
+ROOT = Path(__file__).resolve().parent.parent
+REFERENCE_DATA = ROOT.parent / "shared" / "data"
+
+
+def reference(*parts):
+    """A path in the outside reference data. Skips the test when that data is not beside the checkout."""
+    path = REFERENCE_DATA.joinpath(*parts)
+    if not path.exists():
+        pytest.skip(f"the reference data is absent: ../shared/data/{'/'.join(parts)}")
+    return path
+
+
+def view(tensors, mapping=None):
+    """A rank's view from {key: shape or Parameter}. Without a mapping, each key maps to itself."""
+    parameters = {
+        key: value if isinstance(value, Parameter) else Parameter(tuple(value), "bfloat16")
+        for key, value in tensors.items()
+    }
+    return View(parameters, {key: key for key in tensors} if mapping is None else mapping)
+
+
+def manifest_of(*views, holds=("shapes", "mapping", "ties"), engine="live", **provenance):
+    return Manifest(views, holds, Provenance(engine, **provenance))
+
+
+def run(*arguments, cwd=None, env=None, timeout=120):
+    """Run the command in a process of its own, as a user would."""
+    return subprocess.run(
+        [sys.executable, "-m", "snapshot", *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
