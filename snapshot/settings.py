@@ -57,7 +57,7 @@ class Conventions:
         """The trainer's own name for a training name of the mapping. Each rewrite applies once, in order."""
         for old, new in self.rewrites:
             replacement = f".{new}." if new else "."
-            name = (f"{new}.{name}" if not old else f".{name}.".replace(f".{old}.", replacement, 1)[1:-1])
+            name = f"{new}.{name}" if not old else f".{name}.".replace(f".{old}.", replacement, 1)[1:-1]
         return name
 
 

@@ -28,11 +28,15 @@ def load_file(path: Path, *, digests: bool = False) -> Manifest:
     # A manifest's entries are a list, whose reader finds duplicates itself, and far faster.
     document = parse_json(text, path, check_duplicates=text.count('"entries"') != 1)
     if not isinstance(document, dict):
-        raise SnapshotError(f"{path}: expected a manifest or a table of name to MD5, found a JSON value that is neither")
+        raise SnapshotError(
+            f"{path}: expected a manifest or a table of name to MD5, found a JSON value that is neither"
+        )
     if "format_version" in document:
         return from_json(document, path)
     if "architectures" in document:
-        raise SnapshotError(f"{path}: a model's config, not a manifest; run `snapshot capture --model_path` on its folder")
+        raise SnapshotError(
+            f"{path}: a model's config, not a manifest; run `snapshot capture --model_path` on its folder"
+        )
     return _from_digest_table(parse_json(text, path), path)
 
 

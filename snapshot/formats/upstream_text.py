@@ -69,9 +69,13 @@ def _stops_short(key: str, value: str, lines: list[str]) -> bool:
     if value:
         return value.endswith(".") or (value != key and key.startswith(value))
     previous = lines[-2].partition(":")[0].strip() if len(lines) > 1 else ""
-    return key.endswith(".") or (previous.startswith(key) and lines[-2].strip() == previous != key and (
-        previous[len(key)] != "_"  # `x.weight` may well follow `x.weight_scale`
-    ))
+    return key.endswith(".") or (
+        previous.startswith(key)
+        and lines[-2].strip() == previous != key
+        and (
+            previous[len(key)] != "_"  # `x.weight` may well follow `x.weight_scale`
+        )
+    )
 
 
 def to_text(manifest: Manifest) -> str:
