@@ -1,0 +1,1 @@
+"""One tensor, live or in a file: its shape and dtype, its values, its digest."""

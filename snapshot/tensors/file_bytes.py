@@ -1,0 +1,38 @@
+"""The bytes of an extent, mapped where that pays. Dropping the result releases its pages and its descriptor."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import weakref
+
+from snapshot.errors import SnapshotError
+from snapshot.tensors.stored import Extent
+
+_SMALLEST_MAP = 1 << 16
+# Each map keeps a file descriptor. A caller that holds more arrays than this gets copies for the rest.
+_MOST_MAPS = 160
+_open_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+
+def read_extent(extent: Extent) -> memoryview:
+    path, start, length, as_text = extent
+    try:
+        with path.open("rb") as file:
+            if length >= _SMALLEST_MAP and not as_text and len(_open_maps) < _MOST_MAPS:
+                lead = start % mmap.ALLOCATIONGRANULARITY
+                # Some file systems cannot map. If the file has shrunk, the read below finds that.
+                with contextlib.suppress(OSError, ValueError):
+                    mapped = mmap.mmap(file.fileno(), lead + length, offset=start - lead, access=mmap.ACCESS_READ)
+                    _open_maps.add(mapped)
+                    return memoryview(mapped)[lead:]
+            file.seek(start)
+            data = file.read(length)
+    except OSError as error:
+        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
+    if len(data) < length:
+        raise SnapshotError(f"{path}: the file is cut off: it has shrunk since its header was read")
+    try:
+        return memoryview(data.decode().encode("latin-1") if as_text else data)
+    except UnicodeError as error:
+        raise SnapshotError(f"{path}, byte {start}: the tensor's data is damaged") from error

@@ -1,0 +1,74 @@
+"""The shape and dtype of anything that has them. No data is touched, and no framework is imported."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache
+from operator import index
+from typing import Any
+
+from snapshot.errors import SnapshotError
+from snapshot.manifest import Shape
+
+_DTYPE_NAME = re.compile(r"[a-z][a-z0-9_]*")
+# The members of Paddle's old VarType, which print under these names until Paddle has patched them.
+_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "fp8_e4m3fn": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+    "bool_": "bool",
+}
+
+
+def shape_of(tensor: Any) -> Shape:
+    """The shape that this rank holds: for a Paddle dist tensor, that of the local part."""
+    try:
+        shape = tuple(map(index, tensor._local_shape if is_dist(tensor) else tensor.shape))
+    except AttributeError as error:
+        raise _not_a_tensor(tensor, "shape") from error
+    except TypeError as error:
+        raise SnapshotError(f"not a tensor: its shape, {tensor.shape!r}, is not a list of whole numbers") from error
+    if shape and min(shape) < 0:
+        raise SnapshotError(f"the shape {list(shape)} has an axis of unknown length")
+    return shape
+
+
+def dtype_of(tensor: Any) -> str:
+    """The dtype's bare name, such as "bfloat16", whichever framework it comes from."""
+    dtype = getattr(tensor, "dtype", None)
+    if dtype is None:
+        raise _not_a_tensor(tensor, "dtype")
+    try:
+        return _cached_name(dtype)
+    except TypeError:  # it cannot be hashed
+        return _name(dtype)
+
+
+def is_dist(tensor: Any) -> bool:
+    """True for a Paddle dist tensor, whose `shape` is the global one."""
+    test = getattr(tensor, "is_dist", None)
+    return callable(test) and test() is True
+
+
+def _name(dtype: Any) -> str:
+    if isinstance(dtype, type):  # numpy.float32
+        text = dtype.__name__
+    elif hasattr(dtype, "byteorder"):  # a numpy dtype, which may print as ">f4"
+        text = dtype.name
+    else:
+        text = str(dtype)
+    name = text.rpartition(".")[2].lower()
+    if not _DTYPE_NAME.fullmatch(name):
+        raise SnapshotError(f"not a tensor: {text!r} is not the name of a dtype")
+    return _ALIASES.get(name, name)
+
+
+# Typed, because the members of Paddle's two enums hash as their numbers.
+_cached_name = lru_cache(maxsize=256, typed=True)(_name)
+
+
+def _not_a_tensor(value: Any, lacking: str) -> SnapshotError:
+    return SnapshotError(f"not a tensor: a value of type {type(value).__name__} has no {lacking}")
