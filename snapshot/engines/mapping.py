@@ -1,0 +1,139 @@
+"""Asking a model for its training names without fixing the answer.
+
+FastDeploy keeps the first mapping that it builds and ignores any later `trainer_degree`.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from snapshot.engines.group import explain
+from snapshot.errors import SnapshotError
+from snapshot.manifest import TrainingNames
+
+_METHOD = "get_name_mappings_to_training"
+_BUILT = "_mappings_built"
+_CACHE = "infer_to_train_mapping"
+
+
+class Answer(NamedTuple):
+    mapping: dict[str, TrainingNames]
+    notes: tuple[str, ...] = ()
+
+
+def has_mapping(model: Any) -> bool:
+    return callable(getattr(model, _METHOD, None))
+
+
+def ask_gently(model: Any, trainer_degree: int | None, *, refuse_stale: bool = False) -> Answer:
+    """The mapping for `trainer_degree`, or without one the mapping that the model hands out. No cache is touched."""
+    owners = _owners(model)
+    with _borrowed(owners, emptied=False):
+        current = _ask(model, trainer_degree)
+    if not any(vars(owner).get(_BUILT) for owner in owners):
+        return current
+    with _borrowed(owners, emptied=True):
+        fresh = _ask(model, trainer_degree)
+    if fresh.mapping == current.mapping:
+        return current
+    if trainer_degree is None:
+        note = "the mapping is the one that the model had cached, which differs from its default: the recipe lacks "
+        return Answer(current.mapping, (note + "the trainer_degree that it was built for",))
+    stale = (
+        f"the model has cached a mapping other than that of trainer_degree={trainer_degree}, "
+        "and hands out the cached one whatever it is asked"
+    )
+    if refuse_stale:
+        raise SnapshotError(f"{stale}. Pass trainer_degree in the first call of {_METHOD}()")
+    return Answer(fresh.mapping, (f"{stale}; this manifest holds the mapping of trainer_degree={trainer_degree}",))
+
+
+def ask_twice(model: Any, trainer_degree: int | None) -> Answer:
+    """For a model that we built: a trainer that syncs more than once must get the same answer each time."""
+    first, second = _ask(model, trainer_degree), _ask(model, trainer_degree)
+    if first.mapping != second.mapping:
+        keys = [key for key in first.mapping | second.mapping if first.mapping.get(key) != second.mapping.get(key)]
+        raise SnapshotError(
+            f"the mapping is unstable: asked twice, {_METHOD}() gave different answers for {len(keys)} key(s), "
+            f"such as {min(keys)!r}. Each call must start from an empty table, or return the first answer"
+        )
+    return first
+
+
+def _ask(model: Any, trainer_degree: int | None) -> Answer:
+    inner = getattr(model, "rollout_model", model)
+    method = getattr(model, _METHOD)
+    notes: tuple[str, ...] = ()
+    try:
+        first = next(iter(inspect.signature(method).parameters.values()), None)
+        if first is None:
+            answer = method()
+            if trainer_degree is not None:
+                notes = (f"trainer_degree={trainer_degree} had no effect: this model's {_METHOD}() takes no argument",)
+        elif trainer_degree is None and (first.default is not first.empty or first.kind is first.VAR_POSITIONAL):
+            answer = method()
+        elif first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
+            answer = method(trainer_degree=trainer_degree)
+        else:
+            answer = method(trainer_degree)
+    except Exception as error:
+        # For a model without the method, RolloutModel calls a stand-in that should give {} but takes no argument.
+        if isinstance(error, TypeError) and "<lambda>" in str(error) and not has_mapping(inner):
+            return Answer({}, (f"{type(inner).__name__} has no {_METHOD}(), so the mapping is empty",))
+        raise SnapshotError(f"the model's {_METHOD}() failed: {explain(error)}") from error
+    return Answer(_copied(answer), notes)
+
+
+def _copied(answer: Any) -> dict[str, TrainingNames]:
+    if not isinstance(answer, Mapping):
+        raise SnapshotError(f"the model's {_METHOD}() must return a dict, found {type(answer).__name__}")
+    mapping: dict[str, TrainingNames] = {}
+    for key, names in answer.items():
+        listed = isinstance(names, list | tuple)
+        if not all(isinstance(name, str) and name for name in (key, *(names if listed else [names]))):
+            raise SnapshotError(
+                f"the model's mapping has a malformed entry, {key!r}: {names!r:.200}; "
+                "a key must be text, and its value a name or a list of names"
+            )
+        mapping[key] = tuple(names) if listed else names
+    return mapping
+
+
+def _owners(model: Any) -> list[Any]:
+    """Every object that may keep a cache: the wrapper, the model inside it, and a draft model inside that."""
+    owners, seen, pending = [], set(), [model]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        attributes = getattr(item, "__dict__", {})
+        pending += attributes.get("_sub_layers", {}).values()
+        if attributes and (item is model or _CACHE in attributes or hasattr(type(item), _METHOD)):
+            owners.append(item)
+            for value in attributes.values():
+                members = value if isinstance(value, list | tuple) else [value]
+                pending += [member for member in members if hasattr(type(member), _METHOD)]
+    return owners
+
+
+@contextmanager
+def _borrowed(owners: list[Any], *, emptied: bool) -> Iterator[None]:
+    """Inside, the owners work on copies of their caches, or on empty ones. Afterwards all is as it was."""
+    saved = [(vars(owner), dict(vars(owner))) for owner in owners]
+    try:
+        for attributes, _ in saved:
+            if emptied and attributes.get(_BUILT):
+                attributes.update({_BUILT: False, _CACHE: {}})
+            elif isinstance(cache := attributes.get(_CACHE), dict):
+                attributes[_CACHE] = {key: copy.copy(names) for key, names in cache.items()}
+        yield
+    finally:
+        for attributes, before in saved:
+            for name in attributes.keys() - before.keys():
+                del attributes[name]
+            attributes.update(before)
