@@ -14,6 +14,11 @@ from snapshot.manifest import Manifest
 
 def save_manifest(manifest: Manifest, path: str | os.PathLike[str]) -> None:
     target = Path(path)
+    folder = target.resolve().parent
+    if any(
+        (owner / "log.jsonl").is_file() and (owner / "manifest.json").is_file() for owner in (folder, folder.parent)
+    ):
+        raise SnapshotError(f"{target}: inside a stored baseline, which only `snapshot accept` writes")
     if target.suffix.lower() != ".txt":
         write_atomically(target, to_json(manifest))
     elif manifest.predicted and not manifest.provenance.prediction_requested:

@@ -1,0 +1,166 @@
+"""The library's functions. Each imports what it needs when it is called, so that `import snapshot` stays cheap."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from snapshot.errors import MismatchError, SnapshotError
+from snapshot.manifest import Manifest
+
+if TYPE_CHECKING:
+    from snapshot.report.model import CheckReport, DiffReport
+    from snapshot.settings import Settings, SettingsSource
+
+PathLike = str | os.PathLike[str]
+
+
+def capture(model: Any, trainer_degree: int | None = None, digests: bool = False, group: Any = None) -> Manifest:
+    """The manifest of a live model: anything with `state_dict()`, or a mapping of name to tensor.
+
+    Tensor data is read only for `digests`. With the tensor-parallel `group` this is a collective, and every rank
+    gets the manifest of all ranks.
+    """
+    from snapshot.engines.live import capture_model
+
+    return capture_model(model, trainer_degree=trainer_degree, digests=digests, group=group)
+
+
+def capture_path(
+    model_path: PathLike,
+    engine: str = "auto",
+    tensor_parallel_size: int = 1,
+    *,
+    timeout: float | None = None,
+    **settings: Any,
+) -> Manifest:
+    """The manifest of the model whose config.json is in `model_path`.
+
+    `auto` predicts when FastDeploy is not installed; `manifest.predicted` tells.
+    """
+    from snapshot.engines.building import build, make_recipe
+    from snapshot.engines.choice import choose_engine
+    from snapshot.formats.model_config import find_model_folder
+    from snapshot.gate import as_requested
+
+    folder = find_model_folder(model_path)
+    recipe = make_recipe(folder, {**settings, "tensor_parallel_size": tensor_parallel_size})
+    return as_requested(build(recipe, choose_engine(engine), folder=folder, timeout=timeout), engine)
+
+
+def load(source: PathLike, *, baselines_dir: PathLike = "baselines") -> Manifest:
+    """Read a manifest, an upstream baseline.txt, a checkpoint, a table of MD5s, or a stored `NAME[@VERSION]`."""
+    from snapshot.sources import open_source
+
+    if not isinstance(source, str | os.PathLike):
+        raise SnapshotError(f"a source is a path or a baseline's name, not {type(source).__name__}")
+    return open_source(source, Path(baselines_dir)).manifest
+
+
+def diff(
+    old: Manifest | PathLike,
+    new: Manifest | PathLike,
+    *,
+    fail_on: str = "any",
+    allow_partial: bool = False,
+    baselines_dir: PathLike | None = None,
+    settings: SettingsSource = None,
+) -> DiffReport:
+    """What changed from `old` to `new`. See `.ok` and `.changes`; `str()` is the text report.
+
+    `settings` is a pyproject.toml, or a mapping shaped like its `[tool.snapshot]` table.
+    """
+    from snapshot.gate import compare_sources
+    from snapshot.report.model import DiffReport
+    from snapshot.sources import as_source
+
+    given = _settings(settings, baselines_dir)
+    sides = as_source(old, given.baselines_dir, "old"), as_source(new, given.baselines_dir, "new")
+    comparison = compare_sources(*sides, default_root=Path("baselines"))
+    return DiffReport([comparison], fail_on=fail_on, allow_partial=allow_partial, known=given.known)
+
+
+def check(
+    manifest: Manifest | PathLike,
+    trainer: Any = None,
+    sent: Any = None,
+    values: bool = False,
+    *,
+    fail_on: str = "error",
+    allow_partial: bool = False,
+    baselines_dir: PathLike | None = None,
+    settings: SettingsSource = None,
+) -> CheckReport:
+    """Is the mapping right? See `.ok` and `.findings`; `str()` is the text report.
+
+    `trainer` is a source or a live model. `sent` is a path, or tensors by rollout name: a mapping or a model, or a
+    list of them by rank.
+    """
+    from snapshot.rules.checking import run_check
+    from snapshot.sources import as_source
+
+    given = _settings(settings, baselines_dir)
+    source = as_source(manifest, given.baselines_dir, "manifest")
+    return run_check(source, trainer, sent, values=values, settings=given, fail_on=fail_on, allow_partial=allow_partial)
+
+
+def accept(
+    name: str,
+    manifest: Manifest | PathLike,
+    reason: str,
+    *,
+    allow_partial: bool = False,
+    baselines_dir: PathLike = "baselines",
+) -> int:
+    """Make `manifest` the current version of the stored baseline `name`, and return that version's number."""
+    from snapshot.sources import as_source
+    from snapshot.store.accepting import accept_version
+    from snapshot.store.baseline import Baseline
+
+    baseline = Baseline(Path(baselines_dir), name)
+    accepted = as_source(manifest, baseline.root, "manifest").manifest
+    return accept_version(baseline, accepted, reason, allow_partial=allow_partial).entry.version
+
+
+def assert_matches(
+    model: Any,
+    baseline: Manifest | PathLike,
+    trainer_degree: int | None = None,
+    group: Any = None,
+    *,
+    fail_on: str = "any",
+    allow_partial: bool = False,
+    baselines_dir: PathLike | None = None,
+    settings: SettingsSource = None,
+) -> None:
+    """Raise `MismatchError`, with the whole report, unless the live model matches the baseline.
+
+    Without `group`, this rank is held against its part of the baseline. With the tensor-parallel `group` this is
+    a collective, and every rank returns or every rank raises.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    from snapshot.guard import guard_report
+
+    report = guard_report(
+        model,
+        baseline,
+        lambda: _settings(settings, baselines_dir),
+        trainer_degree=trainer_degree,
+        group=group,
+        fail_on=fail_on,
+        allow_partial=allow_partial,
+    )
+    if report.exit_code == 1:
+        raise MismatchError(report)
+    if not report.ok:
+        raise SnapshotError(str(report))
+
+
+def _settings(settings: SettingsSource, baselines_dir: PathLike | None) -> Settings:
+    from dataclasses import replace
+
+    from snapshot.settings import read_settings
+
+    given = read_settings(settings)
+    return given if baselines_dir is None else replace(given, baselines_dir=Path(baselines_dir))

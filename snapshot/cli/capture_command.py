@@ -1,0 +1,87 @@
+"""`snapshot capture`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from snapshot.cli import options
+from snapshot.cli.options import Engine, FailingChanges, Format
+
+
+def capture(
+    model_path: Annotated[
+        str | None, typer.Option("--model_path", metavar="DIR", help="A local folder with the model's config.json.")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option("--checkpoint", metavar="PATH", help="Read a checkpoint instead of building a model.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "-o", "--output", metavar="FILE", help="JSON, or upstream's text for *.txt; - is standard output."
+        ),
+    ] = None,
+    baseline_path: Annotated[
+        str | None, typer.Option("--baseline_path", metavar="SOURCE", help="Compare the capture with this baseline.")
+    ] = None,
+    engine: options.EngineOption = Engine.auto,
+    tensor_parallel_size: Annotated[
+        int | None,
+        typer.Option("--tensor_parallel_size", metavar="N", help="[default: 1, or the launcher's number of ranks]"),
+    ] = None,
+    quantization: Annotated[
+        str | None, typer.Option("--quantization", metavar="NAME", help="Such as wint8, wint4 or block_wise_fp8.")
+    ] = None,
+    enable_mm: Annotated[bool, typer.Option("--enable_mm", help="Build a multimodal model.")] = False,
+    enable_speculative_decoding: Annotated[
+        bool, typer.Option("--enable_speculative_decoding", help="Add the MTP draft layer.")
+    ] = False,
+    trainer_degree: Annotated[
+        int | None,
+        typer.Option("--trainer_degree", metavar="N", help="The degree that ERNIE-VL's mapping is made for."),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other engine setting. Repeatable.")
+    ] = None,
+    digests: Annotated[bool, typer.Option("--digests", help="Add the MD5 of each tensor of --checkpoint.")] = False,
+    timeout: options.Timeout = None,
+    fail_on: options.FailOnChanges = FailingChanges.any,
+    allow_partial: options.AllowPartial = False,
+    output_format: options.FormatOption = Format.text,
+    baselines_dir: options.BaselinesDir = None,
+) -> int:
+    """Write a model's manifest, or compare it with a baseline.
+
+    With neither -o nor --baseline_path, the manifest goes to standard output.
+    """
+    from snapshot.cli.capture_job import CaptureJob
+    from snapshot.engines.joining import exit_together, under_launcher
+
+    job = CaptureJob(
+        model_path=model_path,
+        checkpoint=checkpoint,
+        output=output,
+        baseline_path=baseline_path,
+        engine=engine.value,
+        flags={
+            "tensor_parallel_size": tensor_parallel_size,
+            "quantization": quantization,
+            "enable_mm": enable_mm or None,
+            "enable_speculative_decoding": enable_speculative_decoding or None,
+            "trainer_degree": trainer_degree,
+        },
+        assignments=assignments or [],
+        digests=digests,
+        timeout=timeout,
+        fail_on=fail_on.value,
+        allow_partial=allow_partial,
+        output_format=output_format,
+        baselines_dir=baselines_dir,
+        join=under_launcher(),
+    )
+    if job.join:
+        exit_together(job.capture, job.conclude)
+    return job.conclude(job.capture())

@@ -1,0 +1,130 @@
+"""One run of `snapshot capture`, in two steps: every rank captures, and one concludes."""
+
+from __future__ import annotations
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from snapshot import gate, progress
+from snapshot.cli.options import Format, project_settings
+from snapshot.cli.output import print_report
+from snapshot.errors import SnapshotError
+from snapshot.formats.json_writer import to_json
+from snapshot.formats.loading import is_checkpoint, load_file
+from snapshot.formats.model_config import find_model_folder
+from snapshot.manifest import Manifest
+from snapshot.report.model import DiffReport
+from snapshot.sources import Source, open_source
+
+_PREDICTING = (
+    "FastDeploy is not installed, so the layout is predicted from config.json. "
+    "A prediction cannot catch a change in FastDeploy"
+)
+
+
+@dataclass
+class CaptureJob:
+    model_path: str | None
+    checkpoint: Path | None
+    output: str | None
+    baseline_path: str | None
+    engine: str
+    flags: dict[str, Any]
+    assignments: list[str]
+    digests: bool
+    timeout: float | None
+    fail_on: str
+    allow_partial: bool
+    output_format: Format
+    baselines_dir: Path | None
+    join: bool
+    baseline: Source | None = None
+
+    def capture(self) -> Manifest:
+        """Everything that is cheap to check comes before the model is built."""
+        settings = _engine_settings(self.flags, self.assignments)
+        if self.baseline_path is not None:
+            self.baseline = open_source(self.baseline_path, project_settings(self.baselines_dir)[0].baselines_dir)
+        self._check_output()
+        if self.model_path is not None and self.checkpoint is None:
+            return self._build(self.model_path, settings)
+        if self.checkpoint is None or self.model_path is not None:
+            raise SnapshotError("give one of --model_path DIR and --checkpoint PATH")
+        if settings or self.engine != "auto":
+            raise SnapshotError(f"{next(iter(settings), 'engine')} is for --model_path; a checkpoint is read as it is")
+        if not is_checkpoint(self.checkpoint):
+            cause = (
+                "not a safetensors, pdparams or distributed checkpoint" if self.checkpoint.exists() else "no such path"
+            )
+            raise SnapshotError(f"--checkpoint {self.checkpoint}: {cause}")
+        return load_file(self.checkpoint, digests=self.digests)
+
+    def conclude(self, manifest: Manifest) -> int:
+        if self.output not in (None, "-"):
+            manifest.save(str(self.output))
+            origin = "predicted" if manifest.predicted else manifest.provenance.engine
+            progress.notice(
+                f"wrote {self.output}: {len(manifest.parameters)} keys, {len(manifest.views)} rank(s), {origin}"
+            )
+        elif self.baseline is None:
+            sys.stdout.write(to_json(manifest))
+        if self.baseline is None:
+            for note in manifest.provenance.notes:
+                progress.notice(f"note: {note}")
+            return 0
+        settings, default_root = project_settings(self.baselines_dir)
+        comparison = gate.compare_capture(self.baseline, manifest, default_root)
+        report = DiffReport([comparison], fail_on=self.fail_on, allow_partial=self.allow_partial, known=settings.known)
+        return print_report(report, self.output_format)
+
+    def _build(self, model_path: str, settings: dict[str, Any]) -> Manifest:
+        from snapshot.engines.building import build, make_recipe
+        from snapshot.engines.choice import choose_engine
+
+        if self.digests:
+            raise SnapshotError("--digests needs --checkpoint: a model built from its config has no values")
+        folder = find_model_folder(model_path)
+        recipe = make_recipe(folder, settings)
+        engine = gate.gate_engine(self.engine) if self.baseline else choose_engine(self.engine)
+        manifest = build(recipe, engine, folder=folder, timeout=self.timeout, join=self.join)
+        if engine != self.engine and manifest.predicted:
+            progress.notice(_PREDICTING)
+        return gate.as_requested(manifest, self.engine)
+
+    def _check_output(self) -> None:
+        if self.output is None:
+            return
+        if self.output == "-":
+            if self.baseline:
+                raise SnapshotError("the report goes to standard output, so with --baseline_path, -o needs a file")
+            return
+        target = Path(self.output)
+        if target.is_dir():
+            raise SnapshotError(f"-o {target}: a folder; name a file")
+        config = Path(self.model_path, "config.json") if self.model_path else None
+        for source in (self.baseline and self.baseline.file, self.checkpoint, config):
+            if source and source.exists() and target.exists() and source.samefile(target):
+                raise SnapshotError(f"-o {target} would overwrite an input of this command; name another file")
+
+
+def _engine_settings(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
+    settings = {name: value for name, value in flags.items() if value is not None}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        name = name.strip().replace("-", "_")
+        if not equals or not name:
+            raise SnapshotError(f"--set {assignment}: expected KEY=VALUE")
+        value = _parse_value(text.strip())
+        if settings.setdefault(name, value) != value:
+            raise SnapshotError(f"{name} is given twice, as {settings[name]!r} and as {value!r}")
+    return settings
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except (ValueError, RecursionError):
+        return text

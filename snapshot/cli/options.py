@@ -1,0 +1,61 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from snapshot.settings import Settings, find_settings
+
+
+class Engine(str, Enum):
+    auto = "auto"
+    fastdeploy = "fastdeploy"
+    predict = "predict"
+    paddleformers = "paddleformers"
+
+
+class Format(str, Enum):
+    text = "text"
+    json = "json"
+    markdown = "markdown"
+    github = "github"
+    junit = "junit"
+
+
+class FailingChanges(str, Enum):
+    any = "any"
+    breaking = "breaking"
+
+
+class FailingFindings(str, Enum):
+    error = "error"
+    warning = "warning"
+
+
+SOURCE_HELP = "A manifest, a baseline.txt, a checkpoint, a table of MD5s, or a stored NAME or NAME@VERSION."
+
+EngineOption = Annotated[
+    Engine, typer.Option("--engine", help="What builds the model. auto is FastDeploy where it is installed.")
+]
+FormatOption = Annotated[Format, typer.Option("--format", help="The report's format.")]
+FailOnChanges = Annotated[FailingChanges, typer.Option("--fail_on", help="Which changes give exit code 1.")]
+AllowPartial = Annotated[
+    bool, typer.Option("--allow_partial", help="Succeed even though part of the baseline could not be compared.")
+]
+Timeout = Annotated[
+    float | None, typer.Option("--timeout", metavar="SECONDS", help="How long the ranks may take to build a model.")
+]
+BaselinesDir = Annotated[
+    Path | None, typer.Option("--baselines_dir", metavar="DIR", help="Where baselines are stored. [default: baselines]")
+]
+
+
+def project_settings(baselines_dir: Path | None) -> tuple[Settings, Path]:
+    """The settings in force, and the store that a command without --baselines_dir would use."""
+    found = find_settings()
+    return found if baselines_dir is None else replace(found, baselines_dir=baselines_dir), found.baselines_dir

@@ -1,0 +1,96 @@
+"""A manifest on one screen, for `snapshot show`."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import defaultdict
+
+from snapshot.manifest import Manifest, Parameter, View
+from snapshot.patterns import natural_key
+from snapshot.report.columns import align, one_line
+from snapshot.report.folding import fold_keys
+
+_BITS = re.compile(r"[a-z]+([0-9]+)")
+
+
+def overview(name: str, manifest: Manifest) -> str:
+    lines = [one_line(name), *align(_facts(manifest), indent="  "), "", *align(_patterns(manifest))]
+    union = manifest.union
+    if dangling := union.mapping.keys() - union.parameters.keys():
+        rows = [(str(count), pattern) for pattern, count in fold_keys(dangling)]
+        lines += ["", "mapped, with no tensor:", *align(rows)]
+    return "\n".join(lines)
+
+
+def _facts(manifest: Manifest) -> list[tuple[str, str]]:
+    provenance = manifest.provenance
+    recipe = provenance.recipe
+    engine = "predicted from the config; no model was built" if manifest.predicted else provenance.engine
+    facts = [("model", recipe.architecture or "unknown" if recipe else "not recorded"), ("engine", engine)]
+    tables = {"versions": provenance.versions}
+    if recipe:
+        tables |= {"settings": recipe.settings, "environment": recipe.environment}
+    for label, table in tables.items():
+        if table:
+            pairs = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in table.items())
+            facts.append((label, " ".join(sorted(pairs))))
+    mapped = f"{len(manifest.mapping):,} mapping entries" if "mapping" in manifest.holds else "no mapping"
+    digests = ", with digests" if "digests" in manifest.holds else ""
+    facts.append(("keys", f"{len(manifest.parameters):,} tensors{digests}, {mapped}"))
+    if "shapes" in manifest.holds:
+        facts += _sizes(manifest)
+    else:
+        facts.append(("parameters", "unknown: this source holds no shapes"))
+    return facts + [("note", note) for note in provenance.notes]
+
+
+def _sizes(manifest: Manifest) -> list[tuple[str, str]]:
+    sizes = [_size(view) for view in ([manifest.union] if manifest.uniform else manifest.views)]
+    counts, byte_counts = (sorted(set(column)) for column in zip(*sizes, strict=True))
+    each = f" on each of {len(manifest.views)} ranks" if len(manifest.views) > 1 else ""
+    count_text = " to ".join(dict.fromkeys(f"{count:,}" for count in (counts[0], counts[-1])))
+    byte_text = " to ".join(dict.fromkeys(map(_byte_count, (byte_counts[0], byte_counts[-1]))))
+    return [
+        ("parameters", f"{count_text}{each} (stored elements; a shared tensor counts once)"),
+        ("bytes per rank", byte_text),
+    ]
+
+
+def _size(view: View) -> tuple[int, int]:
+    elements = bits = 0
+    for parameter in view.parameters.values():
+        if parameter.same_as is None:
+            count = math.prod(parameter.shape or ())
+            width = _BITS.match(parameter.dtype or "")
+            elements += count
+            bits += count * (int(width[1]) if width else 8)
+    return elements, bits // 8
+
+
+def _byte_count(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count:,}" + (f" ({count / 1024**power:.1f} {' KMGT'[power]}iB)" if power else "")
+
+
+def _patterns(manifest: Manifest) -> list[tuple[str, ...]]:
+    keys_by_layout: dict[Parameter, list[str]] = defaultdict(list)
+    for key, parameter in manifest.parameters.items():
+        keys_by_layout[Parameter(parameter.shape, parameter.dtype, parameter.placement)].append(key)
+    rows = [
+        (
+            str(count),
+            pattern,
+            "" if layout.shape is None else str(list(layout.shape)),
+            layout.dtype or "",
+            _split(layout),
+        )
+        for layout, keys in keys_by_layout.items()
+        for pattern, count in fold_keys(keys)
+    ]
+    return sorted(rows, key=lambda row: natural_key(re.sub(r"\{[0-9.,]+\}|(?<=\.)[0-9]+(?=\.)", "", row[1]) + row[1]))
+
+
+def _split(parameter: Parameter) -> str:
+    return parameter.placement if parameter.placement and parameter.placement.startswith("split") else ""

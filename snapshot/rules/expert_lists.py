@@ -1,0 +1,156 @@
+"""The rules about stacked experts: each expert once, in order, none skipped."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from snapshot.manifest import Manifest, Parameter, split_on
+from snapshot.patterns import Template, split_indices
+from snapshot.rules.findings import Finding
+
+Fault = tuple[str, str, str]  # rule, message, key
+
+
+class NameList(NamedTuple):
+    key: str
+    names: tuple[str, ...]
+    parameter: Parameter
+    ranks: int  # how many ranks have this very list
+    ids: dict[Template, list[int]]  # the expert ids in order, for each pattern of name; empty for other lists
+
+
+def check_expert_lists(manifest: Manifest) -> list[Finding]:
+    lists = _lists(manifest)
+    keys_by_cause: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for faults in (
+        _unexpanded(manifest, lists),
+        _duplicates(manifest, lists),
+        _out_of_order(lists),
+        _gaps(manifest, lists),
+    ):
+        for rule, message, key in faults:
+            keys_by_cause[rule, message][key] = None
+    return [Finding(rule, tuple(keys), message) for (rule, message), keys in keys_by_cause.items()]
+
+
+def _lists(manifest: Manifest) -> list[NameList]:
+    """The lists that have a tensor behind them. The others are `dangling-mapping`, and feed nothing."""
+    ranks = Counter(
+        (key, names)
+        for view in manifest.views
+        for key, names in view.mapping.items()
+        if isinstance(names, tuple) and key in view.parameters
+    )
+    parameters = manifest.parameters
+    return [NameList(key, names, parameters[key], count, _ids(key, names)) for (key, names), count in ranks.items()]
+
+
+def _ids(key: str, names: tuple[str, ...]) -> dict[Template, list[int]]:
+    own_indices = len(split_indices(key)[1])
+    ids: dict[Template, list[int]] = defaultdict(list)
+    for name in dict.fromkeys(names):
+        template, indices = split_indices(name)
+        if len(indices) > own_indices or (indices and template[-2].endswith("experts.")):
+            ids[template].append(indices[-1])
+    return ids
+
+
+def _unexpanded(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
+    stacks = [item.key.split(".") for item in lists if item.ids]
+    tails = {tuple(segments[-2:]) for segments in stacks}
+    parents = {tuple(segments[:-1]) for segments in stacks if segments[-2:-1] == ["experts"]}
+    parameters = manifest.parameters
+    for key, names in manifest.mapping.items():
+        if isinstance(names, str) and key in parameters:
+            segments = key.split(".")
+            shape = parameters[key].shape
+            beside_a_stack = tuple(segments[:-1]) in parents and (len(shape) == 3 if shape else key.endswith("_weight"))
+            if beside_a_stack or (tuple(segments[-2:]) in tails and "shared_experts" not in segments):
+                yield "unexpanded-stack", "stacked experts mapped to one name, while their siblings have lists", key
+
+
+def _duplicates(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
+    first_user: dict[str, NameList] = {}
+    for item in lists:
+        if len(set(item.names)) < len(item.names):
+            yield "duplicate-source", "a training name stands twice in the list", item.key
+        if _holds_whole_list(item) and item.ranks > 1:
+            message = "ranks hold different experts but list the same names, as when local ids are taken for global"
+            yield "duplicate-source", message, item.key
+        for name in item.names if item.ids else ():
+            other = first_user.setdefault(name, item)
+            if other is not item and _two_stacks(item, other):
+                for key in (other.key, item.key):
+                    yield "duplicate-source", "one expert is listed for two stacks", key
+    yield from _unstacked_duplicates(manifest)
+
+
+def _holds_whole_list(item: NameList) -> bool:
+    """True when ranks split the stack by expert, and each one's list is of its own experts alone."""
+    shape = item.parameter.shape
+    return bool(item.ids and shape and item.parameter.placement == split_on(0) and shape[0] == len(item.names))
+
+
+def _two_stacks(item: NameList, other: NameList) -> bool:
+    if item.key == other.key:
+        return _holds_whole_list(item)
+    return (item.parameter.same_as or item.key) != (other.parameter.same_as or other.key)
+
+
+def _unstacked_duplicates(manifest: Manifest) -> Iterator[Fault]:
+    """Experts that each have a key of their own, `experts.2.w`, and take the same name."""
+    users: dict[tuple[Template, tuple[int, ...], str], list[str]] = defaultdict(list)
+    for key, name in manifest.mapping.items():
+        if isinstance(name, str) and "experts." in key and "experts." in name and key in manifest.parameters:
+            template, indices = split_indices(key)
+            if indices and template[-2].endswith("experts.") and len(split_indices(name)[1]) == len(indices):
+                users[template, indices[:-1], name].append(key)
+    for keys in users.values():
+        for key in keys if len(keys) > 1 else ():
+            yield "duplicate-source", "several experts map to one expert's name", key
+
+
+def _out_of_order(lists: list[NameList]) -> Iterator[Fault]:
+    for item in lists:
+        for ids in item.ids.values():
+            if step := next(((before, after) for before, after in pairwise(ids) if after < before), None):
+                cause = "; the ids were sorted as text" if ids == sorted(ids, key=str) else ""
+                yield "expert-order", f"expert {step[1]} follows expert {step[0]}{cause}", item.key
+
+
+def _gaps(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
+    # ERNIE-VL deals one layer's ids out to a text list and an image list, so a layer's lists count together.
+    layers: dict[tuple[Template, tuple[int, ...]], dict[str, list[tuple[NameList, list[int]]]]] = {}
+    for item in lists:
+        for template, ids in item.ids.items():
+            layer = layers.setdefault((template[:-1], split_indices(item.key)[1]), {})
+            layer.setdefault(template[-1], []).append((item, ids))
+    for layer in layers.values():
+        last = max(max(ids) for members in layer.values() for _, ids in members)
+        for members in layer.values():
+            listed = {number for _, ids in members for number in ids}
+            one_ranks_part = len(manifest.views) == 1 and all(_holds_whole_list(item) for item, _ in members)
+            skipped = _skipped(listed, min(listed) if one_ranks_part else 0, last)
+            for item, _ in members:
+                if skipped:
+                    yield "expert-gap", f"the layer's lists skip expert {skipped}", item.key
+                elif (held := _experts_held(item)) > len(item.names):
+                    yield "expert-gap", f"the stack holds {held} experts, but its list has {len(item.names)}", item.key
+
+
+def _skipped(listed: set[int], first: int, last: int) -> str:
+    bounds = [first - 1, *sorted(listed), last + 1]
+    runs = [(before + 1, after - 1) for before, after in pairwise(bounds) if after - before > 1]
+    return ", ".join(f"{start}..{end}" if end > start else str(start) for start, end in runs)
+
+
+def _experts_held(item: NameList) -> int:
+    """How many experts the ranks with this list hold together, or 0 when the shape does not tell."""
+    shape = item.parameter.shape
+    if not shape or len(shape) != 3:
+        return 0
+    shared_out = item.parameter.placement == split_on(0) and not _holds_whole_list(item)
+    return shape[0] * (item.ranks if shared_out else 1)

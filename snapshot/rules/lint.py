@@ -1,0 +1,93 @@
+"""The rules that need the manifest alone."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+
+from snapshot.manifest import Manifest, names_in
+from snapshot.patterns import Template, split_indices
+from snapshot.rules.expert_lists import check_expert_lists
+from snapshot.rules.findings import Finding, Outcome
+
+# By its last segment. FastDeploy leaves out any key with `_scale` in it, a learned `logit_scale` too.
+_QUANTIZATION_SCALE = re.compile(
+    r"(weight_scale(_inv|_2)?|(^|[._])(in|input|act|activation)_scale|(^|\.)cache_[kv]_(out_)?(scale|zp))$"
+)
+# A text baseline cannot show that GLM's two names are one tensor.
+_GLM_BIAS_NAMES = ("experts.gate_correction_bias", "gate.e_score_correction_bias")
+
+
+def lint(manifest: Manifest) -> Outcome:
+    findings = [*_dangling(manifest), *_unmapped(manifest), *check_expert_lists(manifest), *_other_layers(manifest)]
+    return Outcome(findings, compared=len(manifest.mapping))
+
+
+def _dangling(manifest: Manifest) -> list[Finding]:
+    union = manifest.union
+    keys = tuple(key for key in union.mapping if key not in union.parameters)
+    message = "mapped, but the rollout model has no such tensor; its receiver skips what is sent under these names"
+    return [Finding("dangling-mapping", keys, message)] if keys else []
+
+
+def _unmapped(manifest: Manifest) -> list[Finding]:
+    ranks_by_key: dict[str, list[int]] = defaultdict(list)
+    views = manifest.views[:1] if manifest.uniform else manifest.views
+    for rank, view in enumerate(views):
+        ties = view.ties()
+        for key in view.parameters:
+            if view.mapping.get(key) or _QUANTIZATION_SCALE.search(key):
+                continue
+            other_names = set(ties.get(key, ()))
+            if "ties" not in manifest.holds and key.endswith(_GLM_BIAS_NAMES[0]):
+                other_names.add(key.removesuffix(_GLM_BIAS_NAMES[0]) + _GLM_BIAS_NAMES[1])
+            if not any(view.mapping.get(other) and other in view.parameters for other in other_names):
+                ranks_by_key[key].append(rank)
+    keys_by_ranks: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    for key, ranks in ranks_by_key.items():
+        keys_by_ranks[tuple(ranks) if len(ranks) < len(views) else ()].append(key)
+    message = "no training name, so a sync that follows the mapping never updates it"
+    return [Finding("unmapped-parameter", tuple(keys), message, ranks) for ranks, keys in keys_by_ranks.items()]
+
+
+def _layer_of(name: str) -> tuple[Template, int] | None:
+    template, indices = split_indices(name)
+    return (template, indices[0]) if indices and not template[0].endswith(("experts.", "expert.")) else None
+
+
+def _other_layers(manifest: Manifest) -> list[Finding]:
+    # Siblings are the keys of one stack of layers, such as `model.layers.`: key -> its template, layer and offsets.
+    stacks: dict[str, dict[str, tuple[Template, int, set[int]]]] = defaultdict(dict)
+    for view in manifest.views[:1] if manifest.uniform else manifest.views:
+        for key, names in view.mapping.items():
+            if key in view.parameters and (own := _layer_of(key)):
+                offsets = {other[1] - own[1] for other in map(_layer_of, names_in(names)) if other}
+                if offsets:
+                    stacks[own[0][0]].setdefault(key, (*own, set()))[2].update(offsets)
+    return [finding for siblings in stacks.values() for finding in _against_siblings(siblings)]
+
+
+def _against_siblings(siblings: dict[str, tuple[Template, int, set[int]]]) -> list[Finding]:
+    votes = Counter(offset for _, _, offsets in siblings.values() for offset in offsets)
+    last_layer = max(layer for _, layer, _ in siblings.values())
+    usual = max(votes, key=lambda offset: (votes[offset], -abs(offset), offset))
+    # A draft (MTP) model numbers its layers from 0, while the trainer appends them to the main model's.
+    main_templates = {
+        template for template, layer, offsets in siblings.values() if layer + min(offsets) <= last_layer + usual
+    }
+    keys_by_offset: dict[int, list[str]] = defaultdict(list)
+    for key, (template, _, offsets) in siblings.items():
+        if template in main_templates and offsets != {usual}:
+            keys_by_offset[min(offsets - {usual})].append(key)
+    return [
+        Finding(
+            "layer-mismatch",
+            tuple(keys),
+            f"layer n maps to a name of layer {_shifted(offset)}, while its siblings map to layer {_shifted(usual)}",
+        )
+        for offset, keys in sorted(keys_by_offset.items())
+    ]
+
+
+def _shifted(offset: int) -> str:
+    return f"n{offset:+}" if offset else "n"

@@ -1,0 +1,79 @@
+"""From what is wrong at each key, rank and expert to one finding for each cause."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from snapshot.formats.ranges import format_ids
+from snapshot.rules.findings import Finding
+from snapshot.rules.values.mistakes import Mistake
+from snapshot.rules.values.received import Difference
+
+_PLACES_SHOWN = 4
+
+
+class Fault(NamedTuple):
+    mistake: Mistake
+    key: str
+    rank: int
+    expert: int | None  # its position in the mapping's list
+    difference: Difference | None = None  # when no known mistake fits
+
+
+def findings_of(faults: Iterable[Fault]) -> list[Finding]:
+    """Keys share a finding when they have the same mistake in the same places."""
+    of_key: dict[tuple[str, str, str], list[Fault]] = {}
+    for fault in faults:
+        of_key.setdefault((fault.mistake.rule, fault.mistake.cause, fault.key), []).append(fault)
+    groups: dict[object, list[list[Fault]]] = {}
+    for same in of_key.values():
+        groups.setdefault(frozenset((fault.mistake, fault.rank, fault.expert) for fault in same), []).append(same)
+    return [_finding(group) for group in groups.values()]
+
+
+def _finding(group: list[list[Fault]]) -> Finding:
+    first = group[0]
+    rule, cause, _ = first[0].mistake
+    message = f"{cause} ({_places(first)})"
+    measured = [(fault, fault.difference) for same in group for fault in same if fault.difference]
+    if measured:
+        message += f": {_extent(measured)}"
+    return Finding(rule, tuple(same[0].key for same in group), message, tuple(sorted({fault.rank for fault in first})))
+
+
+def _places(faults: list[Fault]) -> str:
+    experts: dict[tuple[str, int], list[int]] = {}
+    for fault in faults:
+        held = experts.setdefault((fault.mistake.instead, fault.rank), [])
+        held += [] if fault.expert is None else [fault.expert]
+    ranks: dict[tuple[str, tuple[int, ...]], list[int]] = {}
+    for (instead, rank), held in experts.items():
+        ranks.setdefault((instead, tuple(sorted(held))), []).append(rank)
+    places = [
+        _place(sorted(where), held) + (f" holds {instead}" if instead else "") for (instead, held), where in ranks.items()
+    ]
+    if len(places) > _PLACES_SHOWN + 1:
+        places[_PLACES_SHOWN:] = [f"and {len(places) - _PLACES_SHOWN} more"]
+    return "; ".join(places)
+
+
+def _place(ranks: Sequence[int], experts: Sequence[int]) -> str:
+    named = [("expert", experts), ("rank", ranks)]
+    return " on ".join(f"{noun}{'s' * (len(ids) > 1)} {format_ids(ids)}" for noun, ids in named if ids)
+
+
+def _extent(measured: list[tuple[Fault, Difference]]) -> str:
+    wrong, total, nan_sent, nan_in_trainer = (
+        sum(getattr(difference, name) for _, difference in measured)
+        for name in ("wrong", "total", "nan_sent", "nan_in_trainer")
+    )
+    parts = [f"{wrong} of {total} values differ"]
+    worst, difference = max(measured, key=lambda pair: pair[1].largest)
+    if difference.largest:
+        place = _place([worst.rank], [] if worst.expert is None else [worst.expert])
+        where = f", in {worst.key}, {place}" if len(measured) > 1 else ""
+        parts.append(f"the largest error is {difference.largest:.4g}{where}")
+    if nan_sent or nan_in_trainer:
+        parts.append(f"NaN: {nan_sent} sent, {nan_in_trainer} in the trainer")
+    return "; ".join(parts)

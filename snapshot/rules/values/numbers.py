@@ -1,0 +1,48 @@
+"""Stored bits as numbers, and the cast that a sync makes."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from snapshot.tensors.data import Array
+
+# The bits of infinity. Whatever lies above them, with either sign, is NaN.
+_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00}
+
+
+@cache
+def number_type(dtype: str) -> np.dtype[Any]:
+    return np.dtype(getattr(ml_dtypes, dtype, dtype))
+
+
+def cast(bits: Array, source: str, target: str) -> Array:
+    """Rounds to nearest, ties to even, as Paddle does."""
+    values = bits.view(number_type(source))
+    if source == target:
+        return values
+    if values.itemsize < 4:  # exact, and the narrow types have no casts between them
+        values = values.astype(np.float32)
+    return values.astype(number_type(target), copy=False)
+
+
+def widen(values: Array) -> Array:
+    return values.astype(np.float32) if values.itemsize < 4 else values
+
+
+def same_bits(one: Array, other: Array) -> bool:
+    if one.dtype.kind == "c":
+        return bool((one == other).all())
+    bits = f"u{one.itemsize}"
+    return bool((one.view(bits) == other.view(bits)).all())
+
+
+def has_nan(values: Array, dtype: str) -> bool:
+    infinity = _INFINITY.get(dtype)
+    if infinity is None:
+        return bool(np.isnan(values).any())
+    # Two integer maxima cost a small part of what isnan does on 16-bit floats.
+    return bool(values.view(np.int16).max() > infinity or values.view(np.uint16).max() > infinity | 0x8000)

@@ -1,0 +1,100 @@
+"""A matrix that a rank received, held against what it should be, one cache-sized tile at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from snapshot.rules.values.numbers import cast, has_nan, number_type, same_bits, widen
+from snapshot.rules.values.pieces import Expected, run
+from snapshot.tensors.data import Array
+
+Window = tuple[slice, slice]
+
+_TILE = 1 << 18
+_TRANSPOSED_SIDE = 384
+_CORNER = 8
+
+
+@dataclass
+class Difference:
+    wrong: int = 0
+    total: int = 0
+    largest: float = 0.0  # NaN apart
+    nan_sent: int = 0
+    nan_in_trainer: int = 0
+
+
+class Received:
+    """Compared exactly, after the cast."""
+
+    def __init__(self, bits: Array, dtype: str) -> None:
+        self.bits = bits
+        self.dtype = dtype
+
+    def fits(self, expected: Expected) -> bool:
+        return all(self._agrees(window, tile, expected.dtype) for window, tile in _tiles(expected))
+
+    def starts_like(self, expected: Expected) -> bool:
+        """A quick look that rules out nearly every wrong guess."""
+        return self.fits(corner(expected))
+
+    def difference(self, expected: Expected) -> Difference:
+        difference = Difference()
+        for window, tile in _tiles(expected):
+            found, wanted, wrong = self._compare(window, tile, expected.dtype)
+            difference.total += wrong.size
+            if wrong.any():
+                difference.wrong += np.count_nonzero(wrong)
+                errors = np.abs(np.subtract(found, wanted, dtype=np.result_type(found, np.float32))) * wrong
+                difference.largest = max(difference.largest, float(np.fmax.reduce(errors, axis=None, initial=0)))
+                difference.nan_sent += np.count_nonzero(np.isnan(found))
+                difference.nan_in_trainer += np.count_nonzero(np.isnan(wanted))
+        return difference
+
+    def is_zero(self) -> bool:
+        return not self.bits[:1].any() and not self.bits.any()
+
+    def _agrees(self, window: Window, tile: Array, dtype: str) -> bool:
+        found = self.bits[window].view(number_type(self.dtype))
+        if same_bits(found, cast(tile, dtype, self.dtype)):
+            return not has_nan(found, self.dtype)
+        return not self._compare(window, tile, dtype)[2].any()  # 0.0 and -0.0 are one number
+
+    def _compare(self, window: Window, tile: Array, dtype: str) -> tuple[Array, Array, Array]:
+        """The numbers received, the numbers wanted, and where they disagree. NaN agrees with nothing."""
+        found = widen(self.bits[window].view(number_type(self.dtype)))
+        wanted = widen(cast(tile, dtype, self.dtype))
+        return found, wanted, found != wanted
+
+
+def corner(expected: Expected) -> Expected:
+    return expected._replace(pieces=[expected.pieces[0][:_CORNER, :_CORNER].copy()])
+
+
+def _tiles(expected: Expected) -> Iterator[tuple[Window, Array]]:
+    offset = 0
+    for piece in expected.pieces:
+        rows, columns = piece.shape
+        top, left = (0, offset) if expected.axis else (offset, 0)
+        offset += piece.shape[expected.axis]
+        if not piece.size:
+            continue
+        transposed = min(piece.shape) > 1 and abs(piece.strides[0]) < abs(piece.strides[1])
+        width = min(columns, _TRANSPOSED_SIDE if transposed else _TILE)
+        height = _TRANSPOSED_SIDE if transposed else _TILE // width
+        for row in range(0, rows, height):
+            for column in range(0, columns, width):
+                tile = piece[row : row + height, column : column + width]
+                window = run(top + row, tile.shape[0]), run(left + column, tile.shape[1])
+                yield window, _by_rows(tile) if transposed else tile
+
+
+def _by_rows(tile: Array) -> Array:
+    """Transposing in place would step by a power of two, which the cache handles worst. So go through an odd step."""
+    rows, columns = tile.shape
+    staged = np.empty((columns, rows | 8), tile.dtype)[:, :rows]
+    staged[...] = tile.T
+    return staged.T.copy()

@@ -1,0 +1,1 @@
+"""Named, versioned baselines, and the captures that wait to be accepted."""

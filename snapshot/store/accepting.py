@@ -1,0 +1,134 @@
+"""Adding a version to a baseline. Nothing else writes one."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from snapshot.compare.comparison import Comparison, compare, summarize
+from snapshot.errors import SnapshotError
+from snapshot.formats.json_writer import to_json
+from snapshot.formats.reading import read_text
+from snapshot.formats.writing import write_atomically
+from snapshot.manifest import Manifest, Provenance
+from snapshot.store.baseline import Baseline, Version
+from snapshot.store.log import LogEntry, fingerprint, write_log
+
+LOCK_SECONDS = 600
+_FACET_WORDS = {
+    "shapes": "shapes and dtypes",
+    "mapping": "name mapping",
+    "ties": "shared tensors",
+    "digests": "digests",
+}
+
+
+class Acceptance(NamedTuple):
+    entry: LogEntry  # of the version that is current afterwards
+    added: bool
+    comparison: Comparison | None  # with the version before; None for the first, and when nothing was added
+
+
+def accept_version(
+    baseline: Baseline, manifest: Manifest, reason: str, *, allow_partial: bool = False, base: str | None = None
+) -> Acceptance:
+    """Make `manifest` the current version. With `base`, only if that is still the current one's fingerprint."""
+    if not isinstance(reason, str) or not reason.strip():
+        raise SnapshotError("the reason is empty: say why the baseline changes, for those who read its log")
+    if baseline.folder.resolve().parent != baseline.root.resolve():
+        raise SnapshotError(f"{baseline.folder} is a link that leaves {baseline.root}; nothing is written there")
+    with _locked(baseline):
+        current = baseline.read() if baseline.exists() else None
+        if base is not None and (current is None or current.entry.sha256 != base):
+            raise SnapshotError(
+                f"baseline {baseline.name} has moved since that capture was compared with it. "
+                f"Run `snapshot diff {baseline.name}` again, and accept what it leaves"
+            )
+        comparison = None
+        summary = f"first version, {len(manifest.parameters)} keys"
+        if current is not None:
+            losses = _lacks(manifest, current.manifest)
+            if losses and not allow_partial:
+                raise SnapshotError(
+                    f"nothing was accepted: baseline {baseline.name} would lose {', '.join(losses)}. "
+                    "If that is intended, add --allow_partial"
+                )
+            gains = _lacks(current.manifest, manifest)
+            if manifest == current.manifest and not losses and not gains:
+                return Acceptance(current.entry, False, None)
+            names = [f"{baseline.name}@{current.entry.version + step}" for step in (0, 1)]
+            comparison = compare(current.manifest, manifest, old_name=names[0], new_name=names[1])
+            parts = [summarize(comparison.changes) if comparison.changes else "no key changed"]
+            parts += [f"{verb} {', '.join(what)}" for verb, what in (("gains", gains), ("loses", losses)) if what]
+            summary = "; ".join(parts)
+        return Acceptance(_write_version(baseline, current, manifest, reason.strip(), summary), True, comparison)
+
+
+def _lacks(manifest: Manifest, other: Manifest) -> list[str]:
+    """What `other` has to show that `manifest` cannot."""
+    facets = other.holds - manifest.holds
+    if not other.union.ties():
+        facets -= {"ties"}
+    lacking = [f"its {_FACET_WORDS[facet]}" for facet in sorted(facets)]
+    if manifest.predicted and not other.predicted:
+        lacking.append("a real capture in place of a prediction")
+    recipe = manifest.provenance.recipe
+    if recipe is None and other.provenance.recipe is not None:
+        lacking.append("the recipe to capture it again")
+    # Fewer ranks are a change when the model was built that way, and a loss when they were not looked at.
+    built_ranks = recipe.settings.get("tensor_parallel_size") if recipe else None
+    if len(manifest.views) < len(other.views) and not (built_ranks and len(manifest.views) % built_ranks == 0):
+        lacking.append("the other ranks")
+    return lacking
+
+
+@contextmanager
+def _locked(baseline: Baseline) -> Iterator[None]:
+    try:
+        baseline.root.mkdir(parents=True, exist_ok=True)
+        with FileLock(baseline.root / ".lock", timeout=LOCK_SECONDS):
+            if not (baseline.root / ".gitignore").exists():
+                write_atomically(baseline.root / ".gitignore", ".lock\n.*.tmp\n")
+            yield
+    except Timeout as error:
+        raise SnapshotError(f"{baseline.root}: another accept has held the lock for {LOCK_SECONDS} s") from error
+    except OSError as error:
+        raise SnapshotError(f"{baseline.folder}: cannot be written: {error.strerror}") from error
+
+
+def _write_version(
+    baseline: Baseline, current: Version | None, manifest: Manifest, reason: str, summary: str
+) -> LogEntry:
+    entries = baseline.log() if current else []
+    text = to_json(manifest)
+    entry = LogEntry(
+        version=len(entries) + 1,
+        date=datetime.date.today().isoformat(),
+        reason=reason,
+        engine=manifest.provenance.engine,
+        engine_version=_engine_version(manifest.provenance),
+        summary=summary,
+        sha256=fingerprint(json.loads(text)),
+    )
+    if baseline.staged_file.exists():
+        write_log(baseline.log_file, entries)  # drop a killed accept's line while its staged file still explains it
+    # Until the rename, readers see the old version: they skip a last log line that describes the staged file.
+    write_atomically(baseline.staged_file, text)
+    if current:
+        write_atomically(baseline.earlier_file(current.entry.version), read_text(current.file))
+    write_log(baseline.log_file, [*entries, entry])
+    os.replace(baseline.staged_file, baseline.current_file)
+    return entry
+
+
+def _engine_version(provenance: Provenance) -> str:
+    versions = provenance.versions
+    if provenance.engine == "predict":
+        return versions.get("fastdeploy_modelled", "")[:8]
+    return versions.get(provenance.engine) or versions.get("fastdeploy", "")

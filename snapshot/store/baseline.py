@@ -1,0 +1,132 @@
+"""One stored baseline on disk: its files, and reading any of its versions."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from snapshot.errors import SnapshotError
+from snapshot.formats.json_reader import from_json
+from snapshot.formats.reading import parse_json, read_text
+from snapshot.manifest import Manifest
+from snapshot.store.log import MERGE_REMEDY, LogEntry, fingerprint, read_log
+
+NAME = re.compile(r"\w(?:[\w.+-]{0,98}[\w+-])?")
+LOG_FILE = "log.jsonl"
+
+
+class Version(NamedTuple):
+    entry: LogEntry
+    manifest: Manifest
+    file: Path
+    is_current: bool
+
+
+@dataclass(frozen=True)
+class Baseline:
+    root: Path
+    name: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not NAME.fullmatch(self.name):
+            raise SnapshotError(
+                f"{self.name!r} cannot name a baseline: use up to 100 letters, digits and . _ + -, "
+                "starting with a letter or a digit"
+            )
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.name
+
+    @property
+    def log_file(self) -> Path:
+        return self.folder / LOG_FILE
+
+    @property
+    def current_file(self) -> Path:
+        return self.folder / "manifest.json"
+
+    @property
+    def staged_file(self) -> Path:
+        """Holds the next version during an accept. Renaming it to the current file is what makes it count."""
+        return self.folder / "manifest.staged"
+
+    def earlier_file(self, version: int) -> Path:
+        return self.folder / "versions" / f"{version}.json"
+
+    def exists(self) -> bool:
+        """True for a damaged baseline too, which must be reported, but not for a first accept that was killed."""
+        if self.current_file.exists() or (self.folder / "versions").exists():
+            return True
+        return self.log_file.exists() and not self.staged_file.exists()
+
+    def log(self) -> list[LogEntry]:
+        """The versions that count, oldest first."""
+        if not self.exists():
+            raise SnapshotError(f"there is no baseline named {self.name} in {self.root}")
+        entries = read_log(self.log_file)
+        if entries and self._staged_fingerprint() == entries[-1].sha256:
+            entries.pop()  # an accept that is under way, or was killed
+        if not entries:
+            raise SnapshotError(f"{self.log_file}: the log is empty; restore it from version control")
+        return entries
+
+    def read(self, version: int | None = None) -> Version:
+        # Readers take no lock, so that a read-only checkout works. An accept in between shows in the log.
+        while True:
+            entries = self.log()
+            try:
+                return self._read(entries, len(entries) if version is None else version)
+            except SnapshotError:
+                if self.log() == entries:
+                    raise
+
+    def _read(self, entries: list[LogEntry], version: int) -> Version:
+        if not 1 <= version <= len(entries):
+            raise SnapshotError(f"baseline {self.name} has no version {version}; its newest is {len(entries)}")
+        is_current = version == len(entries)
+        file = self.current_file if is_current else self.earlier_file(version)
+        document = read_document(file)
+        manifest = from_json(document, file)
+        if fingerprint(document) != entries[version - 1].sha256:
+            raise SnapshotError(
+                f"{file} is not the version {version} that the log records: it was edited, or git merged two "
+                f"branches' changes into it. After an edit, restore it and use `snapshot accept`. After a merge: "
+                f"{MERGE_REMEDY}"
+            )
+        return Version(entries[version - 1], manifest, file, is_current)
+
+    def _staged_fingerprint(self) -> str | None:
+        try:
+            return fingerprint(read_document(self.staged_file))
+        except SnapshotError:
+            return None
+
+
+def read_document(file: Path) -> dict[str, Any]:
+    document = parse_json(read_text(file), file, check_duplicates=False)
+    if not isinstance(document, dict) or "format_version" not in document:
+        raise SnapshotError(f"{file}: not a manifest")
+    return document
+
+
+def stored_baselines(root: Path) -> list[Baseline]:
+    candidates = (Baseline(root, path.name) for path in _contents(root) if NAME.fullmatch(path.name))
+    return [baseline for baseline in candidates if baseline.exists()]
+
+
+def stray_sources(root: Path) -> list[Path]:
+    """What lies in the store and could be taken for a baseline, but is none."""
+    names = {baseline.name for baseline in stored_baselines(root)}
+    return [
+        path
+        for path in _contents(root)
+        if path.name not in names and not path.name.startswith(".")
+        if any(file.suffix in (".json", ".txt") for file in (path.iterdir() if path.is_dir() else [path]))
+    ]
+
+
+def _contents(root: Path) -> list[Path]:
+    return sorted(root.iterdir()) if root.is_dir() else []

@@ -1,0 +1,50 @@
+"""Captures that differ from their baseline, kept beside the store and out of git until someone accepts them."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from snapshot.errors import SnapshotError
+from snapshot.formats.json_reader import from_json
+from snapshot.formats.writing import write_atomically
+from snapshot.manifest import Manifest
+from snapshot.store.baseline import Baseline, read_document
+
+
+def pending_file(baseline: Baseline) -> Path:
+    root = baseline.root if baseline.root.name not in ("", "..") else baseline.root.resolve()
+    return root.parent / f"{root.name}-pending" / f"{baseline.name}.json"
+
+
+def leave_pending(baseline: Baseline, capture: Manifest, base: str) -> Path:
+    """Store the capture as a manifest with one more field: the fingerprint of the version it was compared with."""
+    from snapshot.formats.json_writer import to_json
+
+    file = pending_file(baseline)
+    write_atomically(file.parent / ".gitignore", "*\n")
+    write_atomically(file, to_json(capture).replace("{\n", f'{{\n  "compared_with": {json.dumps(base)},\n', 1))
+    return file
+
+
+def read_pending(baseline: Baseline) -> tuple[Manifest, str]:
+    """The waiting capture, and the fingerprint of the version that it was compared with."""
+    file = pending_file(baseline)
+    if not file.is_file():
+        raise SnapshotError(
+            f"no capture of {baseline.name} is waiting at {file}. Run `snapshot diff {baseline.name}`, put the file "
+            "from CI's artifact there, or name a SOURCE"
+        )
+    document = read_document(file)
+    if not isinstance(document.get("compared_with"), str):
+        raise SnapshotError(f"{file} was not left by `snapshot diff`; to accept it all the same, name it as the SOURCE")
+    return from_json(document, file), document["compared_with"]
+
+
+def discard_pending(baseline: Baseline) -> None:
+    file = pending_file(baseline)
+    try:
+        if file.exists():
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        raise SnapshotError(f"{file}: is outdated, but cannot be removed: {error.strerror}") from error
