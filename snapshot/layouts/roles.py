@@ -29,7 +29,7 @@ class GateUp:
 class Role:
     """How each rank's tensor follows from the whole, unquantized one.
 
-    The steps, in order: pad, split, transpose, stack, quantize.
+    The steps, in order: pad, split, transpose, stack, quantize. A scale repeats the fields of its weight.
     """
 
     kind: Kind
@@ -45,3 +45,5 @@ class Role:
     block: tuple[int, int] | None = None  # of block-wise FP8
     scale_key: str | None = None  # of a quantized weight
     weight_key: str | None = None  # of a scale
+    dtype: str | None = None  # as the rollout model stores it
+    same_as: str | None = None  # the key whose tensor this is a second name for

@@ -1,0 +1,31 @@
+"""The model families, by the first name in config.json's `architectures`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from snapshot.layouts.families import ernie, ernie_vl, glm, qwen, qwen_vl
+from snapshot.layouts.layout import Layout
+from snapshot.layouts.names import Names
+
+
+class Family(NamedTuple):
+    tensors: Callable[[Layout], None]  # adds every tensor to the layout
+    mapping: Callable[[Layout], Names]  # the training names of a layout that has its tensors
+
+
+FAMILIES = {
+    "Ernie4_5_MoeForCausalLM": Family(ernie.tensors, ernie.mapping),
+    "Ernie4_5_VLMoeForConditionalGeneration": Family(ernie_vl.tensors, ernie_vl.mapping),
+    "Glm4MoeForCausalLM": Family(glm.tensors, glm.mapping),
+    "Qwen2ForCausalLM": Family(qwen.qwen2, qwen.qwen2_mapping),
+    "Qwen2_5_VLForConditionalGeneration": Family(qwen_vl.qwen2_5_vl, qwen.dense_mapping),
+    "Qwen3ForCausalLM": Family(qwen.qwen3, qwen.dense_mapping),
+    "Qwen3MoeForCausalLM": Family(qwen.qwen3_moe, qwen.moe_mapping),
+    "Qwen3VLForConditionalGeneration": Family(qwen_vl.qwen3_vl, qwen.dense_mapping),
+    "Qwen3VLMoeForConditionalGeneration": Family(qwen_vl.qwen3_vl_moe, qwen.moe_mapping),
+}
+
+# FastDeploy serves these, but has no RL class for them.
+WITHOUT_RL_CLASS = ("Ernie4_5_ForCausalLM", "Ernie4_5ForCausalLM")

@@ -1,0 +1,55 @@
+"""One model's layout while a family describes it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from snapshot.layouts.config import MAX_LAYERS, Config, is_torch_format
+from snapshot.layouts.options import read_options
+from snapshot.layouts.quantization import choose_scheme, quantized
+from snapshot.layouts.roles import Role
+from snapshot.manifest import Recipe
+
+
+class Layout:
+    """The facts that all blocks share, and the roles that they have added so far."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.roles: dict[str, Role] = {}
+        self.notes: list[str] = []
+        self.config = config = Config.of_model(recipe.config)
+        self.options = read_options(recipe.settings)
+        self.size = self.options.tensor_parallel_size
+        self.hidden = config.integer("hidden_size")
+        self.layers = _layer_count(config)
+        torch_format = is_torch_format(config) or recipe.environment.get("FD_FOR_TORCH_MODEL_FORMAT") == "1"
+        # Torch-format matrices are created as [out, in], and only the v1 loader turns them back.
+        self._out_in = torch_format and self.options.load_choices == "default"
+        self.scheme = choose_scheme(
+            config,
+            self.options.quantization,
+            torch_format=torch_format,
+            is_ernie=(recipe.architecture or "").startswith("Ernie"),
+            notes=self.notes,
+        )
+
+    def add(self, key: str, role: Role) -> None:
+        """A tensor that is stored as it is described."""
+        self.roles[key] = role if role.dtype else replace(role, dtype=self.options.dtype)
+
+    def add_matrix(self, key: str, role: Role) -> None:
+        """A weight of FastDeploy's own linear or expert layers, which the format and the quantization act on."""
+        role = replace(role, dtype=role.dtype or self.options.dtype, transposed=self._out_in)
+        method = self.scheme.linears if role.experts is None else self.scheme.experts
+        if method is None or role.kind == "router":
+            self.roles[key] = role
+        else:
+            self.roles.update(quantized(key, role, method, self.scheme.block))
+
+
+def _layer_count(config: Config) -> int:
+    layers = config.integer("num_hidden_layers", most=MAX_LAYERS)
+    tail = config.get("remove_tail_layer")
+    if tail is None or isinstance(tail, bool):
+        return layers - bool(tail)
+    return layers - config.integer("remove_tail_layer", least=0, most=layers - 1)
