@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from snapshot.engines.meeting import Meeting
 
 _COULD_NOT_TELL = 2
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_LINGER_SECONDS = 3  # the launcher looks at its ranks once a second
 
 
 def under_launcher() -> bool:
@@ -44,30 +45,36 @@ def exit_together(
 
     meeting = launcher_meeting()
     code = _COULD_NOT_TELL
-    _on_stop_signal(_interrupt)
+    stop = _StopSignals()
     try:
         try:
             code = _agreed_code(meeting, capture, verdict)
         finally:
-            # The launcher stops all ranks when the first one exits, and would report that signal as the result.
-            _on_stop_signal(signal.SIG_IGN)
+            stop.interrupts = False
     except Dismissed as dismissal:
         code = dismissal.code
     except KeyboardInterrupt:
         complain(f"interrupted{meeting.absences()}")
     except BaseException as error:
-        if meeting.leads or not meeting.hand_over(explain(error)):
-            complain(explain(error))
+        complain(explain(error))
     finally:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()
         meeting.dismiss(code)
+        # The launcher repeats the output of the first rank that fails. That must not be the one with the verdict.
+        if code and meeting.leads and os.environ.get("PADDLE_LOCAL_SIZE", "1") != "1":
+            stop.wait(_LINGER_SECONDS)
         os._exit(code)
 
 
 def _agreed_code(meeting: Meeting, capture: Callable[[], Manifest], verdict: Callable[[Manifest], int]) -> int:
-    manifest = capture()
+    try:
+        manifest = capture()
+    except Exception as error:
+        if not meeting.leads:
+            meeting.hand_over(explain(error))
+        raise
     meeting.wait_for_all()
     if not meeting.leads:
         meeting.receive()  # raises Dismissed, with the code
@@ -77,11 +84,21 @@ def _agreed_code(meeting: Meeting, capture: Callable[[], Manifest], verdict: Cal
     return code
 
 
-def _interrupt(number: int, frame: object) -> NoReturn:
-    _on_stop_signal(signal.SIG_IGN)  # a second signal must not cut the cleaning up short
-    raise KeyboardInterrupt
+class _StopSignals:
+    """The launcher signals every rank when one exits. Dying of that would replace the verdict with 241."""
 
+    def __init__(self) -> None:
+        self.interrupts = True
+        self._seen = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
 
-def _on_stop_signal(handler: Callable[[int, object], None] | signal.Handlers) -> None:
-    for number in _STOP_SIGNALS:
-        signal.signal(number, handler)
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._seen and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _handle(self, number: int, frame: object) -> None:
+        first, self._seen = not self._seen, True
+        if first and self.interrupts:  # a second signal must not cut the cleaning up short
+            raise KeyboardInterrupt

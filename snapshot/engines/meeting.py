@@ -22,6 +22,7 @@ POLL_SECONDS = 0.05
 
 _PATIENCE = 120.0
 _GREETING = {"rollout-snapshot": 1}
+_GONE = {"error": "its process has gone"}
 
 Message = dict[str, Any]
 
@@ -78,17 +79,13 @@ class Meeting:
             pass
         return messages[0]
 
-    def hand_over(self, error: str) -> bool:
-        """Have rank 0 report this rank's error, and wait until it has. False when rank 0 cannot be reached."""
+    def hand_over(self, error: str) -> None:
+        """Have rank 0 report this rank's error and dismiss it. Returns only when rank 0 cannot be reached."""
         with suppress(SnapshotError):
             self._open(time.monotonic() + _PATIENCE)
             self.send({"error": error})
-            try:
-                while self._lines:
-                    self.receive()
-            except Dismissed:
-                return True
-        return False
+            while self._lines:
+                self.receive()
 
     def dismiss(self, code: int) -> None:
         if self.leads:
@@ -105,7 +102,7 @@ class Meeting:
     def _open(self, deadline: float) -> None:
         if not self._opened:
             self._opened = True
-            self._admit(deadline) if self.leads else self._call(deadline)
+            (self._admit if self.leads else self._call)(deadline)
 
     def _admit(self, deadline: float) -> None:
         try:
@@ -154,9 +151,6 @@ def on_one_node() -> bool:
         return nodes == "1"
     endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
     return len({endpoint.rpartition(":")[0] for endpoint in endpoints}) == 1
-
-
-_GONE = {"error": "its process has gone"}
 
 
 def _write(line: Connection, message: Message) -> None:

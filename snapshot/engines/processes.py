@@ -1,0 +1,114 @@
+"""Child processes that import what we would import, and never outlive us."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_LOG_LINES = 12
+_LINE_LENGTH = 300
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_PR_SET_PDEATHSIG = 1
+
+_BOOTSTRAP = """
+import importlib, json, sys
+_, path, module, function, *arguments = sys.argv
+sys.path[:] = json.loads(path)
+getattr(importlib.import_module(module), function)(*arguments)
+"""
+
+
+def python_command(function: Callable[..., object], *arguments: object) -> list[str]:
+    """A command that calls `function`. Unlike `python -m`, it finds the same FastDeploy as this process does."""
+    path = json.dumps([os.path.abspath(entry) for entry in sys.path])
+    return [sys.executable, "-u", "-c", _BOOTSTRAP, path, function.__module__, function.__name__, *map(str, arguments)]
+
+
+@contextmanager
+def child_process(
+    command: list[str], log: Path, environment: Mapping[str, str], *, grace: float = 0
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A process that works in its log's folder. On leaving, it gets `grace` seconds to stop, and is then killed."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            cwd=log.parent,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # so that whatever it starts can be killed with it
+        )
+    try:
+        try:
+            yield process
+        finally:
+            if grace:
+                process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(grace)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+def stop_with_parent(number: signal.Signals, parent: int) -> None:
+    """Have Linux send this process a signal when its parent ends, even by SIGKILL."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+    if os.getppid() != parent:
+        os.kill(os.getpid(), number)
+
+
+class _Terminated(BaseException):
+    pass
+
+
+@contextmanager
+def cleanup_on_sigterm() -> Iterator[None]:
+    """A SIGTERM that would end the process still does, but after the block's `finally` clauses have run."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+
+    def unwind(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, unwind)
+    try:
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    except _Terminated:
+        signal.raise_signal(signal.SIGTERM)
+        raise
+
+
+def how_it_ended(code: int) -> str:
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with code {code}"
+
+
+def last_lines(log: Path) -> str:
+    """The end of a log, as a paragraph to append to a message."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 65536))
+        text = _COLOUR.sub("", file.read().decode(errors="replace"))
+    # Paddle answers a fatal signal with pages of C++ frames, which would push the model's own last words out.
+    text = text.partition("-\nC++ Traceback (most recent call last):")[0].rstrip("-") or text
+    lines = [line.rstrip()[:_LINE_LENGTH] for line in text.splitlines() if line.strip()][-_LOG_LINES:]
+    return "\n  its last log lines:" + "".join(f"\n    {line}" for line in lines) if lines else "\n  its log is empty"
