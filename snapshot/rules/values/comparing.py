@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from snapshot.errors import SnapshotError
+from snapshot.rules.shapes.storage import number_name
+from snapshot.rules.values.experts import experts_of, holds_expert, name_misplaced_runs
 from snapshot.rules.values.faults import Fault
 from snapshot.rules.values.fp8 import ReceivedFp8
-from snapshot.rules.values.mistakes import ANOTHER_RANK, Mistake, find_mistake
+from snapshot.rules.values.mistakes import Mistake, find_mistake
 from snapshot.rules.values.numbers import cast
+from snapshot.rules.values.pairing import Delivery
 from snapshot.rules.values.pieces import Cut, Expected, matrix_shape
 from snapshot.rules.values.received import Received, corner
 from snapshot.tensors.data import Array, read_array
@@ -19,15 +22,7 @@ from snapshot.tensors.metadata import dtype_of
 _UNEXPLAINED = "no known mistake explains the values"
 _ALL_ZEROS = "all zeros, as if never written"
 _HAS_NAN = "there is NaN, which equals nothing"
-_PERMUTED = "experts are in each other's places"
-
-
-class Delivery(NamedTuple):
-    """What one rank was sent for one key."""
-
-    tensor: Any
-    dtype: str
-    scale: Any = None
+_PADDING = "the vocabulary's padding is not zero"
 
 
 @dataclass
@@ -40,32 +35,39 @@ class Comparison:
     _stack: Array | None = None
 
     def faults(self, deliveries: Mapping[int, Delivery]) -> list[Fault]:
+        role = self.cut.role
         arrays = {rank: self._read_delivery(rank, delivery) for rank, delivery in deliveries.items()}
-        experts = self.cut.role.experts
+        spans = {rank: self.cut.spans(rank) for rank in deliveries}
         faults = []
-        for expert in range(experts) if experts else [None]:
-            ranks = [rank for rank in deliveries if expert is None or expert in self._experts_of(rank)]
+        for expert in range(role.experts) if role.experts else [None]:
+            ranks = [rank for rank in deliveries if expert is None or expert in experts_of(role, rank)]
             if not ranks:
                 continue
             whole, dtype = self._whole(expert)
+            # A trainer that holds the vocabulary's padding itself may send that, or zeros.
+            bare = whole[:, : self.cut.length] if self.cut.axis else whole[: self.cut.length]
+            rights = [bare] if bare.shape == whole.shape else [bare, whole]
             for rank in ranks:
                 received = self._received(*arrays[rank], deliveries[rank].dtype, rank, expert)
-                expected = self.cut.take(whole, self.cut.spans(rank), dtype)
-                if not received.fits(expected):
-                    faults.append(self._explain(received, whole, expected, rank, expert))
-        return list(self._misplaced_runs(faults))
+                if not any(received.fits(self.cut.take(right, spans[rank], dtype)) for right in rights):
+                    faults.append(self._explain(received, bare, dtype, rank, expert))
+        return name_misplaced_runs(role, faults)
 
-    def _explain(self, received: Received, whole: Array, expected: Expected, rank: int, expert: int | None) -> Fault:
-        zero = received.is_zero()  # zeros would fit any guess that happens to be zero
-        if not zero:
-            mistake = find_mistake(received, self.cut, whole, expected.dtype, rank)
-            if mistake is None and expert is not None:
-                mistake = self._other_expert(received, rank)
-            if mistake is not None:
-                return Fault(mistake, self.key, rank, expert)
+    def _explain(self, received: Received, whole: Array, dtype: str, rank: int, expert: int | None) -> Fault:
+        expected = self.cut.take(whole, self.cut.spans(rank), dtype)
+        mistake: Mistake | None
+        if received.is_zero():  # zeros would fit any guess that happens to be zero
+            mistake = Mistake("values-differ", _ALL_ZEROS)
+        else:
+            mistake = find_mistake(received, self.cut, whole, dtype, rank) or self._other_expert(received, rank)
+        if mistake is not None and mistake.rule != "values-differ":
+            return Fault(mistake, self.key, rank, expert)
         difference = received.difference(expected)
-        cause = _ALL_ZEROS if zero else _HAS_NAN if difference.nan_sent else _UNEXPLAINED
-        return Fault(Mistake("values-differ", cause), self.key, rank, expert, difference)
+        if mistake is None:
+            only_padding = self.cut.role.padded_to and received.fits(expected._replace(pieces=expected.pieces[:1]))
+            cause = _HAS_NAN if difference.nan_sent else _PADDING if only_padding else _UNEXPLAINED
+            mistake = Mistake("values-differ", cause)
+        return Fault(mistake, self.key, rank, expert, difference)
 
     def _other_expert(self, received: Received, rank: int) -> Mistake | None:
         part = rank % self.cut.size
@@ -74,24 +76,8 @@ class Comparison:
             self._corners[part] = [corner(self._expected(expert, rank)) for expert in experts]
         for expert, start in enumerate(self._corners[part]):
             if received.fits(start) and received.fits(self._expected(expert, rank)):
-                return _holds_expert(expert)
+                return holds_expert(expert)
         return None
-
-    def _misplaced_runs(self, faults: list[Fault]) -> Iterator[Fault]:
-        """Under expert parallelism, another rank's experts in their right order are a wrong shard."""
-        for rank in sorted({fault.rank for fault in faults}):
-            own = [fault for fault in faults if fault.rank == rank]
-            held = [fault.mistake for fault in own]
-            for other in range(self.cut.role.expert_parallel_size):
-                if held == list(map(_holds_expert, self._experts_of(other))):
-                    own = [Fault(Mistake("wrong-shard", ANOTHER_RANK, f"rank {other}'s experts"), self.key, rank, None)]
-            yield from own
-
-    def _experts_of(self, rank: int) -> range:
-        role = self.cut.role
-        count = (role.experts or 0) // role.expert_parallel_size
-        first = rank % role.expert_parallel_size * count
-        return range(first, first + count)
 
     def _expected(self, expert: int, rank: int) -> Expected:
         whole, dtype = self._whole(expert)
@@ -107,31 +93,23 @@ class Comparison:
         if role.kind == "plain":
             array = array.reshape(role.whole_shape)
         array = array.T if self.trainer_transposes else array.reshape(matrix_shape(array.shape))
-        return array, number_dtype(tensor)
+        return array, number_name(dtype_of(tensor))
 
     def _read_delivery(self, rank: int, delivery: Delivery) -> tuple[Array, Array | None]:
         where = f"{self.key}, sent to rank {rank}"
         bits = _read(delivery.tensor, where)
         if delivery.scale is None:
             return bits, None
-        return bits, cast(_read(delivery.scale, f"the scale of {where}"), number_dtype(delivery.scale), "float32")
+        scales = _read(delivery.scale, f"the scale of {where}")
+        return bits, cast(scales, number_name(dtype_of(delivery.scale)), "float32")
 
     def _received(self, bits: Array, scales: Array | None, dtype: str, rank: int, expert: int | None) -> Received:
-        place = ... if expert is None else self._experts_of(rank).index(expert)
+        role = self.cut.role
+        place = ... if expert is None else experts_of(role, rank).index(expert)
         matrix = bits[place].reshape(matrix_shape(bits[place].shape))
-        if scales is None or self.cut.role.block is None:
+        if scales is None or role.block is None:
             return Received(matrix, dtype)
-        return ReceivedFp8(matrix, scales[place], self.cut.role.block)
-
-
-def number_dtype(tensor: Any) -> str:
-    """In Paddle, uint16 stands for bfloat16."""
-    dtype = dtype_of(tensor)
-    return "bfloat16" if dtype == "uint16" else dtype
-
-
-def _holds_expert(expert: int) -> Mistake:
-    return Mistake("experts-permuted", _PERMUTED, f"expert {expert}")
+        return ReceivedFp8(matrix, scales[place], role.block)
 
 
 def _read(tensor: Any, where: str) -> Array:

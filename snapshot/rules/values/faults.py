@@ -51,7 +51,8 @@ def _places(faults: list[Fault]) -> str:
     for (instead, rank), held in experts.items():
         ranks.setdefault((instead, tuple(sorted(held))), []).append(rank)
     places = [
-        _place(sorted(where), held) + (f" holds {instead}" if instead else "") for (instead, held), where in ranks.items()
+        _place(sorted(where), held) + (f" holds {instead}" if instead else "")
+        for (instead, held), where in ranks.items()
     ]
     if len(places) > _PLACES_SHOWN + 1:
         places[_PLACES_SHOWN:] = [f"and {len(places) - _PLACES_SHOWN} more"]

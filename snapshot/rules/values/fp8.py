@@ -29,7 +29,7 @@ class ReceivedFp8(Received):
         self.block = block
         # A scale far too large would round a whole block to zero, within its own half step. So near zero the
         # allowance is that of a fitting scale, which is at most twice the tightest (when rounded to a power of two).
-        ranges = np.maximum(_VALUES[_largest_codes(self.bits, block)] * np.abs(self.scales), _SMALLEST_RANGE)
+        ranges = np.fmax(_VALUES[_largest_codes(self.bits, block)] * np.abs(self.scales), _SMALLEST_RANGE)
         self.floors = np.minimum(np.abs(self.scales), 2 * ranges / _LARGEST) * (_SUBNORMAL_HALF_STEP * (1 + 2.0**-7))
 
     def _agrees(self, window: Window, tile: Array, dtype: str) -> bool:
@@ -45,7 +45,9 @@ class ReceivedFp8(Received):
 
     def _spread(self, of_blocks: Array, window: Window) -> Array:
         """Each element's entry in a table that has one for each block."""
-        rows, columns = (np.arange(span.start, span.stop) // side for span, side in zip(window, self.block, strict=True))
+        rows, columns = (
+            np.arange(span.start, span.stop) // side for span, side in zip(window, self.block, strict=True)
+        )
         spread: Array = of_blocks[rows[0] : rows[-1] + 1].take(columns, axis=1)[rows - rows[0]]
         return spread
 

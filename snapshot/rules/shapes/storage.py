@@ -27,11 +27,24 @@ class Storage:
         self.flipped = _flipped_keys(manifest, roles, self.size)
         self.roles = {key: _flip(role) if key in self.flipped else role for key, role in roles.items()}
 
+    def notices(self) -> list[str]:
+        if not self.flipped:
+            return []
+        return [
+            f"the rollout model stores {len(self.flipped)} matrices the other way round than the newest FastDeploy "
+            "does; the check follows the manifest"
+        ]
+
+    def ranks_sharing(self, role: Role) -> int:
+        """Into how many parts tensor parallelism divides the tensor."""
+        return 1 if role.split_axis is None else self.size
+
     def trainer_transposes(self, role: Role) -> bool:
         """True when the trainer holds the role's whole shape reversed."""
         if role.kind not in ORIENTATION_SETTINGS or len(role.whole_shape) != 2:
             return False
         declared: str | None = getattr(self.conventions, ORIENTATION_SETTINGS[role.kind])
+        # Only routers have no default: PaddleFormers holds GLM's as [experts, hidden], and the others' as linears.
         return self._is_glm if declared is None else declared == "out_in"
 
     def trainer_shape(self, role: Role) -> Shape:
@@ -64,6 +77,11 @@ def without_unit_axes(shape: Shape) -> Shape:
 
 def swap_last_axes(shape: Shape) -> Shape:
     return (*shape[:-2], *shape[-2:][::-1])
+
+
+def number_name(dtype: str) -> str:
+    """In Paddle, uint16 stands for bfloat16."""
+    return "bfloat16" if dtype == "uint16" else dtype
 
 
 def is_quantized(dtype: str | None) -> bool:

@@ -1,30 +1,11 @@
-"""The likely cause of a wrong shape in words, and one finding for all the keys that share a cause."""
+"""The likely cause of a wrong shape, in words."""
 
 from __future__ import annotations
-
-from collections.abc import Iterable
 
 from snapshot.layouts.roles import QKV, GateUp, Role
 from snapshot.layouts.sharding import rank_shape
 from snapshot.manifest import Shape
-from snapshot.rules.findings import Finding
-from snapshot.rules.shapes_storage import ORIENTATION_SETTINGS, swap_last_axes, vocabulary_axis
-
-
-class Causes:
-    """Keys with the same message on the same ranks make one finding."""
-
-    def __init__(self) -> None:
-        self._ranks: dict[tuple[str, str, str], set[int]] = {}
-
-    def add(self, rule: str, message: str, key: str, ranks: Iterable[int] = ()) -> None:
-        self._ranks.setdefault((rule, message, key), set()).update(ranks)
-
-    def findings(self) -> list[Finding]:
-        keys: dict[tuple[str, str, tuple[int, ...]], list[str]] = {}
-        for (rule, message, key), ranks in self._ranks.items():
-            keys.setdefault((rule, message, tuple(sorted(ranks))), []).append(key)
-        return [Finding(rule, tuple(group), message, ranks) for (rule, message, ranks), group in keys.items()]
+from snapshot.rules.shapes.storage import ORIENTATION_SETTINGS, swap_last_axes, vocabulary_axis
 
 
 def trainer_mismatch(role: Role, expected: Shape, found: Shape) -> str:
