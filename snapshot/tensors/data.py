@@ -10,12 +10,10 @@ from numpy.typing import NDArray
 
 from snapshot.errors import SnapshotError
 from snapshot.tensors.file_bytes import read_extent
-from snapshot.tensors.metadata import dtype_of, is_dist, shape_of
+from snapshot.tensors.metadata import dtype_of, is_dist, is_lazy, shape_of
 from snapshot.tensors.stored import StoredTensor
 
 Array = NDArray[Any]
-
-_COMPARED_AT_ONCE = 1 << 24
 
 
 def read_array(tensor: Any) -> Array:
@@ -68,22 +66,7 @@ def _read_stored(tensor: StoredTensor, dtype: np.dtype[Any]) -> Array:
     path = tensor.extents[0].path
     if data.size != math.prod(tensor.shape) * dtype.itemsize:
         raise SnapshotError(f"{path}: damaged: {data.size} bytes do not fit {tensor.dtype} {list(tensor.shape)}")
-    array = data.view(dtype).reshape(tensor.shape, order="F" if tensor.column_major else "C")
-    for copy in tensor.copies:
-        if not _same_bits(array, _read_stored(copy, dtype)):
-            raise SnapshotError(
-                f"{path}: the file records several keys as one tensor, but their values differ; "
-                "give the tensors distinct names (`tensor.name`) before saving them"
-            )
-    return array
-
-
-def _same_bits(one: Array, other: Array) -> bool:
-    first, second = (array.ravel(order="K").view(np.uint8) for array in (one, other))
-    return all(
-        np.array_equal(first[start : start + _COMPARED_AT_ONCE], second[start : start + _COMPARED_AT_ONCE])
-        for start in range(0, first.size, _COMPARED_AT_ONCE)
-    )
+    return data.view(dtype).reshape(tensor.shape, order="F" if tensor.column_major else "C")
 
 
 def _assemble(tensor: StoredTensor, dtype: np.dtype[Any]) -> Array:
@@ -116,7 +99,7 @@ class _Borrowed:
 
 
 def _read_paddle(tensor: Any, dtype: np.dtype[Any]) -> Array:
-    if not tensor._is_initialized():
+    if is_lazy(tensor):
         raise SnapshotError(
             "the tensor has no values: it is lazy (built under LazyGuard) or was cleared; load the weights first"
         )

@@ -91,7 +91,7 @@ def _blocks(tensor: Any) -> tuple[Iterator[memoryview], int, bool]:
 
 
 def _lies_in_order(tensor: StoredTensor) -> bool:
-    needs_work = tensor.shards or tensor.copies or tensor.column_major or tensor.big_endian
+    needs_work = tensor.shards or tensor.column_major or tensor.big_endian
     return not needs_work and not any(extent.as_text for extent in tensor.extents)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from snapshot.errors import SnapshotError
 from snapshot.manifest import Shape
+from snapshot.tensors.stored import StoredTensor
 
 _DTYPE_NAME = re.compile(r"[a-z][a-z0-9_]*")
 # The members of Paddle's old VarType, which print under these names until Paddle has patched them.
@@ -51,6 +52,17 @@ def is_dist(tensor: Any) -> bool:
     """True for a Paddle dist tensor, whose `shape` is the global one."""
     test = getattr(tensor, "is_dist", None)
     return callable(test) and test() is True
+
+
+def is_lazy(tensor: Any) -> bool:
+    """True for a Paddle tensor that has elements and no memory for them: built under LazyGuard, or cleared."""
+    test = getattr(tensor, "_is_initialized", None)
+    return callable(test) and not test() and 0 not in shape_of(tensor)
+
+
+def went_through_numpy(tensor: Any) -> bool:
+    """True for an array, or a tensor that was saved as one. Paddle's float8 is int8 there."""
+    return tensor.through_numpy if isinstance(tensor, StoredTensor) else hasattr(tensor.dtype, "byteorder")
 
 
 def _name(dtype: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -29,7 +30,7 @@ class Shard(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class StoredTensor:
-    """Keys that share one tensor share one StoredTensor. The values are in `extents`, or else in `shards`."""
+    """The values are in `extents`, or else in `shards`."""
 
     shape: Shape
     dtype: str
@@ -39,8 +40,13 @@ class StoredTensor:
     big_endian: bool = False
     # It was saved as a numpy array, which has no bfloat16 or float8. So "int8" may stand for float8.
     through_numpy: bool = False
-    # Paddle writes a shared tensor once for each of its keys. These are the further copies.
-    copies: tuple[StoredTensor, ...] = ()
+    # Paddle's own name for it. A shared tensor is written once for each of its keys, under one such name.
+    saved_as: str | None = None
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for the keys that were one tensor when they were saved, as far as the file tells."""
+        return (self.saved_as, self.shape, self.dtype) if self.saved_as else id(self)
 
     def __repr__(self) -> str:
         return f"<StoredTensor {self.dtype} {list(self.shape)}>"

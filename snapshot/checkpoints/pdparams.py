@@ -1,0 +1,89 @@
+"""The tensors in what `paddle.save` pickled: a state dict, or containers of them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, some
+from snapshot.checkpoints.pickle_objects import UNFINISHED
+from snapshot.errors import SnapshotError
+from snapshot.tensors.stored import StoredTensor
+
+_NAME_TABLE = "StructuredToParameterName@@"
+_SPLIT_TABLE = "UnpackBigParamInfor@@"
+_MOST_DEPTH = 32
+_LONGEST_NAME = 4096
+_MOST_REPEATS = 1_000_000  # a small pickle can refer to one container an astronomical number of times
+
+
+def read_pdparams(path: Path, pickled: Any) -> Checkpoint:
+    """`pickled` is what the walker gave. Names in nested containers are joined with dots."""
+    if type(pickled) is not dict:
+        raise SnapshotError(f"{path}: the pickle is not a dict of names and tensors; save a state dict")
+    collector = _Collector(path)
+    collector.add_container(pickled, "", 0)
+    notes = (f"{path.name}: left out what is not a tensor: {some(collector.others)}",) if collector.others else ()
+    return Checkpoint(collector.tensors, notes, collector.nested)
+
+
+class _Collector:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.tensors: dict[str, StoredTensor] = {}
+        self.others: list[str] = []
+        self.nested = False
+        self.seen: set[int] = set()
+        self.repeats = 0
+
+    def add_container(self, container: Any, prefix: str, depth: int) -> None:
+        self.repeats += len(container) * (id(container) in self.seen)
+        self.seen.add(id(container))
+        if depth > _MOST_DEPTH or self.repeats > _MOST_REPEATS:
+            raise SnapshotError(f"{self.path}: its containers are nested too deeply, or hold themselves")
+        entries = dict(container if type(container) is dict else enumerate(container))
+        names = entries.pop(_NAME_TABLE, None)
+        if _SPLIT_TABLE in entries:
+            self._join_slices(entries)
+        for key, value in entries.items():
+            name = f"{prefix}{key}"
+            if len(name) > _LONGEST_NAME or not is_name(name):
+                raise SnapshotError(f"{self.path}: a key is empty, or longer than {_LONGEST_NAME} characters")
+            saved_as = names.get(key) if type(names) is dict else None
+            if type(value) is tuple and tuple(map(type, value[:3])) == (str, StoredTensor):
+                saved_as, value = value  # how a tensor is saved outside a flat state dict
+            if type(value) is StoredTensor:
+                self._add_tensor(name, value, saved_as)
+                self.nested |= depth > 0
+            elif type(value) in (dict, list, tuple):
+                self.add_container(value, f"{name}.", depth + 1)
+            elif len(self.others) < 1000:
+                self.others.append(name)
+
+    def _add_tensor(self, name: str, tensor: StoredTensor, saved_as: Any) -> None:
+        if tensor.dtype == UNFINISHED:
+            raise SnapshotError(f"{self.path}: damaged: the array {name!r} has no contents")
+        if self.tensors.setdefault(name, tensor) is not tensor:
+            raise SnapshotError(f"{self.path}: two tensors are both called {name!r} once nested keys are joined")
+        if isinstance(saved_as, str):
+            tensor.saved_as = saved_as
+
+    def _join_slices(self, entries: dict[Any, Any]) -> None:
+        """Protocols 2 and 3 cannot hold a very large array, so Paddle saves it as flat slices."""
+        table = entries.pop(_SPLIT_TABLE)
+        if type(table) is not dict:
+            raise SnapshotError(f"{self.path}: damaged: {_SPLIT_TABLE} is not a dict")
+        for key, info in table.items():
+            shape, names = (info.get("OriginShape"), info.get("slices")) if type(info) is dict else (None, None)
+            parts = [entries.pop(n, None) if type(n) is str else None for n in names] if type(names) is list else []
+            if not (
+                is_shape(shape)
+                and all(type(part) is StoredTensor and len(part.shape) == 1 for part in parts)
+                and len({(part.dtype, part.big_endian) for part in parts}) == 1
+                and sum(part.shape[0] for part in parts) == math.prod(shape)
+            ):
+                raise SnapshotError(f"{self.path}: damaged: the slices of the large tensor {key!r} do not add up to it")
+            extents = tuple(part.extents[0] for part in parts)
+            entries[key] = replace(parts[0], shape=tuple(shape), extents=extents, column_major=False)

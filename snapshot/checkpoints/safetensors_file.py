@@ -1,0 +1,91 @@
+"""The header of one safetensors file: eight bytes of length, a JSON table, and then the data with no gaps."""
+
+from __future__ import annotations
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, opened
+from snapshot.errors import SnapshotError
+from snapshot.formats.reading import parse_json
+from snapshot.tensors.stored import Extent, StoredTensor
+
+_MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+_DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{0,31}")
+# Each code's name in Paddle, and its size. The format keeps growing, so another code is kept, in lower case.
+_DTYPES = {
+    "BOOL": ("bool", 1),
+    "U8": ("uint8", 1),
+    "I8": ("int8", 1),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "I16": ("int16", 2),
+    "U16": ("bfloat16", 2),  # Paddle has no uint16: it is what bfloat16 becomes on its way through numpy
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "I32": ("int32", 4),
+    "U32": ("uint32", 4),
+    "F32": ("float32", 4),
+    "I64": ("int64", 8),
+    "U64": ("uint64", 8),
+    "F64": ("float64", 8),
+    "C64": ("complex64", 8),
+}
+
+
+def read_safetensors(path: Path) -> Checkpoint:
+    header, data_start, size = _read_header(path)
+    metadata = header.pop("__metadata__", None)
+    through_numpy = isinstance(metadata, dict) and metadata.get("format") == "np"
+    tensors = {key: _tensor(path, key, entry, data_start, through_numpy) for key, entry in header.items()}
+    end = data_start
+    for start, length, key in sorted((*tensor.extents[0][1:3], key) for key, tensor in tensors.items()):
+        if start != end:
+            fault = "overlaps that of another tensor" if start < end else "follows a gap"
+            raise SnapshotError(f"{path}: damaged: the data of {key!r} {fault}")
+        end += length
+    if size < end:
+        raise SnapshotError(f"{path}: the file is cut off: its header describes {end:,} bytes, and it has {size:,}")
+    if size > end:
+        raise SnapshotError(f"{path}: damaged: {size - end:,} byte(s) follow the last tensor")
+    return Checkpoint(tensors)
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
+    with opened(path) as (file, size):
+        length = int.from_bytes(file.read(8), "little")
+        if length > _MOST_HEADER_BYTES:
+            raise SnapshotError(f"{path}: damaged: a header of {length:,} bytes is over safetensors' limit of 100 MB")
+        if 8 + length > size:
+            raise SnapshotError(f"{path}: the file is cut off within its header, after {size:,} bytes")
+        data = file.read(length)
+    try:
+        header = parse_json(data.decode(), path)
+    except UnicodeDecodeError as error:
+        raise SnapshotError(f"{path}, byte {8 + error.start}: damaged: the header is not UTF-8 text") from error
+    if not isinstance(header, dict):
+        raise SnapshotError(f"{path}: damaged: the header is not a JSON object")
+    return header, 8 + length, size
+
+
+def _tensor(path: Path, key: str, entry: Any, data_start: int, through_numpy: bool) -> StoredTensor:
+    def damaged(fault: str) -> SnapshotError:
+        return SnapshotError(f"{path}: damaged: the header's entry {key!r} {fault}")
+
+    if not is_name(key) or not isinstance(entry, dict):
+        raise damaged("is not a named tensor")
+    code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
+    if not isinstance(code, str) or not (code in _DTYPES or _DTYPE_CODE.fullmatch(code)):
+        raise damaged("has no valid dtype")
+    if not is_shape(shape):
+        raise damaged("has no valid shape")
+    start, end = offsets if isinstance(offsets, list) and len(offsets) == 2 else (None, None)
+    if type(start) is not int or type(end) is not int or not 0 <= start <= end < 1 << 63:
+        raise damaged("has no valid data_offsets")
+    dtype, item_size = _DTYPES.get(code) or (code.lower(), None)
+    if item_size and end - start != math.prod(shape) * item_size:
+        raise damaged(f"has {end - start:,} bytes, which do not fit {dtype} {shape}")
+    extent = Extent(path, data_start + start, end - start)
+    return StoredTensor(tuple(shape), dtype, (extent,), through_numpy=through_numpy)

@@ -1,0 +1,152 @@
+"""What a sync delivers, held against what each rank has: what the receiver would skip, never get, or reject."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from snapshot.checkpoints.delivery import Delivery, open_sent
+from snapshot.errors import SnapshotError
+from snapshot.manifest import Manifest, Parameter, Shape, View, names_in
+from snapshot.patterns import natural_key
+from snapshot.rules.findings import Finding, Outcome
+from snapshot.tensors.metadata import dtype_of, is_lazy, shape_of, went_through_numpy
+from snapshot.tensors.stored import StoredTensor
+
+__all__ = ["check_sent", "open_sent"]
+
+_SKIPPED = "the rollout model has no such key, so the receiver skips it silently"
+_UNSENT = "not sent, so the rollout model keeps what it had, or stays empty"
+
+
+def check_sent(manifest: Manifest, delivered: Delivery) -> Outcome:
+    check = _SentCheck(manifest, delivered.notices)
+    views = _views(manifest, delivered)
+    for rank, view in enumerate(views):
+        if rank in delivered:
+            check.check_rank(rank, view, delivered[rank])
+            continue
+        for key in view.parameters:
+            if delivered.complete:
+                check.add("never-sent", "the folder has no file for the rank", key, rank)
+            else:
+                check.add("not-checked", "what is sent to the rank was not given", key, rank)
+    for rank, key, tensor in delivered.overwritten:
+        if key in views[rank].parameters:
+            check.check_tensor(rank, key, views[rank].parameters[key], tensor)
+    if len(views) > len(manifest.views):
+        check.notices[f"the manifest does not record ranks: the names of all {len(views)} were held against it"] = None
+    return check.outcome()
+
+
+def _views(manifest: Manifest, delivered: Delivery) -> tuple[View, ...]:
+    """A view for every rank. Upstream's text has one, whatever the size at which it was recorded."""
+    views, needed = manifest.views, max(delivered) + 1
+    if needed <= len(views):
+        return views
+    if len(views) == 1 and "shapes" not in manifest.holds:
+        return views * needed
+    raise SnapshotError(
+        f"tensors were sent to rank {needed - 1}, but the manifest has {len(views)} rank(s). Capture it at the "
+        "job's tensor-parallel size, and check one data-parallel replica at a time"
+    )
+
+
+class _SentCheck:
+    def __init__(self, manifest: Manifest, notices: list[str]) -> None:
+        self.manifest = manifest
+        self.notices = dict.fromkeys(notices)
+        self.compared: set[str] = set()
+        self.ranks: dict[tuple[str, str, str], set[int]] = {}
+
+    def add(self, rule: str, message: str, key: str, rank: int) -> None:
+        self.ranks.setdefault((rule, message, key), set()).add(rank)
+
+    def outcome(self) -> Outcome:
+        """Keys with the same message on the same ranks make one finding."""
+        keys: dict[tuple[str, str, tuple[int, ...]], list[str]] = {}
+        for (rule, message, key), ranks in self.ranks.items():
+            keys.setdefault((rule, message, tuple(sorted(ranks))), []).append(key)
+        findings = [
+            Finding(rule, tuple(sorted(group, key=natural_key)), message, ranks)
+            for (rule, message, ranks), group in keys.items()
+        ]
+        return Outcome(findings, len(self.compared), notices=list(self.notices))
+
+    def check_rank(self, rank: int, view: View, sent: Mapping[str, Any]) -> None:
+        ties = view.ties()
+        for key, parameter in view.parameters.items():
+            if key in sent:
+                self.check_tensor(rank, key, parameter, sent[key])
+            elif not any(twin in sent for twin in ties.get(key, ())):
+                self.add("never-sent", _UNSENT + self._why_unsent(key), key, rank)
+        if unknown := [name for name in sent if name not in view.parameters]:
+            self._check_unknown(rank, view, sent, unknown)
+
+    def check_tensor(self, rank: int, key: str, parameter: Parameter, tensor: Any) -> None:
+        try:
+            shape, dtype = shape_of(tensor), dtype_of(tensor)
+        except SnapshotError as error:
+            raise SnapshotError(f"{key!r}, as sent to rank {rank}: {error}") from error
+        self.compared.add(key)
+        if parameter.shape is None or parameter.dtype is None:
+            self.add("not-checked", "sent shapes and dtypes: the manifest holds none", key, rank)
+            return
+        dtype, wanted = ("bfloat16" if name == "uint16" else name for name in (dtype, parameter.dtype))
+        if dtype == "int8" and wanted.startswith("float8") and went_through_numpy(tensor):
+            dtype = wanted
+            self.notices["int8 was taken for float8, which numpy lacks; the receiver must view it as float8"] = None
+        faults = []
+        if shape != parameter.shape:
+            hint = _shape_hint(shape, parameter.shape, len(self.manifest.views))
+            faults.append(f"sent as {list(shape)} where it has {list(parameter.shape)}{hint}")
+        if dtype != wanted:
+            faults.append(f"sent as {dtype} where it has {wanted}")
+        if faults:
+            self.add("sent-mismatch", f"the receiver rejects it: {', and '.join(faults)}", key, rank)
+        elif is_lazy(tensor):
+            self.add(
+                "not-checked", "its shape and dtype fit, but it is lazy or cleared, and holds no values", key, rank
+            )
+
+    def _check_unknown(self, rank: int, view: View, sent: Mapping[str, Any], unknown: list[str]) -> None:
+        held = {key: sent[key] for key in view.parameters if key in sent}
+        arriving = set(map(_identity, held.values()))
+        training_names = {name for names in view.mapping.values() for name in names_in(names)}
+        headless = self._ties_embeddings() and not any(map(_is_head, view.parameters))
+        for name in unknown:
+            if _identity(sent[name]) in arriving or (headless and _is_head(name)):
+                self.notices["a second name of a tensor that does arrive is skipped, which does no harm"] = None
+            elif name in self.manifest.union.parameters:
+                self.add("unknown-to-rollout", "it is another rank's key, so the receiver skips it", name, rank)
+            elif name in training_names:
+                self.add("unknown-to-rollout", f"{_SKIPPED}; it is a training name: apply the mapping", name, rank)
+            else:
+                self.add("unknown-to-rollout", _SKIPPED, name, rank)
+
+    def _why_unsent(self, key: str) -> str:
+        if "ties" not in self.manifest.holds:
+            return ". The manifest does not say which keys share a tensor, so none is excused"
+        if _is_head(key) and self._ties_embeddings():
+            return ". Even with tied embeddings, the rollout model's head is a tensor of its own"
+        return ""
+
+    def _ties_embeddings(self) -> bool:
+        recipe = self.manifest.provenance.recipe
+        return recipe is not None and recipe.config.get("tie_word_embeddings") is True
+
+
+def _is_head(key: str) -> bool:
+    return "lm_head" in key.split(".") and key.endswith(".weight")
+
+
+def _identity(tensor: Any) -> Hashable:
+    return tensor.identity if isinstance(tensor, StoredTensor) else id(tensor)
+
+
+def _shape_hint(sent: Shape, held: Shape, ranks: int) -> str:
+    if len(held) > 1 and sent == (*held[:-2], held[-1], held[-2]):
+        return " (transposed)"
+    if any(sent == (*held[:axis], held[axis] * ranks, *held[axis + 1 :]) for axis in range(len(held))):
+        return " (the whole tensor, not the rank's part)"
+    return ""
