@@ -58,7 +58,7 @@ def _build(folder: str, size: int, settings: dict[str, Any]) -> Any:
 
     dtype = settings.pop("dtype")
     config = AutoConfig.from_pretrained(folder)
-    for name, value in settings.items():
+    for name in settings:
         if name not in _UNFUSED and not hasattr(config, name):
             raise SnapshotError(f"PaddleFormers' {type(config).__name__} has no setting {name!r}")
     if size > 1:
