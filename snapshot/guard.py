@@ -44,6 +44,7 @@ def guard_report(
     if isinstance(model, Manifest):
         actual = model
     else:
-        actual = capture_model(model, trainer_degree=trainer_degree, digests="digests" in expected.holds, group=group)
+        digests = "digests" in expected.holds
+        actual = capture_model(model, trainer_degree=trainer_degree, digests=digests, group=group, refuse_stale=True)
     comparison = compare(expected, actual, old_name=name, new_name="model")
     return DiffReport([comparison], fail_on=fail_on, allow_partial=allow_partial, known=settings.known)

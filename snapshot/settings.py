@@ -11,13 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from snapshot.compare.changes import KINDS
 from snapshot.errors import SnapshotError
 from snapshot.formats.reading import read_text
-
-CHANGE_KINDS = (
-    *("added", "removed", "renamed", "merged", "split", "remapped", "reordered"),
-    *("reshaped", "retyped", "resharded", "retied", "revalued"),
-)
 
 SettingsSource = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -117,7 +113,7 @@ def _known(table: Any, where: str) -> Known:
     from snapshot.rules.findings import LEVELS
 
     _check_table(table, ("kind", "keys", "reason"), where)
-    kind = _choice(table, "kind", (*CHANGE_KINDS, *LEVELS), where)
+    kind = _choice(table, "kind", (*KINDS, *LEVELS), where)
     return Known(kind, _text(table, "keys", where).strip("."), _text(table, "reason", where))
 
 

@@ -21,15 +21,12 @@ app = typer.Typer(
         "token_normalize_func": lambda word: word.replace("-", "_"),
     },
 )
-for _command in (
-    capture_command.capture,
-    report_commands.show,
-    report_commands.diff,
-    report_commands.check,
-    baseline_commands.accept,
-    baseline_commands.baselines,
-):
-    app.command()(with_exit_code(_command))
+app.command()(with_exit_code(capture_command.capture))
+app.command()(with_exit_code(report_commands.show))
+app.command()(with_exit_code(report_commands.diff))
+app.command()(with_exit_code(report_commands.check))
+app.command()(with_exit_code(baseline_commands.accept))
+app.command()(with_exit_code(baseline_commands.baselines))
 
 
 def _print_version(asked: bool) -> None:

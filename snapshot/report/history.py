@@ -31,9 +31,11 @@ def describe_acceptance(name: str, entry: LogEntry, added: bool, comparison: Com
     outcome = one_line(f"accepted {name}@{entry.version} ({_engine(entry)}): {entry.summary}")
     if comparison is None or not comparison.changes:
         return outcome
-    from snapshot.report.model import DiffReport
+    from snapshot.report.documents import comparison_section
+    from snapshot.report.text import section_lines, title_line
 
-    return f"{DiffReport([comparison], allow_partial=True, allow_prediction=True)}\n{outcome}"
+    section = comparison_section(comparison, fails=lambda _: False)
+    return "\n".join([*map(str, [title_line(section), *section_lines(section)]), "", outcome])
 
 
 def _engine(entry: LogEntry) -> str:

@@ -8,9 +8,8 @@ import re
 from collections import defaultdict
 
 from snapshot.manifest import Manifest, Parameter, View
-from snapshot.patterns import natural_key
+from snapshot.patterns import fold, natural_key
 from snapshot.report.columns import align, one_line
-from snapshot.report.folding import fold_keys
 
 _BITS = re.compile(r"[a-z]+([0-9]+)")
 
@@ -19,7 +18,7 @@ def overview(name: str, manifest: Manifest) -> str:
     lines = [one_line(name), *align(_facts(manifest), indent="  "), "", *align(_patterns(manifest))]
     union = manifest.union
     if dangling := union.mapping.keys() - union.parameters.keys():
-        rows = [(str(count), pattern) for pattern, count in fold_keys(dangling)]
+        rows = [(str(count), pattern) for pattern, count, _ in fold(dangling)]
         lines += ["", "mapped, with no tensor:", *align(rows)]
     return "\n".join(lines)
 
@@ -87,7 +86,7 @@ def _patterns(manifest: Manifest) -> list[tuple[str, ...]]:
             _split(layout),
         )
         for layout, keys in keys_by_layout.items()
-        for pattern, count in fold_keys(keys)
+        for pattern, count, _ in fold(keys)
     ]
     return sorted(rows, key=lambda row: natural_key(re.sub(r"\{[0-9.,]+\}|(?<=\.)[0-9]+(?=\.)", "", row[1]) + row[1]))
 

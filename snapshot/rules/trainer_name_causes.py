@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
+from snapshot.compare.by_fusion import FUSIONS
 from snapshot.patterns import split_indices
 
 Segments = tuple[str, ...]  # of a name, with INDEX for each layer or expert number
@@ -14,10 +15,6 @@ Segments = tuple[str, ...]  # of a name, with INDEX for each layer or expert num
 INDEX = "{n}"
 _WRAPPERS = {"module", "_orig_mod", "_layers", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _LORA_WRAPPERS = {"base_model", "base_layer"}
-_FUSED = {
-    ("q_proj", "k_proj", "v_proj"): ("qkv_proj",),
-    ("gate_proj", "up_proj"): ("up_gate_proj", "gate_up_fused_proj", "gate_up_proj"),
-}
 _MOST_PAIRS = 20_000  # past this many, only patterns that end alike are held against each other
 
 
@@ -77,7 +74,7 @@ def _layer(name: str) -> tuple[int, ...]:
 def _candidates(offered: dict[Segments, list[str]]) -> list[Candidate]:
     candidates = [Candidate(pattern, (pattern,)) for pattern in offered]
     for pattern in offered:
-        for parts, fused_names in _FUSED.items():
+        for parts, fused_names in FUSIONS.items():
             if parts[0] in pattern:
                 siblings = tuple(_replaced(pattern, parts[0], part) for part in parts)
                 if all(sibling in offered for sibling in siblings):

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from snapshot.compare.comparison import Comparison, compare, summarize
+from snapshot.compare.changes import summarize
+from snapshot.compare.comparison import Comparison, compare
+from snapshot.compare.coverage import lacks
 from snapshot.errors import SnapshotError
 from snapshot.formats.json_writer import to_json
 from snapshot.formats.reading import read_text
@@ -21,12 +23,6 @@ from snapshot.store.baseline import Baseline, Version
 from snapshot.store.log import LogEntry, fingerprint, write_log
 
 LOCK_SECONDS = 600
-_FACET_WORDS = {
-    "shapes": "shapes and dtypes",
-    "mapping": "name mapping",
-    "ties": "shared tensors",
-    "digests": "digests",
-}
 
 
 class Acceptance(NamedTuple):
@@ -71,20 +67,12 @@ def accept_version(
 
 
 def _lacks(manifest: Manifest, other: Manifest) -> list[str]:
-    """What `other` has to show that `manifest` cannot."""
-    facets = other.holds - manifest.holds
-    if not other.union.ties():
-        facets -= {"ties"}
-    lacking = [f"its {_FACET_WORDS[facet]}" for facet in sorted(facets)]
+    """What a baseline would lose if `manifest` replaced `other`."""
+    lacking = lacks(manifest, other)
     if manifest.predicted and not other.predicted:
-        lacking.append("a real capture in place of a prediction")
-    recipe = manifest.provenance.recipe
-    if recipe is None and other.provenance.recipe is not None:
+        lacking.append("being a real capture and not a prediction")
+    if manifest.provenance.recipe is None and other.provenance.recipe is not None:
         lacking.append("the recipe to capture it again")
-    # Fewer ranks are a change when the model was built that way, and a loss when they were not looked at.
-    built_ranks = recipe.settings.get("tensor_parallel_size") if recipe else None
-    if len(manifest.views) < len(other.views) and not (built_ranks and len(manifest.views) % built_ranks == 0):
-        lacking.append("the other ranks")
     return lacking
 
 

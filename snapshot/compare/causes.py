@@ -1,0 +1,79 @@
+"""Causes that each explain many changes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from snapshot.compare.changes import Change
+from snapshot.compare.context import ContextChange
+from snapshot.compare.edits import changed_part
+from snapshot.compare.scales import weights_of_scales
+from snapshot.compare.sides import Side
+from snapshot.patterns import show_ids, split_names
+
+_FEWEST_FOR_A_PREFIX = 3
+
+
+def find_causes(changes: Sequence[Change], old: Side, new: Side, context: Sequence[ContextChange]) -> list[str]:
+    by_kind: dict[str, list[Change]] = defaultdict(list)
+    for change in changes:
+        by_kind[change.kind].append(change)
+    removed = [key for change in by_kind["removed"] if (key := change.old_keys[0]) in old.parameters]
+    added = [key for change in by_kind["added"] if (key := change.new_keys[0]) in new.parameters]
+    layers = _beside(context, "num_hidden_layers", "remove_tail_layer", "depth")
+    quantization = _beside(context, "quantization")
+    causes = list(_prefix_change(by_kind["renamed"], old))
+    causes += [f"{what} gone{layers}" for what in _whole_layers(removed, old)]
+    causes += [f"{what} new{layers}" for what in _whole_layers(added, new)]
+    if weights_of_scales(added, new) and not weights_of_scales(old.parameters, old):
+        causes.append(f"quantization is switched on{quantization}")
+    elif weights_of_scales(removed, old) and not weights_of_scales(new.parameters, new):
+        causes.append(f"quantization is switched off{quantization}")
+    elif quantization and (by_kind["reshaped"] or by_kind["retyped"]):
+        causes.append(f"another quantization{quantization}")
+    if by_kind["reshaped"] or by_kind["resharded"] or by_kind["remapped"]:
+        if size := _beside(context, "tensor_parallel_size"):
+            causes.append(f"another tensor-parallel size{size}")
+        elif old.ranks != new.ranks and by_kind["reshaped"]:
+            causes.append(f"another parallel size: {old.ranks} -> {new.ranks} ranks")
+    return causes
+
+
+def _beside(context: Sequence[ContextChange], *fields: str) -> str:
+    related = [str(change).partition(".")[2] for change in context if change.field.rpartition(".")[2] in fields]
+    return f" ({', '.join(related)})" if related else ""
+
+
+def _prefix_change(renames: list[Change], old: Side) -> Iterator[str]:
+    if len(renames) < _FEWEST_FOR_A_PREFIX:
+        return
+    middle = renames[len(renames) // 2]
+    before, was, now, after = changed_part(middle.old_keys[0], middle.new_keys[0])
+    was, now = (before + part + "." * after.startswith(".") for part in (was, now))
+    if not after or any(segment.isdigit() for segment in before.split(".")):
+        return
+    if all(now + change.old_keys[0].removeprefix(was) == change.new_keys[0] for change in renames):
+        if len(renames) == len(old.parameters):
+            which = "every key"
+        elif len(renames) >= sum(key.startswith(was) for key in old.parameters):
+            which = f"every key under {was}"
+        else:
+            which = f"{len(renames):,} keys"
+        yield f"one prefix change on {which}: {was or '(none)'} -> {now or '(none)'}"
+
+
+def _whole_layers(keys: list[str], own: Side) -> Iterator[str]:
+    """The layers of which `keys`, which only `own` has, are all the keys."""
+    if not keys:
+        return
+    layers: dict[str, set[str]] = defaultdict(set)
+    for parts in split_names(keys):
+        if len(parts) > 1:
+            layers[parts[0]].add(parts[1])
+    for parts in split_names(own.parameters.keys() - set(keys) if layers else ()):
+        if len(parts) > 1 and parts[0] in layers:
+            layers[parts[0]].discard(parts[1])
+    for stack, ids in sorted(layers.items()):
+        if ids:
+            yield f"{stack.rstrip('.') or 'index'} {show_ids(map(int, ids))} {'are' if len(ids) > 1 else 'is'}"

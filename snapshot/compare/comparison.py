@@ -1,0 +1,84 @@
+"""Two manifests to a comparison: the changes, their causes, and what could not be compared."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from snapshot.compare.causes import find_causes
+from snapshot.compare.changes import Change
+from snapshot.compare.context import ContextChange, context_changes
+from snapshot.compare.coverage import lacks
+from snapshot.compare.join import find_changes
+from snapshot.compare.sides import Side
+from snapshot.manifest import Manifest
+from snapshot.patterns import Template, split_names
+
+
+@dataclass(frozen=True)
+class Comparison:
+    old: str
+    new: str
+    changes: Sequence[Change] = ()
+    compared: int = 0  # keys of either side
+    causes: Sequence[str] = ()
+    context: Sequence[ContextChange] = ()
+    notices: Sequence[str] = ()
+    lacking: Sequence[str] = ()  # what the old side holds and the new one does not
+    old_predicted: bool = False
+    new_predicted: bool = False
+    prediction_requested: bool = False
+    digests_compared: Mapping[Template, int] = field(default_factory=dict)  # only when some differ
+    old_file: Path | None = None
+    accept_command: str | None = None
+    error: str | None = None  # why there is no result
+    skip_reason: str | None = None
+
+    @classmethod
+    def failed(cls, name: str, error: str) -> Comparison:
+        return cls(name, "capture", error=error)
+
+    @classmethod
+    def skipped(cls, name: str, reason: str) -> Comparison:
+        return cls(name, "capture", skip_reason=reason)
+
+
+def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Comparison:
+    shared = old.holds & new.holds
+    before, after = Side(old, shared), Side(new, shared)
+    changes = find_changes(before, after)
+    context = context_changes(old.provenance, new.provenance)
+    notices = []
+    if not_in_old := lacks(old, new):
+        notices.append(f"not compared, since {old_name} lacks them: {', '.join(not_in_old)}")
+    if "shapes" in shared and _has_placements(old) != _has_placements(new) and len(new.views) > 1:
+        notices.append("not compared, since one side does not know it: placement over ranks")
+    notices += dict.fromkeys(new.provenance.notes)
+    return Comparison(
+        old_name,
+        new_name,
+        changes,
+        compared=max(len(before.parameters), len(after.parameters)),
+        causes=find_causes(changes, before, after, context) if changes else (),
+        context=context,
+        notices=notices,
+        lacking=lacks(new, old),
+        old_predicted=old.predicted,
+        new_predicted=new.predicted,
+        prediction_requested=new.provenance.prediction_requested,
+        digests_compared=_digests_compared(changes, before, after),
+    )
+
+
+def _has_placements(manifest: Manifest) -> bool:
+    return any(parameter.placement for parameter in manifest.union.parameters.values())
+
+
+def _digests_compared(changes: Sequence[Change], old: Side, new: Side) -> Counter[Template]:
+    if not changes or changes[-1].kind != "revalued":
+        return Counter()
+    keys = [*(old.parameters.keys() & new.parameters.keys())]
+    keys += [key for change in changes if change.kind == "renamed" and (key := change.new_keys[0]) in new.parameters]
+    return Counter(parts[::2] for parts in split_names(keys))

@@ -1,0 +1,77 @@
+"""How one name differs from another, in words: `a.gate_weight` has the words a, gate and weight."""
+
+from __future__ import annotations
+
+import re
+from difflib import SequenceMatcher
+from functools import lru_cache
+from typing import NamedTuple
+
+Words = tuple[str, ...]
+
+_SEGMENT = re.compile(r"(?:\{[^{}]*\}|[^.])*\.")
+_SEPARATORS = re.compile(r"[._]+")
+
+
+class Edit(NamedTuple):
+    old: Words
+    new: Words
+
+    @property
+    def is_respelling(self) -> bool:
+        """Words put in, left out or reordered, or written out in full: `attn` for `attention`."""
+        if not self.old or not self.new or sorted("".join(self.old)) == sorted("".join(self.new)):
+            return True
+        short, long = sorted(("".join(self.old), "".join(self.new)), key=len)
+        letters = iter(long)
+        abbreviates = short[0] == long[0] and all(letter in letters for letter in short)
+        return not long[-1].isdigit() and (abbreviates or (len(short) > 3 and long.endswith(short)))
+
+    @property
+    def changes_meaning(self) -> bool:
+        return bool({"bias", "scale"} & (set(self.old) ^ set(self.new))) and "weight" in self.old + self.new
+
+
+def words_of(name: str) -> Words:
+    return tuple(_SEPARATORS.split(name))
+
+
+def segments_of(pattern: str) -> tuple[str, ...]:
+    """Each with a closing dot. A dot within braces, as in `{0..3}`, ends none."""
+    return tuple(_SEGMENT.findall(f"{pattern}."))
+
+
+def edits_between(old: Words, new: Words) -> tuple[Edit, ...]:
+    """The edits from `old` to `new`. Swapping the two gives the same edits, reversed."""
+    if old > new:
+        return tuple(Edit(edit.new, edit.old) for edit in edits_between(new, old))
+    start, end = common_ends(old, new)
+    return _edits(old[start : len(old) - end], new[start : len(new) - end])
+
+
+def common_ends(old: Words, new: Words) -> tuple[int, int]:
+    """How many items the two share at their start and at their end. The end has the first claim."""
+    shortest = min(len(old), len(new))
+    end = next((back for back in range(shortest) if old[-1 - back] != new[-1 - back]), shortest)
+    return next((place for place in range(shortest - end) if old[place] != new[place]), shortest - end), end
+
+
+@lru_cache(maxsize=4096)
+def _edits(old: Words, new: Words) -> tuple[Edit, ...]:
+    if old and sorted(old) == sorted(new):
+        return (Edit(old, new),)
+    opcodes = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    return tuple(Edit(old[a:b], new[c:d]) for action, a, b, c, d in opcodes if action != "equal")
+
+
+def changed_part(old: str, new: str) -> tuple[str, str, str, str]:
+    """What two names share at the start, what each has in between, and the shared end. Cut at whole segments."""
+    old_parts, new_parts = (segments_of(name) for name in (old, new))
+    start, end = common_ends(old_parts, new_parts)
+    if end == 0 and start == min(len(old_parts), len(new_parts)):
+        start -= 1
+    before, after = "".join(old_parts[:start]), "".join(old_parts[len(old_parts) - end :])[:-1]
+    was, now = (name[len(before) : len(name) - len(after)] for name in (old, new))
+    if was.endswith(".") and now.endswith("."):
+        return before, was[:-1], now[:-1], f".{after}"
+    return before, was, now, after

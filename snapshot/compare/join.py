@@ -1,0 +1,109 @@
+"""Two sides to their changes: join on the key, pair what is left, and judge each change's impact."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+
+from snapshot.compare.changes import KINDS, NO_TENSOR, Change, Judgement
+from snapshot.compare.fields import entry_changes
+from snapshot.compare.pairing import Paired, pair
+from snapshot.compare.sides import Pairing, Side
+from snapshot.compare.ties import tie_changes
+from snapshot.patterns import natural_key
+
+_JUDGEMENTS: dict[str, Judgement] = {
+    "added": ("breaking", "a sync must fill a new tensor"),
+    "removed": ("breaking", "the receiver skips what is sent for it"),
+    "merged": ("breaking", "a sync must fill one tensor in place of several"),
+    "split": ("breaking", "a sync must fill several tensors in place of one"),
+}
+_KEPT: Judgement = ("compatible", "training names, shape and dtype are kept")
+_FIELD_WORDS = {"remapped": "training names", "reordered": "training names", "reshaped": "shape", "retyped": "dtype"}
+
+
+def find_changes(old: Side, new: Side) -> list[Change]:
+    """Sorted by kind and key."""
+    if old.uniform and new.uniform and old.views[0] == new.views[0]:
+        return []
+    removed, suspects = _join(old, new)
+    tensors = pair(removed, [key for key in new.parameters if key not in old.parameters], old, new)
+    # A key that loses its tensor and keeps its mapping is one change, not a removal and an addition.
+    bare_old = old.dangling - new.dangling - tensors.added.keys()
+    bare_new = new.dangling - old.dangling - tensors.removed.keys()
+    mappings = pair(bare_old, bare_new, old, new, tensors.pairings)
+    suspects += old.dangling & (new.dangling | tensors.added.keys()) | (new.dangling & tensors.removed.keys())
+    changes = [change for key in suspects for change in entry_changes(key, key, old, new)]
+    changes += _paired(tensors.pairings, old, new, tensors=True) + _paired(mappings.pairings, old, new, tensors=False)
+    changes += [*_unpaired(tensors, old, new, tensors=True), *_unpaired(mappings, old, new, tensors=False)]
+    return _in_order(changes + tie_changes(old, new, tensors.pairings))
+
+
+def _join(old: Side, new: Side) -> tuple[list[str], list[str]]:
+    """The tensors that only `old` has, and those of both sides that may differ."""
+    removed, suspects = [], []
+    uniform = old.uniform and new.uniform
+    new_parameter, old_names, new_names = new.parameters.get, old.mapping.get, new.mapping.get
+    for key, parameter in old.parameters.items():
+        other = new_parameter(key)
+        if other is None:
+            removed.append(key)
+        elif other != parameter or old_names(key) != new_names(key) or not uniform:
+            suspects.append(key)
+    return removed, suspects
+
+
+def _paired(pairings: Iterable[Pairing], old: Side, new: Side, *, tensors: bool) -> list[Change]:
+    changes = []
+    uniform = old.uniform and new.uniform
+    unchanged = _rename_judgement([], old) if tensors else NO_TENSOR
+    old_parameter, new_parameter = old.parameters.get, new.parameters.get
+    old_names, new_names = old.mapping.get, new.mapping.get
+    for old_keys, new_keys, evidence in pairings:
+        old_key, new_key = old_keys[0], new_keys[0]
+        names = old_names(old_key)
+        shared = names if names == new_names(new_key) else None
+        if len(old_keys) != len(new_keys):
+            kind = "merged" if len(old_keys) > 1 else "split"
+            impact, reason = _JUDGEMENTS[kind] if tensors else NO_TENSOR
+        elif uniform and names == new_names(new_key) and old_parameter(old_key) == new_parameter(new_key):
+            kind, (impact, reason) = "renamed", unchanged
+        else:
+            others = entry_changes(old_key, new_key, old, new)
+            changes += others
+            kind, (impact, reason) = "renamed", _rename_judgement(others, old) if tensors else NO_TENSOR
+        changes.append(Change(kind, impact, reason, old_keys, new_keys, evidence, shared, shared))
+    return changes
+
+
+def _rename_judgement(others: list[Change], side: Side) -> Judgement:
+    if changed := dict.fromkeys(_FIELD_WORDS[change.kind] for change in others if change.kind in _FIELD_WORDS):
+        return "breaking", f"{' and '.join(changed)} changed too"
+    facets = {"mapping": "training names", "shapes": "shape and dtype"}
+    if unknown := [words for facet, words in facets.items() if facet not in side.shared]:
+        return "breaking", f"{', '.join(unknown)} are not known to be kept"
+    return _KEPT
+
+
+def _unpaired(paired: Paired, old: Side, new: Side, *, tensors: bool) -> Iterator[Change]:
+    impact, reason = _JUDGEMENTS["removed"] if tensors else NO_TENSOR
+    for key, candidates in paired.removed.items():
+        detail = "the tensor is gone, but its mapping stays" if tensors and key in new.mapping else ""
+        yield Change("removed", impact, reason, (key,), (), detail, candidates=candidates)
+    impact, reason = _JUDGEMENTS["added"] if tensors else NO_TENSOR
+    for key, candidates in paired.added.items():
+        detail = "the tensor is new, but its mapping was there" if tensors and key in old.mapping else ""
+        yield Change("added", impact, reason, (), (key,), detail, candidates=candidates)
+
+
+def _in_order(changes: list[Change]) -> list[Change]:
+    by_kind: dict[str, list[Change]] = defaultdict(list)
+    for change in changes:
+        by_kind[change.kind].append(change)
+    for kind, members in by_kind.items():
+        if kind == "revalued":  # the first step or layer that diverges must lead
+            members.sort(key=lambda change: (natural_key(change.new_keys[0]), change.new_keys))
+        else:
+            members.sort(key=attrgetter("new_keys" if kind == "added" else "old_keys"))
+    return [change for kind in KINDS for change in by_kind[kind]]

@@ -1,0 +1,84 @@
+"""A report as JSON, unfolded. schema.json describes it."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from snapshot.compare.changes import Change
+from snapshot.report.document import STATUS_OF_EXIT_CODE
+from snapshot.report.documents import lacking_notice
+from snapshot.report.model import CheckReport, DiffReport, Report, Verdict
+
+FORMAT_VERSION = 1
+_MOST_CANDIDATES = 20
+
+
+def to_json(report: Report) -> str:
+    result: dict[str, Any] = {"format_version": FORMAT_VERSION, "ok": report.ok, "exit_code": report.exit_code}
+    if isinstance(report, DiffReport):
+        result["comparisons"] = [_comparison(verdict) for verdict in report.verdicts]
+    elif isinstance(report, CheckReport):
+        result |= _check(report)
+    result["known"] = [
+        {"kind": declared.kind, "keys": declared.keys, "reason": declared.reason, "hidden": report.hidden[declared]}
+        for declared in report.declared
+    ]
+    return json.dumps(result)
+
+
+def _comparison(verdict: Verdict) -> dict[str, Any]:
+    comparison = verdict.comparison
+    skipped = comparison.skip_reason is not None
+    notices = [comparison.skip_reason] * skipped + [lacking_notice(comparison)] * bool(comparison.lacking)
+    return {
+        "old": comparison.old,
+        "new": comparison.new,
+        "status": "skipped" if skipped else STATUS_OF_EXIT_CODE[verdict.exit_code],
+        "old_predicted": comparison.old_predicted,
+        "new_predicted": comparison.new_predicted,
+        "compared": comparison.compared,
+        "changes": [_change(change) for change in comparison.changes],
+        "causes": comparison.causes,
+        "context": [change._asdict() for change in comparison.context],
+        "notices": [*notices, *comparison.notices],
+        "errors": verdict.undecided,
+        "accept_command": comparison.accept_command if comparison.changes else None,
+    }
+
+
+def _change(change: Change) -> dict[str, Any]:
+    result: dict[str, Any] = {
+        "kind": change.kind,
+        "impact": change.impact,
+        "old_keys": change.old_keys,
+        "new_keys": change.new_keys,
+        "reason": change.reason,
+    }
+    if change.kind in ("renamed", "merged", "split"):
+        result["evidence"] = change.detail
+    elif change.detail:
+        result["detail"] = change.detail
+    if change.kind not in ("renamed", "merged", "split", "added", "removed"):
+        result["old"], result["new"] = change.old, change.new
+    if change.ranks:
+        result["ranks"] = change.ranks
+    if change.candidates:
+        result["candidates"], result["candidate_count"] = change.candidates[:_MOST_CANDIDATES], len(change.candidates)
+    return result
+
+
+def _check(report: CheckReport) -> dict[str, Any]:
+    outcomes = report.outcomes
+    return {
+        "source": report.source,
+        "predicted": report.predicted,
+        "findings": [
+            {"rule": one.rule, "level": one.level, "keys": one.keys, "message": one.message, "ranks": one.ranks}
+            for one in report.findings
+        ],
+        "compared": {stage: outcome.compared for stage, outcome in outcomes.items()},
+        "conversions": {what: keys for outcome in outcomes.values() for what, keys in outcome.conversions.items()},
+        "notices": report.notices,
+        "errors": report.undecided,
+    }
