@@ -15,20 +15,28 @@ MAX_LAYERS = 20_000
 MAX_EXPERTS = 65_536
 MAX_EXPERTS_IN_MODEL = 1_000_000
 
+# FastDeploy has set these from its arguments before it reads `text_config`.
+_TOP_LEVEL_ONLY = {"lm_head_fp32", "num_nextn_predict_layers"}
+
 
 class Config:
     """One object of config.json. A getter without a default refuses a missing field."""
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], path: str = "", source: str = "config.json") -> None:
         self._values = values
         self._path = path
+        self._source = source
+        self._from_text_config: set[str] = set()
 
     @classmethod
     def of_model(cls, values: Mapping[str, Any]) -> Config:
         """The fields of `text_config` fill in for those that the top level lacks."""
-        if "text_config" not in values or values["text_config"] is None:
-            return cls(values)
-        return cls({**cls(values).section("text_config")._values, **values})
+        config = cls(values)
+        if config.get("text_config") is not None:
+            text = config.section("text_config")._values
+            config._from_text_config = text.keys() - values.keys() - _TOP_LEVEL_ONLY
+            config._values = {**values, **{name: text[name] for name in config._from_text_config}}
+        return config
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -41,8 +49,8 @@ class Config:
             return default
         return self._in_range(name, self._required(name), least, most)
 
-    def number(self, name: str, default: float | None = None) -> float:
-        value = self._required(name) if default is None else self._values.get(name, default)
+    def number(self, name: str) -> float:
+        value = self._required(name)
         if type(value) not in (int, float) or not 0 < value <= MAX_LENGTH:
             raise self.wrong(name, "a positive number")
         return float(value)
@@ -78,13 +86,17 @@ class Config:
         values = self._required(name)
         if not isinstance(values, Mapping):
             raise self.wrong(name, "an object")
-        return Config(values, f"{self._path}{name}.")
+        return Config(values, f"{self._place(name)}.", self._source)
 
     def wrong(self, name: str, expected: str) -> SnapshotError:
-        return self.error(name, f"is {shown(self.get(name))}, but must be {expected}")
+        found = shown(self.get(name)) if name in self else "missing"
+        return self.error(name, f"is {found}, but must be {expected}")
 
     def error(self, name: str, cause: str) -> SnapshotError:
-        return SnapshotError(f'config.json: "{self._path}{name}" {cause}')
+        return SnapshotError(f'{self._source}: "{self._place(name)}" {cause}')
+
+    def _place(self, name: str) -> str:
+        return f"text_config.{name}" if name in self._from_text_config else f"{self._path}{name}"
 
     def _required(self, name: str) -> Any:
         if name not in self:

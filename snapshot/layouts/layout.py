@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from snapshot.layouts.config import MAX_LAYERS, Config, is_torch_format
 from snapshot.layouts.options import read_options
-from snapshot.layouts.quantization import choose_scheme, quantized
+from snapshot.layouts.quantization import choose_scheme
 from snapshot.layouts.roles import Role
+from snapshot.layouts.variables import forces_old_loader, forces_torch_format
 from snapshot.manifest import Recipe
 
 
@@ -22,16 +23,12 @@ class Layout:
         self.size = self.options.tensor_parallel_size
         self.hidden = config.integer("hidden_size")
         self.layers = _layer_count(config)
-        torch_format = is_torch_format(config) or recipe.environment.get("FD_FOR_TORCH_MODEL_FORMAT") == "1"
         # Torch-format matrices are created as [out, in], and only the v1 loader turns them back.
-        self._out_in = torch_format and self.options.load_choices == "default"
-        self.scheme = choose_scheme(
-            config,
-            self.options.quantization,
-            torch_format=torch_format,
-            is_ernie=(recipe.architecture or "").startswith("Ernie"),
-            notes=self.notes,
-        )
+        torch_format = is_torch_format(config) or forces_torch_format(recipe.environment)
+        old_loader = self.options.load_choices == "default" or forces_old_loader(recipe.environment)
+        self._out_in = torch_format and old_loader
+        is_ernie = (recipe.architecture or "").startswith("Ernie")
+        self._scheme = choose_scheme(config, self.options.quantization, is_ernie=is_ernie, notes=self.notes)
 
     def add(self, key: str, role: Role) -> None:
         """A tensor that is stored as it is described."""
@@ -40,16 +37,21 @@ class Layout:
     def add_matrix(self, key: str, role: Role) -> None:
         """A weight of FastDeploy's own linear or expert layers, which the format and the quantization act on."""
         role = replace(role, dtype=role.dtype or self.options.dtype, transposed=self._out_in)
-        method = self.scheme.linears if role.experts is None else self.scheme.experts
-        if method is None or role.kind == "router":
-            self.roles[key] = role
-        else:
-            self.roles.update(quantized(key, role, method, self.scheme.block))
+        method = self._scheme.method_for(key, role)
+        self.roles.update(self._scheme.store(key, role, method) if method else {key: role})
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
 
 
 def _layer_count(config: Config) -> int:
     layers = config.integer("num_hidden_layers", most=MAX_LAYERS)
     tail = config.get("remove_tail_layer")
     if tail is None or isinstance(tail, bool):
-        return layers - bool(tail)
-    return layers - config.integer("remove_tail_layer", least=0, most=layers - 1)
+        removed = int(bool(tail))
+    else:
+        removed = config.integer("remove_tail_layer", least=0)
+    if removed >= layers:
+        raise config.error("remove_tail_layer", f"leaves none of the {layers} layers")
+    return layers - removed

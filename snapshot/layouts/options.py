@@ -10,7 +10,7 @@ from typing import Any
 from snapshot.errors import SnapshotError
 from snapshot.layouts.config import shown
 
-MAX_RANKS = 4096
+MAX_RANKS = 1024
 
 _NONE = type(None)
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "an object"}
@@ -21,25 +21,25 @@ _INERT: dict[tuple[type, ...], str] = {
     "max_model_len max_num_batched_tokens max_num_seqs pad_token_id speculative_max_draft_token_num total_block_num",
     (int, _NONE): "engine_pid ori_vocab_size",
     (float, int): "gpu_memory_utilization kv_cache_ratio",
-    (str,): "guided_decoding_backend load_strategy speculative_model_quantization",
+    (str,): "guided_decoding_backend load_strategy speculative_model_quantization splitwise_role",
     (str, int): "device_ids engine_worker_queue_port",
     (str, _NONE): "speculative_model_name_or_path",
-    (dict, str, _NONE): "early_stop_config routing_replay_config",
+    (dict, str, _NONE): "early_stop_config graph_optimization_config routing_replay_config",
 }
 _INERT_TYPES = {name: types for types, names in _INERT.items() for name in names.split()}
 # Arguments whose other values lead to layouts that are not modelled.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "dynamic_load_weight": (True,),
     "eplb_config": (None, {}),
-    "graph_optimization_config": (None,),
     "moe_gate_fp32": (True,),
     "plas_attention_config": (None,),
-    "splitwise_role": ("mixed",),
 }
+# With expert and tensor parallelism together, other values of these can turn sequence-parallel MoE on.
+_SEQUENCE_PARALLEL_OFF = {"graph_optimization_config": None, "splitwise_role": "mixed"}
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "dtype": ("bfloat16", "float16", "float32"),
     "load_choices": ("default_v1", "default"),
-    "speculative_method": (None, "mtp", "ngram"),
+    "speculative_method": (None, "mtp", "ngram_match"),
 }
 _RANGES = {
     "tensor_parallel_size": (1, MAX_RANKS),
@@ -111,6 +111,10 @@ def refuse_other_settings(settings: Mapping[str, Any]) -> None:
             close = get_close_matches(name, [*_DEFAULTS, *_FIXED, *_INERT_TYPES], n=1)
             hint = f"did you mean {close[0]}?" if close else f"those that change a layout are {', '.join(_DEFAULTS)}"
             raise SnapshotError(f"unknown setting {name!r} for the predict engine; {hint}")
+    options = read_options(settings)
+    if options.expert_parallel_size > 1 and options.tensor_parallel_size > 1:
+        for name, default in _SEQUENCE_PARALLEL_OFF.items():
+            _require_one_of(name, settings.get(name, default), (default,))
 
 
 def require_in_range(name: str, value: Any) -> None:

@@ -10,7 +10,10 @@ from snapshot.layouts.config import Config
 from snapshot.layouts.families import FAMILIES, WITHOUT_RL_CLASS
 from snapshot.layouts.options import MAX_RANKS, require_in_range
 from snapshot.layouts.roles import QKV, Role
+from snapshot.layouts.sharding import rank_shape
 from snapshot.manifest import Recipe
+
+_KV_HEADS = "num_key_value_heads"
 
 
 def check_parallelism(recipe: Recipe) -> None:
@@ -22,23 +25,23 @@ def check_parallelism(recipe: Recipe) -> None:
     config = Config.of_model(recipe.config)
     shared = {"num_attention_heads": config.get("num_attention_heads")}
     if recipe.architecture in FAMILIES:
-        shared["num_key_value_heads"] = config.get("num_key_value_heads")
+        shared[_KV_HEADS] = config.get(_KV_HEADS)
         if isinstance(vision := config.get("vision_config"), Mapping):
             shared["vision_config.num_heads"] = vision.get("num_heads")
     for name, heads in shared.items():
         if not _fits(name, heads, size):
             sizes = [n for n in range(1, MAX_RANKS + 1) if all(_fits(*field, n) for field in shared.items())]
-            relation = "divides nor is a multiple of" if name == "num_key_value_heads" else None
+            fault = "neither divides nor is a multiple of" if name == _KV_HEADS else "does not divide"
             raise SnapshotError(
-                f"config.json: tensor-parallel size {size} {f'neither {relation}' if relation else 'does not divide'} "
-                f'the {heads} heads of "{name}". The heads allow these sizes: {", ".join(map(str, sizes))}'
+                f'config.json: tensor-parallel size {size} {fault} the {heads} heads of "{name}". '
+                f"The heads allow these sizes: {', '.join(map(str, sizes))}"
             )
 
 
 def no_rl_class(architecture: str | None) -> SnapshotError:
     return SnapshotError(
-        f"config.json: FastDeploy has no RL class for the architecture {architecture}. "
-        f"The release that is modelled has one for {', '.join(FAMILIES)}"
+        f"config.json: FastDeploy has no RL class for the architecture {architecture}, as far as this release knows. "
+        f"It has one for {', '.join(FAMILIES)}"
     )
 
 
@@ -50,6 +53,8 @@ def check_even_shares(roles: Mapping[str, Role], size: int) -> None:
                 f"config.json: expert-parallel size {role.expert_parallel_size} (data_parallel_size times "
                 f"tensor_parallel_size) does not divide the {role.experts} experts of {key}"
             )
+        if role.quantization == "wint4" and role.kind == "scale" and rank_shape(role, size)[-1] % 2:
+            raise SnapshotError(f"config.json: wint4 packs outputs in pairs, but {role.weight_key} has an odd number")
         if role.split_axis is None or isinstance(role.fused, QKV):
             continue
         length = role.padded_to or role.whole_shape[role.split_axis] // (2 if role.fused else 1)
@@ -63,4 +68,4 @@ def check_even_shares(roles: Mapping[str, Role], size: int) -> None:
 def _fits(name: str, heads: Any, size: int) -> bool:
     if type(heads) is not int or heads < 1:
         return True
-    return heads % size == 0 or (name == "num_key_value_heads" and size % heads == 0)  # then they are replicated
+    return heads % size == 0 or (name == _KV_HEADS and size % heads == 0)  # then they are replicated

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from snapshot.layouts.families import FAMILIES, Family
 from snapshot.layouts.layout import Layout
+from snapshot.layouts.notes import notes_on
 from snapshot.layouts.options import refuse_other_settings
 from snapshot.layouts.parallelism import check_even_shares, check_parallelism, no_rl_class
 from snapshot.layouts.roles import Role
 from snapshot.layouts.sharding import placement, rank_shape
+from snapshot.layouts.variables import refuse_other_layouts, refuse_unknown_variables
 from snapshot.manifest import Manifest, Parameter, Provenance, Recipe, View
 from snapshot.version import __version__
 
@@ -17,6 +19,7 @@ MODELLED_COMMIT = "1feff6e37c503330d6a59accdc51ed3ac9945bc5"
 def predict(recipe: Recipe) -> Manifest:
     """The manifest of the rollout model that FastDeploy would build."""
     refuse_other_settings(recipe.settings)
+    refuse_unknown_variables(recipe.environment)
     family, layout = _lay_out(recipe)
     mapping = family.mapping(layout)
     parameters = {
@@ -24,7 +27,7 @@ def predict(recipe: Recipe) -> Manifest:
         for key, role in layout.roles.items()
     }
     versions = {"snapshot": __version__, "fastdeploy_modelled": MODELLED_COMMIT}
-    provenance = Provenance("predict", versions, recipe, tuple(layout.notes))
+    provenance = Provenance("predict", versions, recipe, notes_on(recipe, family, layout))
     # Ranks differ in values only: under expert parallelism, too, each has the same keys and names every expert.
     return Manifest([View(parameters, mapping)] * layout.options.ranks, ("shapes", "mapping", "ties"), provenance)
 
@@ -43,4 +46,5 @@ def _lay_out(recipe: Recipe) -> tuple[Family, Layout]:
     layout = Layout(recipe)
     family.tensors(layout)
     check_even_shares(layout.roles, layout.size)
+    refuse_other_layouts(recipe.environment, layout.roles.values())
     return family, layout

@@ -16,6 +16,11 @@ class Tower:
         self.config = layout.config.section("vision_config")
         self._layout = layout
         self._root = root
+        if layout.options.dtype != "bfloat16":
+            layout.note(
+                f"The vision dtype, {layout.options.dtype}, is unconfirmed: FastDeploy asks Paddle for a cast to "
+                "bfloat16, which leaves lazy tensors as they are on the CPU."
+            )
 
     def tensor(self, name: str, *shape: int) -> None:
         self._add(name, Role("plain", shape))

@@ -13,17 +13,18 @@ from snapshot.layouts.names import Names
 class Family(NamedTuple):
     tensors: Callable[[Layout], None]  # adds every tensor to the layout
     mapping: Callable[[Layout], Names]  # the training names of a layout that has its tensors
+    has_baseline: bool = False  # the tests hold its names against a baseline that FastDeploy recorded
 
 
 FAMILIES = {
     "Ernie4_5_MoeForCausalLM": Family(ernie.tensors, ernie.mapping),
-    "Ernie4_5_VLMoeForConditionalGeneration": Family(ernie_vl.tensors, ernie_vl.mapping),
-    "Glm4MoeForCausalLM": Family(glm.tensors, glm.mapping),
+    "Ernie4_5_VLMoeForConditionalGeneration": Family(ernie_vl.tensors, ernie_vl.mapping, has_baseline=True),
+    "Glm4MoeForCausalLM": Family(glm.tensors, glm.mapping, has_baseline=True),
     "Qwen2ForCausalLM": Family(qwen.qwen2, qwen.qwen2_mapping),
     "Qwen2_5_VLForConditionalGeneration": Family(qwen_vl.qwen2_5_vl, qwen.dense_mapping),
     "Qwen3ForCausalLM": Family(qwen.qwen3, qwen.dense_mapping),
     "Qwen3MoeForCausalLM": Family(qwen.qwen3_moe, qwen.moe_mapping),
-    "Qwen3VLForConditionalGeneration": Family(qwen_vl.qwen3_vl, qwen.dense_mapping),
+    "Qwen3VLForConditionalGeneration": Family(qwen_vl.qwen3_vl, qwen.dense_mapping, has_baseline=True),
     "Qwen3VLMoeForConditionalGeneration": Family(qwen_vl.qwen3_vl_moe, qwen.moe_mapping),
 }
 

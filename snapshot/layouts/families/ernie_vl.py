@@ -40,6 +40,11 @@ def mapping(layout: Layout) -> Names:
     run = text.experts // degree
     if run == 0:
         raise SnapshotError(f"trainer_degree is {degree}, but there are only {text.experts} text experts to share")
+    if text.experts % degree or text.experts != image.experts:
+        layout.note(
+            "FastDeploy's expert lists may not fit the stacks: they are meant for as many text as image experts, "
+            f"in a number that trainer_degree ({degree}) divides."
+        )
     limit_experts(max(text.end, image.end), text.experts + image.experts)
     renamed: Names = {}
     for turn, (modality, router) in enumerate(((text, "gate.weight"), (image, "gate.weight_1"))):
@@ -60,6 +65,8 @@ def _modalities(layout: Layout) -> list[_Modality]:
     starts = _layer_indices(config, "moe_layer_start_index", 0)
     open_ended = config.get("moe_layer_end_index") is None
     ends = (layout.layers,) * 2 if open_ended else _layer_indices(config, "moe_layer_end_index")
+    if any(start > end for start, end in zip(starts, ends, strict=True)):
+        raise config.wrong("moe_layer_start_index", 'at most "moe_layer_end_index"')
     return [_Modality(*fields) for fields in zip(names, experts, widths, starts, ends, strict=True)]
 
 
@@ -86,13 +93,15 @@ def _moe(layout: Layout, mlp: str, index: int, text: _Modality, image: _Modality
 def _tower(tower: Tower) -> None:
     config = tower.config
     width = config.integer("embed_dim")
+    if config.integer("hidden_size") != width:
+        raise config.wrong("hidden_size", f'the same as "embed_dim", {width}')
     inner = int(width * config.number("mlp_ratio"))
     pixels = config.integer("in_channels") * config.integer("patch_size") ** 2
     tower.linear("patch_embed.proj", pixels, width, bias=False)
     for mlp in tower.blocks(width, tower.layer_norm):
         tower.column(f"{mlp}.fc1", width, inner)
         tower.row(f"{mlp}.fc2", inner, width)
-    tower.layer_norm("ln", config.integer("hidden_size"))
+    tower.layer_norm("ln", width)
 
 
 def _resampler(resampler: Tower, layout: Layout) -> None:

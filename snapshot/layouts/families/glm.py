@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from snapshot.errors import SnapshotError
 from snapshot.layouts import blocks
 from snapshot.layouts.config import MAX_EXPERTS
 from snapshot.layouts.layout import Layout
@@ -44,6 +45,14 @@ def _layer(layout: Layout, layer: str, *, moe: bool) -> None:
 
 
 def _draft(layout: Layout, layer: str) -> None:
+    field, options = "num_nextn_predict_layers", layout.options
+    asked = options.num_nextn_predict_layers
+    default = int(options.enable_speculative_decoding) if asked is None else asked
+    count = layout.config.integer(field, default, least=0)  # the config overrides the setting
+    if count != 1:
+        source = "config.json" if field in layout.config else "settings"
+        raise SnapshotError(f'{source}: "{field}" is {count}, but FastDeploy builds an MTP draft only when it is 1')
+    layout.note("The MTP draft follows upstream's baseline; some FastDeploy versions add a shared_head.head to it.")
     for name in ("enorm", "hnorm", "shared_head.norm"):
         blocks.norm(layout, f"{layer}.{name}")
     layout.add(f"{layer}.eh_proj.linear.weight", Role("linear", (2 * layout.hidden, layout.hidden), split_axis=1))
