@@ -41,6 +41,7 @@ def read_distributed(path: Path, metadata: Record, read_file: Callable[[Path], C
             raise SnapshotError(f"{path}: damaged: a tensor has no name or no shards")
         shards: dict[_Place, Shard] = {}  # replicas have one place
         all_fields = [_fields(path, record) for record in records]
+        _require_agreement(path, key, all_fields)
         for fields in all_fields:
             place = _place(path, fields)
             home = homes.get((key, place))
@@ -48,7 +49,7 @@ def read_distributed(path: Path, metadata: Record, read_file: Callable[[Path], C
                 where = f"{home} lacks it" if home else "no file is named for it"
                 raise SnapshotError(f"{path}: the shard of {key!r} at {list(place.offset)} is missing: {where}")
             shards[place] = _shard(path, key, fields, place, files[home].tensors[key])
-        tensors[key] = _whole(path, key, all_fields, tuple(shards.values()))
+        tensors[key] = _whole(path, key, all_fields[0], tuple(shards.values()))
     return Checkpoint(tensors)
 
 
@@ -56,6 +57,17 @@ def _fields(path: Path, record: Any) -> dict[Any, Any]:
     if type(record) is not Record:
         raise SnapshotError(f"{path}: damaged: a shard has no description")
     return record.fields
+
+
+def _require_agreement(path: Path, key: str, all_fields: list[dict[Any, Any]]) -> None:
+    shape, dtype = all_fields[0].get("global_shape"), all_fields[0].get("dtype")
+    if not (shape is None or is_shape(shape)) or not (dtype is None or is_name(dtype)):
+        raise SnapshotError(f"{path}: damaged: {key!r} has no valid global shape or dtype")
+    if any(fields.get("global_shape") != shape or fields.get("dtype") != dtype for fields in all_fields):
+        raise SnapshotError(
+            f"{path}: the ranks disagree on the global shape or dtype of {key!r}; "
+            "save a tensor-parallel model's sharded_state_dict(), not its state_dict()"
+        )
 
 
 def _place(path: Path, fields: dict[Any, Any]) -> _Place:
@@ -85,20 +97,13 @@ def _shard(path: Path, key: str, fields: dict[Any, Any], place: _Place, part: St
     return Shard(place.offset, tuple(shape), part, start)
 
 
-def _whole(path: Path, key: str, all_fields: list[dict[Any, Any]], shards: tuple[Shard, ...]) -> StoredTensor:
-    first = all_fields[0]
+def _whole(path: Path, key: str, first: dict[Any, Any], shards: tuple[Shard, ...]) -> StoredTensor:
     shape, dtype = first.get("global_shape"), first.get("dtype", shards[0].tensor.dtype)
     if shape is None and len({len(shard.shape) for shard in shards}) == 1:  # older versions record none
         ends = [map(sum, zip(shard.offset, shard.shape, strict=True)) for shard in shards]
         shape = tuple(map(max, zip(*ends, strict=True)))
     if not is_shape(shape):
         raise SnapshotError(f"{path}: damaged: {key!r} has no valid global shape")
-    for fields in all_fields:
-        if fields.get("global_shape") not in (None, shape) or fields.get("dtype") != first.get("dtype"):
-            raise SnapshotError(
-                f"{path}: the ranks disagree on the global shape or dtype of {key!r}; "
-                "save a tensor-parallel model's sharded_state_dict(), not its state_dict()"
-            )
     if fault := coverage_fault(tuple(shape), shards):
         raise SnapshotError(f"{path}: the shards of {key!r} {list(shape)} {fault}")
     through_numpy = "dtype" not in first and shards[0].tensor.through_numpy

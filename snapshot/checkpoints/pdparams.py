@@ -16,7 +16,7 @@ _NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_TABLE = "UnpackBigParamInfor@@"
 _MOST_DEPTH = 32
 _LONGEST_NAME = 4096
-_MOST_REPEATS = 1_000_000  # a small pickle can refer to one container an astronomical number of times
+_MOST_REPEATS = 100_000  # a small pickle can refer to one container an astronomical number of times
 
 
 def read_pdparams(path: Path, pickled: Any) -> Checkpoint:
@@ -77,7 +77,8 @@ class _Collector:
             raise SnapshotError(f"{self.path}: damaged: {_SPLIT_TABLE} is not a dict")
         for key, info in table.items():
             shape, names = (info.get("OriginShape"), info.get("slices")) if type(info) is dict else (None, None)
-            parts = [entries.pop(n, None) if type(n) is str else None for n in names] if type(names) is list else []
+            names = names if type(names) is list else []
+            parts: list[Any] = [entries.pop(name, None) if type(name) is str else None for name in names]
             if not (
                 is_shape(shape)
                 and all(type(part) is StoredTensor and len(part.shape) == 1 for part in parts)

@@ -150,6 +150,11 @@ def _dense_tensor(source: Any = None, scope: Any = None, *rest: Any) -> Any:
     return scope["data"]
 
 
+def _empty_dict() -> dict[Any, Any]:
+    """Unlike `dict`, it takes no items, whose keys the walker would not have seen."""
+    return {}
+
+
 def _sequence(items: Any = ()) -> tuple[Any, ...]:
     if type(items) is tuple:
         return items
@@ -163,7 +168,7 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _array_from_buffer,
     "numpy.dtype": _dtype,
-    "collections.OrderedDict": lambda: {},
+    "collections.OrderedDict": _empty_dict,
     "builtins.tuple": _sequence,
     "builtins.eval": _dense_tensor,
     "builtins.bytes": lambda: b"",

@@ -38,7 +38,9 @@ _DTYPES = {
 def read_safetensors(path: Path) -> Checkpoint:
     header, data_start, size = _read_header(path)
     metadata = header.pop("__metadata__", None)
-    through_numpy = isinstance(metadata, dict) and metadata.get("format") == "np"
+    through_numpy = (isinstance(metadata, dict) and metadata.get("format") == "np") or any(
+        isinstance(entry, dict) and entry.get("dtype") == "U16" for entry in header.values()
+    )
     tensors = {key: _tensor(path, key, entry, data_start, through_numpy) for key, entry in header.items()}
     end = data_start
     for start, length, key in sorted((*tensor.extents[0][1:3], key) for key, tensor in tensors.items()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from snapshot.tensors.metadata import dtype_of, is_dist, is_lazy, shape_of
 from snapshot.tensors.stored import StoredTensor
 
 Array = NDArray[Any]
+
+_NUMPY_NAME = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 
 
 def read_array(tensor: Any) -> Array:
@@ -42,13 +45,10 @@ def read_array(tensor: Any) -> Array:
 
 def storage_dtype(name: str) -> np.dtype[Any]:
     """The numpy dtype that carries the bits of the named one, as in Paddle's `Tensor.numpy()`."""
-    try:
-        dtype = np.dtype("uint16" if name == "bfloat16" else "int8" if name.startswith("float8") else name)
-    except TypeError:
-        dtype = None
-    if dtype is None or dtype.kind not in "biufc":
+    carrier = "uint16" if name == "bfloat16" else "int8" if name.startswith("float8") else name
+    if not _NUMPY_NAME.fullmatch(carrier):
         raise SnapshotError(f"values of dtype {name} cannot be read")
-    return dtype
+    return np.dtype(carrier)
 
 
 def in_host_memory(tensor: Any) -> bool:
@@ -88,7 +88,10 @@ class _Borrowed:
     """Shows numpy the memory of a Paddle tensor, and keeps that memory alive for as long as the array lives."""
 
     def __init__(self, tensor: Any, dtype: np.dtype[Any]) -> None:
-        self.owner = tensor.detach()
+        # `detach()` would not do: it is emptied along with the tensor by `_clear_data()`.
+        dense = tensor.get_tensor()
+        self.owner = type(dense)()
+        self.owner._share_data_with(dense)
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), True),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -15,8 +16,8 @@ import numpy as np
 from snapshot.errors import SnapshotError
 from snapshot.progress import track
 from snapshot.tensors.data import Array, in_host_memory, read_array, storage_dtype
-from snapshot.tensors.file_bytes import read_extent
-from snapshot.tensors.stored import Extent, StoredTensor
+from snapshot.tensors.file_bytes import read_blocks
+from snapshot.tensors.stored import StoredTensor
 
 _MOST_THREADS = 16
 _BLOCK_BYTES = 1 << 21  # what one thread holds at a time
@@ -83,22 +84,31 @@ def _hash(key: str, blocks: Iterator[memoryview]) -> tuple[str, str]:
 
 def _blocks(tensor: Any) -> tuple[Iterator[memoryview], int, bool]:
     """The bytes to hash, how many they are, and whether they take up memory until they are hashed."""
-    if isinstance(tensor, StoredTensor) and _lies_in_order(tensor):
-        storage_dtype(tensor.dtype)  # refuses the dtypes that Paddle could not have hashed
-        return _file_blocks(tensor.extents), sum(extent.length for extent in tensor.extents), False
+    if isinstance(tensor, StoredTensor):
+        size = math.prod(tensor.shape) * storage_dtype(tensor.dtype).itemsize
+        if parts := _parts_in_order(tensor):
+            return _file_blocks(parts, size), size, False
     array = read_array(tensor)
     return _array_blocks(array), array.nbytes, not in_host_memory(tensor)
 
 
-def _lies_in_order(tensor: StoredTensor) -> bool:
-    needs_work = tensor.shards or tensor.column_major or tensor.big_endian
-    return not needs_work and not any(extent.as_text for extent in tensor.extents)
+def _parts_in_order(tensor: StoredTensor) -> list[StoredTensor]:
+    """Stored tensors whose bytes, one after another, are this one's in C order. Empty if there are none."""
+    if any(shard.shape[1:] != tensor.shape[1:] for shard in tensor.shards):
+        return []
+    shards = sorted(tensor.shards, key=lambda shard: (shard.offset, shard.flat_start))
+    parts = [shard.tensor for shard in shards] or [tensor]
+    return [] if any(part.column_major or part.big_endian for part in parts) else parts
 
 
-def _file_blocks(extents: tuple[Extent, ...]) -> Iterator[memoryview]:
-    for path, start, length, _ in extents:
-        for done in range(0, length, _BLOCK_BYTES):
-            yield read_extent(Extent(path, start + done, min(_BLOCK_BYTES, length - done)))
+def _file_blocks(parts: list[StoredTensor], size: int) -> Iterator[memoryview]:
+    done = 0
+    for extent in (extent for part in parts for extent in part.extents):
+        for block in read_blocks(extent, _BLOCK_BYTES):
+            done += len(block)
+            yield block
+    if done != size:
+        raise SnapshotError(f"{parts[0].extents[0].path}: damaged: the tensor has {done:,} bytes, and needs {size:,}")
 
 
 def _array_blocks(array: Array) -> Iterator[memoryview]:

@@ -2,24 +2,50 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import mmap
 import weakref
+from collections.abc import Iterator
 
 from snapshot.errors import SnapshotError
 from snapshot.tensors.stored import Extent
 
 _SMALLEST_MAP = 1 << 16
+_TEXT_BLOCK = 1 << 21
 # Each map keeps a file descriptor. A caller that holds more arrays than this gets copies for the rest.
 _MOST_MAPS = 160
 _open_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def read_extent(extent: Extent) -> memoryview:
+    if not extent.as_text:
+        return _read_raw(extent)
+    data = bytearray()
+    for block in read_blocks(extent, _TEXT_BLOCK):
+        data += block
+    return memoryview(data)
+
+
+def read_blocks(extent: Extent, block_bytes: int) -> Iterator[memoryview]:
+    """The same bytes, at most `block_bytes` at a time."""
     path, start, length, as_text = extent
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    for done in range(0, length, block_bytes):
+        block = _read_raw(Extent(path, start + done, min(block_bytes, length - done)))
+        if as_text:
+            try:
+                block = memoryview(decoder.decode(block, done + block_bytes >= length).encode("latin-1"))
+            except UnicodeError as error:
+                raise SnapshotError(f"{path}, byte {start:,}: the tensor's data is damaged") from error
+        yield block
+
+
+def _read_raw(extent: Extent) -> memoryview:
+    path, start, length, _ = extent
     try:
         with path.open("rb") as file:
-            if length >= _SMALLEST_MAP and not as_text and len(_open_maps) < _MOST_MAPS:
+            if length >= _SMALLEST_MAP and len(_open_maps) < _MOST_MAPS:
                 lead = start % mmap.ALLOCATIONGRANULARITY
                 # Some file systems cannot map. If the file has shrunk, the read below finds that.
                 with contextlib.suppress(OSError, ValueError):
@@ -32,7 +58,4 @@ def read_extent(extent: Extent) -> memoryview:
         raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
     if len(data) < length:
         raise SnapshotError(f"{path}: the file is cut off: it has shrunk since its header was read")
-    try:
-        return memoryview(data.decode().encode("latin-1") if as_text else data)
-    except UnicodeError as error:
-        raise SnapshotError(f"{path}, byte {start}: the tensor's data is damaged") from error
+    return memoryview(data)
