@@ -1,7 +1,6 @@
 """Without a description, a shape that some conversion could explain is not checked, and is not passed."""
 
 import pytest
-from rules.values.tiny_models import compared
 
 import snapshot
 from snapshot.manifest import Manifest, Parameter, View
@@ -12,7 +11,8 @@ def check(shape, sources, ranks):
     names = {f"e.{index}": source for index, source in enumerate(sources)}
     mapping = {"w": tuple(names) if len(names) > 1 else "e.0"}
     report = snapshot.check(manifest_of(*[view({"w": shape}, mapping)] * ranks), manifest_of(view(names)))
-    return [finding.rule for finding in report.findings], compared(report, "trainer shapes")
+    outcome = report.outcomes["trainer shapes"]
+    return [finding.rule for finding in outcome.findings], outcome.compared
 
 
 @pytest.mark.parametrize(("shape", "sources"), [((4, 6), [(4, 6)]), ((2, 4, 6), [(4, 6), (4, 6)])])

@@ -1,0 +1,121 @@
+"""The value check of a 2 GB model, beside reading both sides and comparing their bytes.
+
+The model is a GLM at tensor-parallel size 2. It needs Paddle, to write the files, and 4 GB in the temporary folder.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from measure import process_cost, show
+
+import snapshot
+
+CONFIG = {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "vocab_size": 32000,
+    "attention_bias": False,
+    "use_qk_norm": False,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 768,
+    "n_routed_experts": 32,
+    "n_shared_experts": 1,
+}
+LAYERS, FEWER_LAYERS = 6, 2
+RANKS = 2
+
+# The least that any value check must do. The two sides lie in different orders, so the answer means nothing.
+READ_AND_COMPARE = """
+import sys
+import numpy as np
+chunk = 1 << 24
+with open(sys.argv[1], "rb") as trainer:
+    for path in sys.argv[2:]:
+        with open(path, "rb") as sent:
+            while ours := sent.read(chunk):
+                theirs = trainer.read(len(ours))
+                np.array_equal(np.frombuffer(ours, np.uint8, len(theirs)), np.frombuffer(theirs, np.uint8))
+"""
+
+
+def write_model(folder: Path, layers: int) -> None:
+    """The manifest, a random trainer, and what a correct sync sends for it."""
+    import paddle
+
+    (folder / "config.json").write_text(json.dumps({**CONFIG, "num_hidden_layers": layers}))
+    snapshot.capture_path(folder, "predict", RANKS).save(folder / "rollout.json")
+    whole = snapshot.capture_path(folder, "predict")
+    random = np.random.default_rng(0)
+    trainer, sent = {}, [{} for _ in range(RANKS)]
+    for key, names in whole.mapping.items():
+        shape, dtype = whole.parameters[key][:2]
+        if dtype == "float32":
+            values = random.random(shape, np.float32)
+        else:
+            values = random.integers(0x3000, 0x4000, shape, np.uint16)  # bfloat16's bits
+        for tensors, share in zip(sent, shares(key, values), strict=True):
+            tensors[key] = share
+        if not isinstance(names, str):
+            trainer.update(zip(names, values, strict=True))
+        elif "qkv" in key:
+            groups = [np.split(block, CONFIG["num_key_value_heads"], 1) for block in qkv_blocks(values)]
+            trainer[names] = np.hstack([head for group in zip(*groups, strict=True) for head in group])
+        else:
+            trainer[names] = values.T.copy() if key.endswith(("lm_head.linear.weight", "gate.weight")) else values
+    paddle.save(trainer, str(folder / "trainer.pdparams"))
+    for rank, tensors in enumerate(sent):
+        paddle.save(tensors, str(folder / "sent" / f"model_state.tp{rank}.{rank}.pdparams"))
+
+
+def qkv_blocks(values):
+    q, kv = (CONFIG[heads] * CONFIG["head_dim"] for heads in ("num_attention_heads", "num_key_value_heads"))
+    return np.split(values, [q, q + kv], -1)
+
+
+def shares(key, values):
+    if "qkv" in key or "up_gate" in key or "lm_head" in key:
+        blocks = qkv_blocks(values) if "qkv" in key else np.split(values, 2 if "up_gate" in key else 1, -1)
+        return [np.concatenate([np.split(block, RANKS, -1)[rank] for block in blocks], -1) for rank in range(RANKS)]
+    if "o_proj" in key or "down_proj" in key or "embed" in key:
+        return [share.copy() for share in np.split(values, RANKS, -2)]
+    return [values] * RANKS
+
+
+def measure(layers: int):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        subprocess.run([sys.executable, __file__, folder, str(layers)], check=True, stderr=subprocess.DEVNULL)
+        trainer, sent = folder / "trainer.pdparams", folder / "sent"
+        arguments = ("check", folder / "rollout.json", "--trainer", trainer, "--sent", sent, "--values")
+        check = process_cost("-m", "snapshot", *arguments, repeats=3)
+        plain = process_cost("-c", READ_AND_COMPARE, trainer, *sorted(sent.iterdir()), repeats=3)
+        print(
+            f"{trainer.stat().st_size / 1e9:.2f} GB: the check takes {check.seconds:.2f} s and "
+            f"{check.megabytes:.0f} MB, reading and comparing {plain.seconds:.2f} s"
+        )
+        return check, plain
+
+
+def main() -> None:
+    check, plain = measure(LAYERS)
+    smaller, _ = measure(FEWER_LAYERS)
+    largest = CONFIG["n_routed_experts"] * CONFIG["hidden_size"] * 2 * CONFIG["moe_intermediate_size"] * 2 / 2**20
+    show("value check / reading and comparing", check.seconds / plain.seconds, at_most=3)
+    show(f"peak memory, {LAYERS} layers / {FEWER_LAYERS} layers", check.megabytes / smaller.megabytes, at_most=1.2)
+    show(f"peak memory / largest tensor ({largest:.0f} MB)", check.megabytes / largest, at_most=3)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        write_model(Path(sys.argv[1]), int(sys.argv[2]))
+    else:
+        main()
