@@ -9,6 +9,7 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 from snapshot.engines.group import explain
@@ -93,6 +94,9 @@ def _copied(answer: Any) -> dict[str, TrainingNames]:
         raise SnapshotError(f"the model's {_METHOD}() must return a dict, found {type(answer).__name__}")
     mapping: dict[str, TrainingNames] = {}
     for key, names in answer.items():
+        if type(key) is type(names) is str and key and names:  # nearly every entry
+            mapping[key] = names
+            continue
         listed = isinstance(names, list | tuple)
         if not all(isinstance(name, str) and name for name in (key, *(names if listed else [names]))):
             raise SnapshotError(
@@ -106,18 +110,20 @@ def _copied(answer: Any) -> dict[str, TrainingNames]:
 def _owners(model: Any) -> list[Any]:
     """Every object that may keep a cache: the wrapper, the model inside it, and a draft model inside that."""
     owners, seen, pending = [], set(), [model]
+    can_map = cache(lambda kind: hasattr(kind, _METHOD))  # thousands of layers, of a few classes
     while pending:
         item = pending.pop()
         if id(item) in seen:
             continue
         seen.add(id(item))
         attributes = getattr(item, "__dict__", {})
-        pending += attributes.get("_sub_layers", {}).values()
-        if attributes and (item is model or _CACHE in attributes or hasattr(type(item), _METHOD)):
+        if sublayers := attributes.get("_sub_layers"):
+            pending += sublayers.values()
+        if attributes and (item is model or _CACHE in attributes or can_map(type(item))):
             owners.append(item)
             for value in attributes.values():
                 members = value if isinstance(value, list | tuple) else [value]
-                pending += [member for member in members if hasattr(type(member), _METHOD)]
+                pending += [member for member in members if can_map(type(member))]
     return owners
 
 
@@ -129,8 +135,8 @@ def _borrowed(owners: list[Any], *, emptied: bool) -> Iterator[None]:
         for attributes, _ in saved:
             if emptied and attributes.get(_BUILT):
                 attributes.update({_BUILT: False, _CACHE: {}})
-            elif isinstance(cache := attributes.get(_CACHE), dict):
-                attributes[_CACHE] = {key: copy.copy(names) for key, names in cache.items()}
+            elif isinstance(table := attributes.get(_CACHE), dict):
+                attributes[_CACHE] = {key: copy.copy(names) for key, names in table.items()}
         yield
     finally:
         for attributes, before in saved:

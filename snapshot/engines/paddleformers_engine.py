@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -41,7 +42,7 @@ def capture_rank(recipe: Recipe, folder: str) -> Manifest:
     settings = {"dtype": _DTYPES[0], **dict.fromkeys(_UNFUSED, True), **recipe.settings}
     size = settings.pop("tensor_parallel_size")
     try:
-        model = _build(folder, size, dict(settings))
+        model = _build(recipe, folder, size, dict(settings))
     except SnapshotError:
         raise
     except Exception as error:
@@ -49,12 +50,14 @@ def capture_rank(recipe: Recipe, folder: str) -> Manifest:
         raise
     manifest = rank_manifest(model, None)
     check_applied(manifest.parameters, size, settings)
-    return manifest
+    built = type(model).__name__
+    notes = () if built == recipe.architecture else (f"for {recipe.architecture}, PaddleFormers built its {built}",)
+    return Manifest(manifest.views, manifest.holds, replace(manifest.provenance, notes=notes))
 
 
-def _build(folder: str, size: int, settings: dict[str, Any]) -> Any:
+def _build(recipe: Recipe, folder: str, size: int, settings: dict[str, Any]) -> Any:
     import paddle
-    from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
+    from paddleformers.transformers import AutoConfig, AutoModelForCausalLM, AutoModelForConditionalGeneration
 
     dtype = settings.pop("dtype")
     config = AutoConfig.from_pretrained(folder)
@@ -65,8 +68,11 @@ def _build(folder: str, size: int, settings: dict[str, Any]) -> Any:
         settings |= {"tensor_model_parallel_size": size, "tensor_parallel_rank": start_fleet()}
     for name, value in settings.items():
         setattr(config, name, value)  # the constructor would drop some of them
+    multimodal = str(recipe.architecture).endswith("ForConditionalGeneration")
     with paddle.LazyGuard():
-        return AutoModelForCausalLM.from_config(config, dtype=dtype)
+        return (AutoModelForConditionalGeneration if multimodal else AutoModelForCausalLM).from_config(
+            config, dtype=dtype
+        )
 
 
 def check_applied(parameters: Mapping[str, Parameter], size: int, settings: Mapping[str, Any]) -> None:
@@ -101,6 +107,11 @@ def _diagnose(error: BaseException, recipe: Recipe) -> None:
         raise SnapshotError(
             f"PaddleFormers {version} needs paddlefleet to build {recipe.architecture}, and it is not installed. "
             "Install paddlefleet, or PaddleFormers 0.4.1, which builds the text families without it"
+        ) from error
+    if "does not recognize this architecture" in str(error):
+        raise SnapshotError(
+            f"PaddleFormers {version} has no model of type {recipe.config.get('model_type')!r}. "
+            "Use a release that has it, or give the trainer's checkpoint to --trainer"
         ) from error
     if isinstance(causes[-1], ModuleNotFoundError):
         raise SnapshotError(
