@@ -24,19 +24,22 @@ class _Place(NamedTuple):
 
 
 def read_distributed(path: Path, metadata: Record, read_file: Callable[[Path], Checkpoint]) -> Checkpoint:
-    """Each tensor with its global shape. `metadata` is the content of `path`."""
+    """Each tensor with its global shape. `metadata` is the content of `path`, and is used up."""
     described, storage = metadata.fields.get("state_dict_metadata"), metadata.fields.get("storage_metadata")
     if metadata.kind != "Metadata" or type(described) is not dict or type(storage) is not dict:
         raise SnapshotError(f"{path}: damaged: not the metadata of a distributed checkpoint")
-    files = read_shards(path, storage.values(), read_file)
     homes: dict[tuple[str, _Place], str] = {}
     for index, file_name in storage.items():
         fields = _fields(path, index)
         if not is_name(key := fields.get("tensor_key")):
             raise SnapshotError(f"{path}: damaged: a shard belongs to no tensor")
         homes.setdefault((key, _place(path, fields)), file_name)
+    file_names = list(storage.values())
+    storage.clear()  # records are dropped once they are used: there can be hundreds of thousands
+    files = read_shards(path, file_names, read_file)
     tensors = {}
-    for key, records in described.items():
+    for key in list(described):
+        records = described.pop(key)
         if not is_name(key) or type(records) is not list or not records:
             raise SnapshotError(f"{path}: damaged: a tensor has no name or no shards")
         shards: dict[_Place, Shard] = {}  # replicas have one place

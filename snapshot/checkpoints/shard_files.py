@@ -39,7 +39,7 @@ def read_index(path: Path, read_file: ReadFile) -> Checkpoint:
 def read_shards(index: Path, names: Iterable[Any], read_file: ReadFile) -> dict[str, Checkpoint]:
     """The files that an index or a metadata file names, each read once."""
     names = list(names)
-    if not all(map(is_name, names)):
+    if not {str}.issuperset(map(type, names)) or not all(map(is_name, set(names))):
         raise SnapshotError(f"{index}: damaged: a shard's file name is not text")
     distinct = sorted(set(names))
     for name in distinct:
