@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from snapshot.layouts.roles import Role
+from snapshot.layouts.roles import GateUp, Role
 from snapshot.manifest import Manifest
 from snapshot.patterns import natural_key
 from snapshot.progress import track
@@ -19,8 +19,6 @@ from snapshot.rules.values.comparing import Comparison
 from snapshot.rules.values.faults import Fault, findings_of
 from snapshot.rules.values.pairing import CannotCompare, Delivery, Origin, Pairing
 from snapshot.settings import Conventions
-
-_OTHER_REPLICAS = "the manifest holds the ranks of one data-parallel replica, and the others have other experts"
 
 
 def check_values(
@@ -44,6 +42,7 @@ class _ValueCheck:
         self.compared: set[str] = set()
         self.covered: set[tuple[str, int]] = set()  # the scales, and the unsent second names, of what was compared
         self.skipped: list[tuple[str, int, str]] = []
+        self.joined_shards = False
 
     def run(self) -> Outcome:
         keys = sorted(self.pairing.manifest.parameters, key=natural_key)
@@ -78,8 +77,7 @@ class _ValueCheck:
             transposes = self.pairing.storage.trainer_transposes(cut.role)
             self.faults += Comparison(key, cut, sources, transposes).faults(deliveries)
             self.compared.add(key)
-            if cut.role.expert_parallel_size > len(self.views):
-                self.skipped += [(key, rank, _OTHER_REPLICAS) for rank in deliveries]
+            self.joined_shards |= isinstance(cut.role.fused, GateUp) and cut.groups > 1
 
     def _notices(self) -> list[str]:
         roles = [self.pairing.storage.roles.get(key) for key in self.compared]
@@ -88,4 +86,6 @@ class _ValueCheck:
             notices.append(f"{copies} tensor(s) have no description and were compared as plain copies")
         if quantized := sum(1 for role in roles if role and role.quantization):
             notices.append(f"{quantized} FP8 tensor(s) were compared with their scales, to within FP8's rounding")
+        if self.joined_shards:
+            notices.append("each shard of the trainer's checkpoint was taken to hold its own gate and up, as in Paddle")
         return notices

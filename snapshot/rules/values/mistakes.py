@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import permutations
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from snapshot.layouts.roles import QKV, GateUp
 from snapshot.rules.values.numbers import cast
 from snapshot.rules.values.pieces import Cut, Expected, Spans, joined, run, within
-from snapshot.rules.values.received import Received
+from snapshot.rules.values.received import Received, corner
 from snapshot.tensors.data import Array
 
 
@@ -32,6 +32,11 @@ _PADDED_LATE = Mistake("wrong-shard", "the vocabulary was split before it was pa
 _SHARDS_AS_ONE = Mistake("wrong-shard", "the trainer's shards, each with its own gate and up, were joined as they are")
 _THROUGH_BFLOAT16 = Mistake("values-differ", "the values were rounded to bfloat16 on the way")
 _TRUNCATED = Mistake("values-differ", "the cast to bfloat16 cut off the low bits instead of rounding")
+# By the dtype received: how a float32 tensor may have lost bits, and the bfloat16 that it then became.
+_LOSSY_CASTS: dict[str, tuple[Mistake, Callable[[Array], Array]]] = {
+    "float32": (_THROUGH_BFLOAT16, lambda values: cast(values, "float32", "bfloat16")),
+    "bfloat16": (_TRUNCATED, lambda values: (values.view(np.uint32) >> 16).astype(np.uint16)),
+}
 
 
 def find_mistake(received: Received, cut: Cut, whole: Array, dtype: str, rank: int) -> Mistake | None:
@@ -46,19 +51,26 @@ def _guesses(received: Received, cut: Cut, whole: Array, dtype: str, rank: int) 
         if sum(span.stop - span.start for span in spans) <= cut.width:
             yield mistake, cut.take(whole, spans, dtype)
     right = cut.take(whole, cut.spans(rank), dtype)
-    shape = received.bits.shape
-    if len(cut.role.whole_shape) == 2 and min(shape) > 1:
+    if len(cut.role.whole_shape) == 2 and min(received.bits.shape) > 1:
         if whole.shape[0] == whole.shape[1]:
             yield _TRANSPOSED, cut.take(whole.T, cut.spans(rank), dtype)
+        yield from _wrong_element_orders(received, right)
+    if dtype == "float32" and received.dtype in _LOSSY_CASTS:
+        mistake, narrow = _LOSSY_CASTS[received.dtype]
+        if received.fits(Expected([narrow(corner(right).pieces[0])], 0, "bfloat16")):
+            yield mistake, Expected(list(map(narrow, right.pieces)), right.axis, "bfloat16")
+
+
+def _wrong_element_orders(received: Received, right: Expected) -> Iterator[tuple[Mistake, Expected]]:
+    """These guesses copy the whole matrix, so each is built only when its first few elements fit."""
+    shape = received.bits.shape
+    start = corner(right).pieces[0][: min(shape), : min(shape)]
+    if received.fits(right._replace(pieces=[start[:, :1].T])):
         part = np.concatenate(right.pieces, axis=right.axis)
-        yield _TRANSPOSED if shape[0] == shape[1] else _RESHAPED, Expected([part.T.reshape(shape)], 0, dtype)
-        yield _RESHAPED, Expected([part.reshape(shape[::-1]).T], 0, dtype)
-    if dtype == "float32" and received.dtype == "float32":
-        rounded = [cast(piece, dtype, "bfloat16") for piece in right.pieces]
-        yield _THROUGH_BFLOAT16, Expected(rounded, right.axis, "bfloat16")
-    if dtype == "float32" and received.dtype == "bfloat16":
-        high_bits = [(piece.view(np.uint32) >> 16).astype(np.uint16) for piece in right.pieces]
-        yield _TRUNCATED, Expected(high_bits, right.axis, "bfloat16")
+        yield _TRANSPOSED if shape[0] == shape[1] else _RESHAPED, right._replace(pieces=[part.T.reshape(shape)])
+    if received.fits(right._replace(pieces=[start[:1].T])):
+        part = np.concatenate(right.pieces, axis=right.axis)
+        yield _RESHAPED, right._replace(pieces=[part.reshape(shape[::-1]).T])
 
 
 def _wrong_spans(cut: Cut, rank: int) -> Iterator[tuple[Mistake, Spans]]:

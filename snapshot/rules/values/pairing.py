@@ -110,8 +110,8 @@ class Pairing:
             fits = len(sources) == (role.experts or 1) and all(storage.trainer_fits(role, each) for each in shapes)
         if not fits:
             raise CannotCompare("the trainer's tensors have the wrong shape, or are not whole")
-        if len(self.manifest.views) < storage.size and (role.split_axis is not None or role.expert_parallel_size > 1):
-            raise CannotCompare("one rank's view does not say which rank it is; give the manifest of all ranks")
+        if len(self.manifest.views) < max(storage.ranks_sharing(role), role.expert_parallel_size):
+            raise CannotCompare("the manifest holds only some ranks, and does not say which; give that of all ranks")
 
     def _cut(self, key: str, role: Role, sources: list[Any]) -> Cut:
         ranks = self.storage.ranks_sharing(role)

@@ -1,6 +1,7 @@
 """The same check on Paddle's own tensors, on a model after a sync, and on files through the command."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,6 +43,23 @@ def test_a_rollout_model_after_a_sync(glm, paddle):
     rollouts[1].tensors[UP_GATE] = paddle.concat(rollouts[1].tensors[UP_GATE].chunk(2, axis=1)[::-1], axis=1)
     finding = only_finding(snapshot.check(glm.predict(2), trainer, rollouts, values=True))
     assert (finding.rule, finding.keys, finding.ranks) == ("halves-swapped", (UP_GATE,), (1,))
+
+
+def test_a_rollout_model_is_both_the_manifest_and_what_was_sent(glm, paddle):
+    """It is described from the config that its `fd_config` points to."""
+    rollout = Model(on_paddle(paddle, sync(glm, 1)[0]))
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    rollout.tensors["model.layers.1.mlp.experts.gate_correction_bias"] = rollout.tensors[bias]
+    rollout.get_name_mappings_to_training = lambda trainer_degree=None: dict(glm.predict().mapping)
+    rollout.fd_config = SimpleNamespace(
+        model_config=SimpleNamespace(model=str(glm.folder)), parallel_config=SimpleNamespace(tensor_parallel_size=1)
+    )
+    report = snapshot.check(snapshot.capture(rollout), glm.trainer, rollout, values=True)
+    assert (report.ok, compared(report)) == (True, len(rollout.tensors)), str(report)
+    key = "model.layers.0.self_attn.qkv_proj.weight"
+    rollout.tensors[key] = on_paddle(paddle, glm.trainer)[key]
+    report = snapshot.check(snapshot.capture(rollout), glm.trainer, rollout, values=True)
+    assert rules_and_keys(report) == {"qkv-order": {key}}
 
 
 def test_a_transposed_view_is_read_in_its_logical_order(glm, paddle):
@@ -109,6 +127,7 @@ def test_each_shard_of_a_distributed_checkpoint_holds_its_own_gate_and_up(glm, p
     for size in (1, 2, 4):
         report = check_values(glm.predict(size), tmp_path, sync(glm, size))
         assert report.ok, str(report)
+        assert "its own gate and up" in str(report)
     finding = only_finding(check_values(glm.predict(), tmp_path, sync(glm, 1)[0] | {UP_GATE: whole[UP_GATE]}))
     assert (finding.rule, finding.keys) == ("wrong-shard", (UP_GATE,))
     assert "joined as they are" in finding.message

@@ -6,6 +6,7 @@ from rules.values.reference_sync import sync
 from rules.values.tiny_models import check_values, compared, rules_and_keys
 
 import snapshot
+from snapshot.manifest import Manifest
 from support import manifest_of, view
 
 DOWN = "model.layers.0.mlp.down_proj.weight"
@@ -41,6 +42,14 @@ def test_one_rank_of_several_is_compared_against_the_whole_manifest(glm):
 def test_a_ranks_own_view_does_not_say_which_part_it_should_hold(glm):
     report = check_values(glm.predict(2).rank(1), glm.trainer, [sync(glm, 2)[0]])
     assert DOWN in rules_and_keys(report)["not-checked"]
+    assert report.exit_code == 2
+
+
+def test_one_replica_does_not_say_which_experts_it_should_hold(glm):
+    manifest = glm.predict(2, enable_expert_parallel=True, data_parallel_size=2)
+    second = Manifest(manifest.views[2:], manifest.holds, manifest.provenance)
+    report = check_values(second, glm.trainer, sync(glm, 2, expert_ranks=4)[2:])
+    assert rules_and_keys(report) == {"not-checked": {key for key in manifest.mapping if key.endswith("proj_weight")}}
     assert report.exit_code == 2
 
 

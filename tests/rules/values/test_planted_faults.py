@@ -131,6 +131,12 @@ def test_reshaped_where_it_should_have_been_transposed(glm):
     assert_only(glm, sent, "transposed", HEAD, (1,), "transposed order")
 
 
+def test_reshaped_and_then_transposed_to_fit(glm):
+    sent = sync(glm, 2)
+    sent[0][UP_GATE] = sent[0][UP_GATE].reshape(48, 32).T
+    assert_only(glm, sent, "transposed", UP_GATE, (0,), "transposed order")
+
+
 @pytest.mark.parametrize("key", [QKV, OUTPUT, UP_GATE, DOWNS, EMBEDDING, HEAD])
 def test_two_ranks_exchange_their_parts(glm, key):
     sent = sync(glm, 4)
