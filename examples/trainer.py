@@ -48,7 +48,7 @@ def main():
 
     if arguments.record:
         manifest = snapshot.capture(rollout, group=group)  # a collective, so every rank calls it
-        if group.rank == 0:
+        if paddle.distributed.get_rank() == 0:
             manifest.save(arguments.baseline)
         return
 

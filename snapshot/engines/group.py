@@ -52,9 +52,13 @@ def _size_of(group: Any) -> int:
             f"group must be a Paddle process group, found {type(group).__name__}; "
             "fleet.get_hybrid_communicate_group().get_model_parallel_group() gives the tensor-parallel one"
         )
-    if rank < 0:
-        raise SnapshotError("this process is not a member of the group that it was given")
-    return size
+    if rank >= 0:
+        return size
+    from paddle import distributed
+
+    if distributed.get_world_size() == 1:  # then fleet's groups say that they have no members
+        return 1
+    raise SnapshotError("this process is not a member of the group that it was given")
 
 
 def _gather(outcome: bytes | str, group: Any) -> list[bytes | str]:

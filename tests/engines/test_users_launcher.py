@@ -56,13 +56,14 @@ def test_a_crash_on_rank_1_is_exit_2_and_not_a_signal(site):
     site.assert_clean()
 
 
-def by_hand(site, *commands):
+def by_hand(site, *commands, **variables):
     """Each rank's own result, which a launcher would hide."""
     shared = {
         "PADDLE_TRAINERS_NUM": str(len(commands)),
         "PADDLE_MASTER": f"127.0.0.1:{free_port()}",
-        "PADDLE_CURRENT_ENDPOINT": "127.0.0.1:1",
+        "PADDLE_CURRENT_ENDPOINT": f"127.0.0.1:{free_port()}",
         "PADDLE_NNODES": "1",
+        **variables,
     }
     processes = [
         site.start(sys.executable, "-m", "snapshot", "capture", *words.split(), PADDLE_TRAINER_ID=str(rank), **shared)
@@ -90,6 +91,18 @@ def test_an_error_on_any_rank_is_exit_2_on_all(site, engine, faulty):
     assert [(result.returncode, result.stdout) for result in results] == [(2, "")] * 4
     assert ["no such folder" in result.stderr for result in results] == [True, False, False, False]
     assert (f"rank {faulty}:" in results[0].stderr) == (faulty != 0)
+
+
+def test_on_one_node_the_ranks_use_loopback_whatever_the_launcher_calls_the_host(site):
+    master, *ports = (free_port() for _ in range(3))
+    endpoints = ",".join(f"localhost:{port}" for port in ports)
+    named = {"PADDLE_MASTER": f"localhost:{master}", "PADDLE_TRAINER_ENDPOINTS": endpoints}
+    results = by_hand(site, *["--model_path qwen2"] * 2, **named)
+
+    assert [result.returncode for result in results] == [0, 0], results[0].stderr
+    environment = site.record("config", 1)["environment"]
+    assert environment["PADDLE_MASTER"].startswith("127.0.0.1:")
+    assert environment["PADDLE_TRAINER_ENDPOINTS"] == endpoints.replace("localhost", "127.0.0.1")
 
 
 def test_a_size_other_than_the_launchers_is_refused(site):

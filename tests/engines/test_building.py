@@ -1,0 +1,82 @@
+"""Recipes, and the choice of an engine. No model is built."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import snapshot
+from snapshot.engines.building import build, make_recipe
+from snapshot.manifest import Recipe
+from support import ROOT
+
+QWEN = ROOT / "examples" / "models" / "qwen2.5-7b"
+
+
+@pytest.fixture
+def launcher_of_4(monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINER_ID", "0")
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "4")
+    monkeypatch.setenv("PADDLE_CURRENT_ENDPOINT", "127.0.0.1:1")
+
+
+def test_only_the_size_is_recorded_unasked():
+    assert make_recipe(QWEN, {"quantization": None}).settings == {"tensor_parallel_size": 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({}, 4),
+        ({"tensor_parallel_size": 2}, 2),
+        ({"data_parallel_size": 2, "enable_expert_parallel": True}, 2),
+    ],
+)
+def test_under_a_launcher_the_size_defaults_to_its_ranks(launcher_of_4, settings, size):
+    assert make_recipe(QWEN, settings).settings["tensor_parallel_size"] == size
+
+
+def test_a_schedulers_variables_are_not_a_launcher(launcher_of_4, monkeypatch):
+    monkeypatch.delenv("PADDLE_CURRENT_ENDPOINT")
+    assert make_recipe(QWEN, {}).settings["tensor_parallel_size"] == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"tensor_parallel_size": 0}, "whole number"),
+        ({"tensor_parallel_size": True}, "whole number"),
+        ({"trainer_degree": "8"}, "whole number"),
+        ({"enable_expert_parallel": "no"}, "true or false"),
+        ({"dtype": Path("x")}, "must be JSON"),
+        ({"tensor_parallel_size": 512, "data_parallel_size": 4, "enable_expert_parallel": True}, "2048 ranks"),
+    ],
+)
+def test_bad_settings_are_refused(settings, cause):
+    with pytest.raises(snapshot.SnapshotError, match=cause):
+        make_recipe(QWEN, settings)
+
+
+@pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "5"])
+def test_a_bad_time_out_is_refused(timeout):
+    with pytest.raises(snapshot.SnapshotError, match="timeout must be"):
+        snapshot.capture_path(QWEN, "predict", timeout=timeout)
+
+
+def test_a_stored_recipe_cannot_set_other_variables():
+    recipe = Recipe(make_recipe(QWEN, {}).config, {"tensor_parallel_size": 1}, {"LANG": "C"})
+    with pytest.raises(snapshot.SnapshotError, match="the recipe sets LANG"):
+        build(recipe, "fastdeploy", folder=None, timeout=None)
+
+
+def test_an_unknown_engine_is_refused():
+    with pytest.raises(snapshot.SnapshotError, match="unknown engine 'vllm'"):
+        snapshot.capture_path(QWEN, "vllm")
+
+
+def test_predicting_loads_no_framework(site):
+    program = "import sys, snapshot; snapshot.capture_path('glm', 'predict', 2); print(*sys.modules)"
+    result = site.run(sys.executable, "-c", program)
+
+    assert result.returncode == 0, result.stderr
+    assert not {"paddle", "fastdeploy", "numpy", "subprocess"} & set(result.stdout.split())
