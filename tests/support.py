@@ -1,5 +1,6 @@
 """What many tests need: small manifests, the command, and the outside reference data."""
 
+import json
 import os
 import subprocess
 import sys
@@ -44,3 +45,27 @@ def run(*arguments, cwd=None, env=None, timeout=120):
         text=True,
         timeout=timeout,
     )
+
+
+def example(name):
+    return ROOT / "examples" / "models" / name
+
+
+def edited_example(name, folder, **fields):
+    """A model folder whose config is an example's, with some fields changed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = json.loads((example(name) / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    return folder
+
+
+def changes_of(report):
+    """A diff's changes as a set of (kind, old keys, new keys), each side's keys joined by blanks."""
+    return {(change.kind, " ".join(change.old_keys), " ".join(change.new_keys)) for change in report.changes}
+
+
+def keys_by_rule(report):
+    found = {}
+    for finding in report.findings:
+        found.setdefault(finding.rule, set()).update(finding.keys)
+    return found

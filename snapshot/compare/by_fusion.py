@@ -10,14 +10,12 @@ FUSIONS = {
     ("q_proj", "k_proj", "v_proj"): ("qkv_proj",),
     ("gate_proj", "up_proj"): ("up_gate_proj", "gate_up_fused_proj", "gate_up_proj"),
 }
-_EVIDENCE = "the parts of a fused projection, whose shapes add up"
 
 
 def pair_by_fusion(removed: Collection[str], added: Collection[str], old: Side, new: Side) -> list[Pairing]:
-    if "shapes" not in old.shared:
-        return []
-    merges = [Pairing(parts, (whole,), _EVIDENCE) for parts, whole in _fused(removed, old, added, new)]
-    return merges + [Pairing((whole,), parts, _EVIDENCE) for parts, whole in _fused(added, new, removed, old)]
+    evidence = "the parts of a fused projection" + ", whose shapes add up" * ("shapes" in old.shared)
+    merges = [Pairing(parts, (whole,), evidence) for parts, whole in _fused(removed, old, added, new)]
+    return merges + [Pairing((whole,), parts, evidence) for parts, whole in _fused(added, new, removed, old)]
 
 
 def _fused(
@@ -31,7 +29,7 @@ def _fused(
             wholes = [whole for name in fused_names if (whole := f"{before}{name}.{after}") in fused]
             if before[-1:] in ("", ".") and len(wholes) == 1 and all(part in separate for part in parts):
                 shapes = [separate_side.shape(part) or () for part in parts]
-                if _add_up(shapes, fused_side.shape(wholes[0]) or ()):
+                if "shapes" not in fused_side.shared or _add_up(shapes, fused_side.shape(wholes[0]) or ()):
                     yield tuple(parts), wholes[0]
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 Words = tuple[str, ...]
 
 _SEGMENT = re.compile(r"(?:\{[^{}]*\}|[^.])*\.")
+_INITIALS = {"q": ("query",), "k": ("key",), "v": ("value",), "o": ("out", "output"), "ln": ("layernorm",)}
 _SEPARATORS = re.compile(r"[._]+")
 
 
@@ -20,16 +21,21 @@ class Edit(NamedTuple):
     @property
     def is_respelling(self) -> bool:
         """Words put in, left out or reordered, or written out in full: `attn` for `attention`."""
-        if not self.old or not self.new or sorted("".join(self.old)) == sorted("".join(self.new)):
+        old, new = self
+        if not old or not new or sorted(old) == sorted(new) or "".join(old) == "".join(new):
             return True
-        short, long = sorted(("".join(self.old), "".join(self.new)), key=len)
-        letters = iter(long)
-        abbreviates = short[0] == long[0] and all(letter in letters for letter in short)
-        return not long[-1].isdigit() and (abbreviates or (len(short) > 3 and long.endswith(short)))
+        return len(old) == len(new) and all(_abbreviates(*sorted(pair, key=len)) for pair in zip(old, new, strict=True))
 
     @property
     def changes_meaning(self) -> bool:
         return bool({"bias", "scale"} & (set(self.old) ^ set(self.new))) and "weight" in self.old + self.new
+
+
+def _abbreviates(short: str, long: str) -> bool:
+    if len(short) < 3 or long[-1].isdigit():  # `q` is no short form of `qkv`, nor `norm` of `norm2`
+        return long in _INITIALS.get(short, ())
+    letters = iter(long)
+    return long.endswith(short) or (short[0] == long[0] and all(letter in letters for letter in short))
 
 
 def words_of(name: str) -> Words:

@@ -1,0 +1,78 @@
+"""`snapshot capture` and `snapshot show`, where no model has to be built."""
+
+import json
+from importlib.util import find_spec
+
+import pytest
+
+from support import edited_example, example, reference, run
+
+QWEN = ("--model_path", example("qwen3-8b"))
+PREDICT = ("--engine", "predict")
+without_fastdeploy = pytest.mark.skipif(find_spec("fastdeploy") is not None, reason="FastDeploy is installed")
+
+
+@without_fastdeploy
+def test_auto_predicts_with_a_notice_and_only_the_manifest_on_standard_output():
+    result = run("capture", *QWEN, "--tensor-parallel-size", 2)
+    assert (result.returncode, "predicted" in result.stderr) == (0, True)
+    manifest = json.loads(result.stdout)
+    assert (manifest["predicted"], manifest["ranks"]) == (True, 2)
+
+
+@without_fastdeploy
+def test_a_prediction_is_no_gate_and_no_text_file_unless_asked_for(tmp_path):
+    assert run("capture", *QWEN, "-o", "b.txt", cwd=tmp_path).returncode == 2
+    assert run("capture", *QWEN, "-o", "b.txt", *PREDICT, cwd=tmp_path).returncode == 0
+    assert run("capture", *QWEN, "--baseline_path", "b.txt", cwd=tmp_path).returncode == 2
+    assert run("capture", *QWEN, "--baseline_path", "b.txt", *PREDICT, "-o", "m.json", cwd=tmp_path).returncode == 0
+    assert run("diff", "b.txt", "m.json", cwd=tmp_path).returncode == 2
+    assert run("diff", "b.txt", "m.json", *PREDICT, cwd=tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize(("baseline", "exit_code"), [("ernie-vl-after.txt", 0), ("ernie-vl-before.txt", 1)])
+def test_upstreams_flags_and_baselines(baseline, exit_code):
+    result = run(
+        *("capture", "--model_path", reference("configs", "ERNIE-4.5-VL-28B-A3B"), *PREDICT),
+        *("--baseline_path", reference("upstream", baseline)),
+        *("--quantization", "wint8", "--enable_mm", "--tensor_parallel_size", 2),
+    )
+    assert result.returncode == exit_code
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--model_path", "Qwen/Qwen3-8B"], "nothing is downloaded"),
+        ([], "--model_path"),
+        ([*QWEN, "--tensor_parallel_size", 3], "3"),
+        ([*QWEN, "--tensor_parallel_size", 0], "tensor_parallel_size"),
+        ([*QWEN, "--set", "colour=red"], "colour"),
+        ([*QWEN, "--set", "dtype"], "KEY=VALUE"),
+        ([*QWEN, "--digests"], "--checkpoint"),
+        ([*QWEN, "--baseline_path", "absent.txt"], "absent.txt"),
+        (["--model_path", "dense"], "Ernie4_5_ForCausalLM"),
+        (["--model_path", "dense", "-o", "dense/config.json"], "would overwrite"),
+    ],
+)
+def test_bad_input_is_exit_2_with_its_cause(tmp_path, arguments, cause):
+    edited_example("qwen3-8b", tmp_path / "dense", architectures=["Ernie4_5_ForCausalLM"])
+    result = run("capture", *arguments, *PREDICT, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert cause in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_set_is_recorded_and_applied():
+    manifest = json.loads(run("capture", *QWEN, *PREDICT, "--set", "lm_head_fp32=True").stdout)
+    assert manifest["provenance"]["recipe"]["settings"]["lm_head_fp32"] is True
+    assert manifest["entries"][0]["dtype"] == "float32"
+
+
+def test_show_gives_the_overview(tmp_path):
+    run("capture", *QWEN, *PREDICT, "-o", "m.json", cwd=tmp_path)
+    text = run("show", "m.json", cwd=tmp_path).stdout
+    # The published size of Qwen3-8B, and two bytes for each parameter.
+    for fact in ("Qwen3ForCausalLM", "predicted", "8,190,735,360", "16,381,470,720", "layers.{0..35}.mlp.down_proj"):
+        assert fact in text
+    assert len(text.splitlines()) < 30

@@ -1,0 +1,113 @@
+"""The loop that users live in: CI fails, they read why, and they accept."""
+
+import json
+import shlex
+import shutil
+import subprocess
+from importlib.util import find_spec
+
+import pytest
+
+import snapshot
+from support import edited_example, example, run
+
+PREDICT = ("--engine", "predict")
+without_fastdeploy = pytest.mark.skipif(find_spec("fastdeploy") is not None, reason="FastDeploy is installed")
+
+
+@pytest.fixture(autouse=True)
+def _project(tmp_path, monkeypatch):
+    """A store with one baseline, whose model folder is gone."""
+    monkeypatch.chdir(tmp_path)
+    folder = edited_example("qwen3-8b", tmp_path / "model")
+    snapshot.accept("qwen", snapshot.capture_path(folder, "predict", 2, quantization="wint8"), reason="first")
+    shutil.rmtree(folder)
+
+
+def statuses(result):
+    return {one["old"]: one["status"] for one in json.loads(result.stdout)["comparisons"]}
+
+
+def drift(tmp_path, layers=2, *options):
+    folder = edited_example("qwen3-8b", tmp_path / "live", num_hidden_layers=layers)
+    return run("diff", "qwen", "--model_path", folder, *PREDICT, *options)
+
+
+def test_a_bare_diff_captures_again_from_the_recipe_alone():
+    result = run("diff", *PREDICT)
+    assert result.returncode == 0
+    assert "qwen@1 (predicted) -> capture (predicted): no change" in result.stdout
+    assert "[1/1] qwen" in result.stderr
+
+
+@without_fastdeploy
+@pytest.mark.parametrize("name", [[], ["qwen"]])
+def test_a_predicted_baseline_is_not_green_against_itself(name):
+    result = run("diff", *name)
+    assert result.returncode == 2
+    assert "--engine predict" in result.stdout + result.stderr
+
+
+def test_the_report_ends_with_a_command_that_accepts_the_capture(tmp_path):
+    subprocess.run(["git", "init", "-q"], check=True)
+    result = drift(tmp_path)
+    assert result.returncode == 1
+    assert (tmp_path / "baselines-pending" / "qwen.json").is_file()
+    assert "pending" not in subprocess.run(["git", "status", "-s"], capture_output=True, text=True).stdout
+    assert len(snapshot.load("qwen").parameters) > 400
+    command = shlex.split(result.stdout.splitlines()[-1])
+    assert command == ["snapshot", "accept", "qwen", "--reason", "..."]
+    assert run(*command[1:]).returncode == 0
+    assert len(snapshot.load("qwen@2").parameters) < 40
+    assert run("diff", *PREDICT).returncode == 0
+
+
+def test_a_capture_is_refused_once_the_baseline_has_moved(tmp_path):
+    drift(tmp_path)
+    snapshot.accept("qwen", snapshot.capture_path(example("qwen3-8b"), "predict"), reason="meanwhile")
+    result = run("accept", "qwen", "--reason", "late")
+    assert result.returncode == 2
+    assert "has moved" in result.stderr
+
+
+def test_a_capture_that_no_longer_differs_leaves_nothing_to_accept(tmp_path):
+    drift(tmp_path)
+    run("diff", *PREDICT)
+    assert "no capture of qwen is waiting" in run("accept", "qwen", "--reason", "stale").stderr
+
+
+def test_one_capture_that_fails_does_not_hide_the_others(tmp_path):
+    snapshot.load("qwen").save("broken.json")
+    (tmp_path / "broken.json").write_text((tmp_path / "broken.json").read_text().replace("Qwen3For", "UnknownFor"))
+    snapshot.accept("broken", "broken.json", reason="an architecture that is gone")
+    result = run("diff", *PREDICT, "--format", "json")
+    assert result.returncode == 2
+    assert statuses(result) == {"broken": "could not tell", "qwen@1": "passed"}
+
+
+def test_a_baseline_without_a_recipe_is_skipped_unless_named_or_alone(tmp_path):
+    (tmp_path / "old.txt").write_text("a\na:a\n")
+    snapshot.accept("imported", "old.txt", reason="from upstream")
+    result = run("diff", *PREDICT, "--format", "json")
+    assert (result.returncode, statuses(result)) == (0, {"imported@1": "skipped", "qwen@1": "passed"})
+    assert run("diff", "imported", *PREDICT).returncode == 2
+    shutil.rmtree(tmp_path / "baselines" / "qwen")
+    result = run("diff", *PREDICT)
+    assert (result.returncode, "nothing was compared" in result.stdout) == (2, True)
+
+
+def test_an_empty_store_is_exit_2():
+    result = run("diff", *PREDICT, "--baselines-dir", "elsewhere")
+    assert (result.returncode, "nothing to compare" in result.stderr) == (2, True)
+
+
+def test_the_commands_read_pyproject_and_the_library_does_not(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        '[[tool.snapshot.known]]\nkind = "removed"\nkeys = "layers.35"\nreason = "the tail layer is dropped"\n'
+    )
+    result = drift(tmp_path, 35)
+    assert result.returncode == 0
+    assert "hides 12: the tail layer is dropped" in result.stdout
+    shorter = snapshot.capture_path(tmp_path / "live", "predict", 2, quantization="wint8")
+    assert not snapshot.diff("qwen", shorter).ok
+    assert snapshot.diff("qwen", shorter, settings="pyproject.toml").ok

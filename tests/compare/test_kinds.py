@@ -1,0 +1,115 @@
+"""Each kind of change within an entry, and its impact."""
+
+import pytest
+
+import snapshot
+from snapshot.manifest import Parameter
+from support import changes_of, manifest_of, view
+
+EXPERTS = tuple(f"layers.0.experts.{n}.w" for n in range(12))
+
+
+def diff(old, new, **options):
+    return snapshot.diff(manifest_of(old), manifest_of(new), **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "new", "detail"),
+    [
+        ("reshaped", Parameter((4, 2), "bfloat16", "split:1", (2, 8)), "[2, 4] -> [4, 2]"),
+        ("reshaped", Parameter((2, 4), "bfloat16", "split:1", (2, 7)), "global shape [2, 8] -> [2, 7]"),
+        ("retyped", Parameter((2, 4), "float32", "split:1", (2, 8)), "bfloat16 -> float32"),
+        ("resharded", Parameter((2, 4), "bfloat16", "replicated", (2, 8)), "split:1 -> replicated"),
+    ],
+)
+def test_a_field_that_changes_is_one_breaking_change(kind, new, detail):
+    report = diff(view({"w": Parameter((2, 4), "bfloat16", "split:1", (2, 8))}), view({"w": new}))
+    assert [(change.kind, change.impact, change.detail) for change in report.changes] == [(kind, "breaking", detail)]
+    assert detail in str(report)
+
+
+def test_an_unknown_placement_is_no_change():
+    known, unknown = view({"w": Parameter((2,), "int8", "split:0", (4,))}), view({"w": Parameter((2,), "int8")})
+    assert diff(known, unknown).ok
+    assert diff(unknown, known).ok
+
+
+@pytest.mark.parametrize(("old", "new"), [("t", "u"), ("t", None), (None, "t"), ("t", ("t",)), (EXPERTS, EXPERTS[:8])])
+def test_training_names_that_change_appear_or_go(old, new):
+    before, after = (view({"w": [2]}, {"w": names} if names else {}) for names in (old, new))
+    assert changes_of(diff(before, after)) == {("remapped", "w", "w")}
+
+
+def test_a_list_sorted_as_text_is_reordered_and_says_so():
+    key = "layers.0.stack"
+    report = diff(view({key: [12]}, {key: EXPERTS}), view({key: [12]}, {key: tuple(sorted(EXPERTS))}))
+    assert changes_of(report) == {("reordered", key, key)}
+    assert "position 2: experts.2 -> experts.10; the ids are now sorted as text" in str(report)
+
+
+def test_another_order_is_not_blamed_on_sorting():
+    assert "as text" not in str(diff(view({"w": [12]}, {"w": EXPERTS}), view({"w": [12]}, {"w": EXPERTS[::-1]})))
+
+
+def test_keys_that_stop_sharing_a_tensor_are_retied():
+    tied = view({"embed": [2], "head": Parameter((2,), "bfloat16", same_as="embed")})
+    report = diff(tied, view({"embed": [2], "head": [2]}))
+    assert changes_of(report) == {("retied", "embed", "embed"), ("retied", "head", "head")}
+
+
+def test_a_tie_survives_a_rename_that_changes_which_key_is_first():
+    old = view({"a": [2], "m": Parameter((2,), "bfloat16", same_as="a")}, {"a": "t", "m": "u"})
+    new = view({"m": [2], "z": Parameter((2,), "bfloat16", same_as="m")}, {"z": "t", "m": "u"})
+    assert changes_of(diff(old, new)) == {("renamed", "a", "z")}
+
+
+def test_changes_to_a_mapping_with_no_tensor_are_compatible():
+    old, new = view({"w": [1]}, {"a": "x", "b": "y"}), view({"w": [1]}, {"b": "z", "c": "v"})
+    report = diff(old, new)
+    assert changes_of(report) == {("removed", "a", ""), ("remapped", "b", "b"), ("added", "", "c")}
+    assert not report.ok
+    assert diff(old, new, fail_on="breaking").ok
+
+
+def test_a_tensor_that_goes_while_its_mapping_stays_is_breaking():
+    mapping = {"a": "a", "b": "b"}
+    report = diff(view({"a": [1], "b": [1]}), view({"a": [1]}, mapping), fail_on="breaking")
+    assert changes_of(report) == {("removed", "b", "")}
+    assert not report.ok
+
+
+def test_a_change_on_one_rank_is_found_and_names_the_rank():
+    same = view({"w": [2]})
+    report = snapshot.diff(manifest_of(same, same), manifest_of(same, view({"w": [3]})))
+    assert [(change.kind, change.ranks) for change in report.changes] == [("reshaped", (1,))]
+    assert "only on rank 1" in str(report)
+
+
+def test_a_key_that_one_rank_loses_is_resharded():
+    both = view({"a": [1], "b": [1]})
+    report = snapshot.diff(manifest_of(both, both), manifest_of(both, view({"a": [1]})))
+    assert changes_of(report) == {("resharded", "b", "b")}
+
+
+def test_experts_that_swap_ranks_are_resharded():
+    first, second = view({"experts.0.w": [1]}), view({"experts.1.w": [1]})
+    report = snapshot.diff(manifest_of(first, second), manifest_of(second, first))
+    assert [change.kind for change in report.changes] == ["resharded"] * 2
+
+
+def test_a_difference_on_a_rank_that_the_old_side_lacks_is_found():
+    same = view({"w": [2]})
+    assert changes_of(snapshot.diff(manifest_of(same), manifest_of(same, view({"w": [3]})))) == {("reshaped", "w", "w")}
+
+
+def test_revalued_entries_fold_and_the_first_diverging_step_leads():
+    def table(first_bad_loss, first_bad_gradient):
+        starts = {"loss": first_bad_loss, "grad": first_bad_gradient}
+        digests = {f"step.{n}.{name}": "ab"[n >= start] * 32 for n in range(12) for name, start in starts.items()}
+        return manifest_of(view({key: Parameter(digest=md5) for key, md5 in digests.items()}, {}), holds=["digests"])
+
+    report = snapshot.diff(table(99, 99), table(3, 10))
+    assert [change.new_keys[0] for change in report.changes][:2] == ["step.3.loss", "step.4.loss"]
+    text = str(report)
+    assert "11 of 24 differ" in text
+    assert text.index("step.{3..11}.loss  (9 of 12)") < text.index("step.{10..11}.grad  (2 of 12)")

@@ -1,0 +1,14 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded, so that CI runs the same examples each time. `--hypothesis-profile fuzz` searches far longer, at random.
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=20_000)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _outside_github(monkeypatch):
+    """When the tests themselves run in GitHub Actions, their reports must stay out of its job summary."""
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+    monkeypatch.delenv("GITHUB_WORKSPACE", raising=False)

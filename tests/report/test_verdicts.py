@@ -1,0 +1,96 @@
+"""Never a false pass: what is 0, 1 and 2."""
+
+import pytest
+
+import snapshot
+from snapshot.manifest import Parameter
+from support import manifest_of, view
+
+FULL = manifest_of(view({"a": [2]}))
+NAMES = manifest_of(view({"a": Parameter()}), holds=["mapping"], engine="text")
+PREDICTED = manifest_of(view({"a": [2]}), engine="predict")
+
+
+def known(kind, keys):
+    return {"known": [{"kind": kind, "keys": keys, "reason": "agreed with the trainer"}]}
+
+
+def test_an_old_side_that_holds_less_is_compared_with_a_notice():
+    report = snapshot.diff(NAMES, FULL)
+    assert report.ok
+    assert "not compared, since old lacks them: shapes and dtypes" in str(report)
+
+
+def test_a_new_side_that_holds_less_needs_allow_partial():
+    assert snapshot.diff(FULL, NAMES).exit_code == 2
+    allowed = snapshot.diff(FULL, NAMES, allow_partial=True)
+    assert allowed.ok
+    assert "not compared, since new lacks them: shapes and dtypes" in str(allowed)
+
+
+def test_a_change_is_still_a_change_when_the_new_side_holds_less():
+    assert snapshot.diff(manifest_of(view({"a": [2], "b": [2]})), NAMES).exit_code == 1
+
+
+def test_one_rank_of_two_is_less():
+    both = manifest_of(view({"a": [2]}), view({"a": [2]}))
+    assert snapshot.diff(both, both.rank(0)).exit_code == 2
+
+
+def test_a_prediction_does_not_pass_for_a_real_capture():
+    assert snapshot.diff(FULL, PREDICTED, allow_partial=True).exit_code == 2
+    for old, new in ((PREDICTED, FULL), (PREDICTED, PREDICTED)):
+        report = snapshot.diff(old, new)
+        assert report.ok
+        assert "(predicted)" in str(report)
+
+
+def test_a_report_has_no_truth_value():
+    for report in (snapshot.diff(FULL, FULL), snapshot.check(FULL)):
+        with pytest.raises(TypeError, match="ok"):
+            bool(report)
+
+
+def test_an_unknown_fail_on_is_refused():
+    with pytest.raises(snapshot.SnapshotError, match="any or breaking"):
+        snapshot.diff(FULL, FULL, fail_on="never")
+
+
+def test_a_known_pattern_matches_whole_segments_and_counts_what_it_hid():
+    keys = ["layers.0.mlp.gate.weight", "layers.1.mlp.gate.weight", "layers.0.mlp.gate_up_proj.weight"]
+    old, new = (manifest_of(view(dict.fromkeys(keys, Parameter((2,), dtype)))) for dtype in ("float32", "bfloat16"))
+    report = snapshot.diff(old, new, settings=known("retyped", "mlp.gate"))
+    assert [change.new_keys for change in report.changes] == [(keys[2],)]
+    assert "retyped mlp.gate hides 2: agreed with the trainer" in str(report)
+    assert snapshot.diff(old, new, settings=known("retyped", "layers.*.**.weight")).ok
+    assert len(snapshot.diff(old, new, settings=known("reshaped", "mlp.gate")).changes) == 3
+
+
+def test_a_known_pattern_that_matches_nothing_is_reported():
+    assert "added nowhere matches nothing" in str(snapshot.diff(FULL, FULL, settings=known("added", "nowhere")))
+
+
+def test_a_known_finding_is_hidden_key_by_key():
+    manifest = manifest_of(view({"a": [1], "cache.b": [1], "c": [1]}, {"a": "a"}))
+    report = snapshot.check(manifest, settings=known("unmapped-parameter", "cache"))
+    assert [finding.keys for finding in report.findings] == [("c",)]
+
+
+def test_warnings_fail_only_on_request():
+    manifest = manifest_of(view({"a": [1]}, {"a": "a", "ghost": "ghost"}))
+    assert snapshot.check(manifest).ok
+    assert snapshot.check(manifest, fail_on="warning").exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"known": [{"kind": "added", "keys": "a"}]}, "reason is required"),
+        (known("add", "a"), "kind is 'add'"),
+        ({"ignore": []}, "unknown setting 'ignore'"),
+        ({"trainer": {"qkv_order": "auto"}}, "grouped, blocks"),
+    ],
+)
+def test_bad_settings_name_the_cause(settings, cause):
+    with pytest.raises(snapshot.SnapshotError, match=cause):
+        snapshot.diff(FULL, FULL, settings=settings)

@@ -1,0 +1,70 @@
+"""The rules that need the manifest alone."""
+
+import pytest
+
+import snapshot
+from snapshot.manifest import Parameter
+from support import ROOT, example, keys_by_rule, manifest_of, reference, view
+
+
+def experts(ids, layer=0, part="up"):
+    return tuple(f"layers.{layer}.experts.{n}.{part}.weight" for n in ids)
+
+
+def check(mapping, unmapped=()):
+    return keys_by_rule(snapshot.check(manifest_of(view(dict.fromkeys([*mapping, *unmapped], (2,)), mapping))))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("glm-4.5-air", {}),
+        ("qwen3-vl-4b", {}),
+        ("glm-4.5-air-mtp", {"dangling-mapping": 5, "unexpanded-stack": 2}),
+        ("ernie-vl-after", {"dangling-mapping": 4}),
+    ],
+)
+def test_upstreams_baselines(name, expected):
+    found = keys_by_rule(snapshot.check(reference("upstream", f"{name}.txt")))
+    assert {rule: len(keys) for rule, keys in found.items()} == expected
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples" / "models").iterdir()))
+@pytest.mark.parametrize("settings", [{}, {"quantization": "wint8"}, {"enable_expert_parallel": True}])
+def test_no_error_on_what_fastdeploy_does_on_purpose(name, settings):
+    report = snapshot.check(snapshot.capture_path(example(name), "predict", 2, **settings))
+    assert keys_by_rule(report).keys() <= {"dangling-mapping"}
+
+
+def test_only_a_quantization_scale_may_be_unmapped():
+    unmapped = ["a.weight_scale", "b_weight_scale_inv", "logit_scale", "norm.weight"]
+    assert check({"a.weight": "t"}, unmapped) == {"unmapped-parameter": {"logit_scale", "norm.weight"}}
+
+
+def test_a_second_name_of_a_mapped_tensor_may_be_unmapped():
+    tied = view({"a": [1], "b": Parameter((1,), "bfloat16", same_as="a")}, {"b": "t"})
+    assert snapshot.check(manifest_of(tied)).findings == []
+
+
+def test_two_plain_keys_may_share_a_name_but_two_stacks_no_expert():
+    assert check({"a": "t", "b": "t"}) == {}
+    found = check({"layers.0.text": experts([0, 1]), "layers.0.image": experts([1, 2])})
+    assert found == {"duplicate-source": {"layers.0.text", "layers.0.image"}}
+
+
+def test_strided_lists_count_together():
+    assert check({"layers.0.text": experts([0, 1, 4, 5]), "layers.0.image": experts([2, 3, 6, 7])}) == {}
+    assert check({"layers.0.text": experts([0, 1, 4, 5]), "layers.0.image": experts([2, 6, 7])}).keys() == {
+        "expert-gap"
+    }
+
+
+def test_a_key_that_maps_to_another_layer_against_its_siblings():
+    shifted = {f"layers.{n}.w": f"layers.{n + 1}.w" for n in range(4)}
+    assert check(shifted) == {}
+    assert check(shifted | {"layers.2.w": "layers.2.w"}) == {"layer-mismatch": {"layers.2.w"}}
+
+
+def test_a_source_without_a_mapping_cannot_be_checked():
+    with pytest.raises(snapshot.SnapshotError, match="no name mapping"):
+        snapshot.check(manifest_of(view({"a": [1]}, {}), holds=["shapes"]))
