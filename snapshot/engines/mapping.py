@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -110,7 +110,7 @@ def _copied(answer: Any) -> dict[str, TrainingNames]:
 def _owners(model: Any) -> list[Any]:
     """Every object that may keep a cache: the wrapper, the model inside it, and a draft model inside that."""
     owners, seen, pending = [], set(), [model]
-    can_map = cache(lambda kind: hasattr(kind, _METHOD))  # thousands of layers, of a few classes
+    can_map: Callable[[type], bool] = cache(lambda kind: hasattr(kind, _METHOD))  # many layers, few classes
     while pending:
         item = pending.pop()
         if id(item) in seen:

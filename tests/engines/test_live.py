@@ -61,7 +61,7 @@ def test_a_wrapper_whose_model_has_no_mapping_gives_an_empty_one():
         rollout_model = object()
 
         def get_name_mappings_to_training(self, trainer_degree=None):
-            return (lambda: {})(trainer_degree)
+            return (lambda: {})(trainer_degree)  # noqa: PIE807 - FastDeploy's fallback takes no argument
 
     manifest = snapshot.capture(Wrapper(None))
 

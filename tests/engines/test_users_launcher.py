@@ -1,6 +1,7 @@
 """`snapshot capture` as the script of the user's own launcher, and under scripts/run_dist.sh."""
 
 import json
+import signal
 import socket
 import sys
 
@@ -142,6 +143,15 @@ def test_run_dist_on_two_nodes_gives_each_the_verdict(site):
     assert (first.returncode, second.returncode) == (1, 1), first.stderr + second.stderr
     assert "qwen2.norm.weight" in first.stdout
     assert second.stdout == ""
+    site.assert_clean()
+
+
+def test_run_dist_leaves_nothing_after_ctrl_c(site):
+    process = site.start(RUN_DIST, "--ranks", 2, "--model_path", "qwen2", fault="hang@import")
+    site.record("hanging", 1)
+    process.send_signal(signal.SIGINT)
+
+    assert site.finish(process).returncode == 2
     site.assert_clean()
 
 
