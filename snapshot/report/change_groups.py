@@ -14,6 +14,7 @@ from snapshot.report.document import Group, Item, Row
 from snapshot.report.folding import key_rows, one_pattern, regrouping_rows, rename_rows
 
 _PAIRED = ("renamed", "merged", "split")
+_SHORT_DETAIL = ("reshaped", "retyped", "resharded")
 
 
 def change_groups(comparison: Comparison, fails: Callable[[Change], bool]) -> list[Group]:
@@ -49,6 +50,8 @@ def _item(changes: Sequence[Change], comparison: Comparison) -> Item:
         rows, notes = [Row(len(changes), "of the renamed keys: each maps to itself, so its training name changed")], []
     else:
         rows = key_rows([(change.new_keys or change.old_keys)[0] for change in changes])
+    if first.kind in _SHORT_DETAIL:
+        rows, notes = [Row(row.size, f"{row.text}  {notes[0]}") for row in rows], []
     if first.ranks:
         notes.append(f"only on rank {show_ids(first.ranks)}")
     if first.candidates:

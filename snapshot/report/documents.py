@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _LONGEST_CONTEXT = 160
 _MOST_CONTEXT_LINES = 12
-_PREDICTED = "its layout was computed from the config, and no model was built"
+_PREDICTED = "this holds for a predicted layout: it was computed from the config, and no model was built"
 
 
 def document_of(report: Report) -> Document:
@@ -118,7 +118,7 @@ def _check_document(report: CheckReport) -> Document:
     counts = (f"{stage} {outcome.compared:,}" for stage, outcome in report.outcomes.items())
     section.after.append(fact("compared", ", ".join(counts)))
     if report.predicted:
-        section.after.append(fact("notice", f"a manifest is predicted: {_PREDICTED}"))
+        section.after.append(fact("notice", _PREDICTED))
     section.after += [fact("notice", one_line(notice)) for notice in report.notices]
     section.after += [fact("error", why) for why in report.undecided]
     conclusion = "with warnings" if report.ok and report.findings else ""

@@ -1,0 +1,75 @@
+name: rollout-snapshot
+description: Capture every stored baseline again, and fail when the rollout model's weight contract has changed.
+
+inputs:
+  name:
+    description: One baseline's name. Every stored baseline if empty.
+    default: ""
+  engine:
+    description: auto needs FastDeploy on the runner. predict needs nothing, and cannot catch a change in FastDeploy.
+    default: auto
+  fail_on:
+    description: any or breaking.
+    default: any
+  allow_partial:
+    description: true to succeed even though part of a baseline could not be compared.
+    default: "false"
+  baselines_dir:
+    description: Where the baselines are stored, from the repository's root.
+    default: baselines
+  python:
+    description: The Python that has FastDeploy.
+    default: python3
+  install:
+    description: false if that Python has rollout-snapshot already.
+    default: "true"
+  artifact_name:
+    description: The name of the artifact that holds the captures that differ.
+    default: baselines-pending
+
+outputs:
+  exit_code:
+    description: 0 for no failing change, 1 for changes that fail, 2 when it could not tell.
+    value: ${{ steps.diff.outputs.exit_code }}
+
+runs:
+  using: composite
+  steps:
+    - name: Install rollout-snapshot
+      if: inputs.install == 'true'
+      shell: bash
+      env:
+        PYTHON: ${{ inputs.python }}
+      run: |
+        "$PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH"
+
+    # Inputs reach the script as variables, so that none can be read as shell code.
+    - name: Compare with the baselines
+      id: diff
+      shell: bash
+      env:
+        PYTHON: ${{ inputs.python }}
+        NAME: ${{ inputs.name }}
+        ENGINE: ${{ inputs.engine }}
+        FAIL_ON: ${{ inputs.fail_on }}
+        ALLOW_PARTIAL: ${{ inputs.allow_partial }}
+        BASELINES_DIR: ${{ inputs.baselines_dir }}
+      run: |
+        arguments=(--format github --engine "$ENGINE" --fail_on "$FAIL_ON" --baselines_dir "$BASELINES_DIR")
+        if [ "$ALLOW_PARTIAL" = true ]; then arguments+=(--allow_partial); fi
+        if [ -n "$NAME" ]; then arguments+=(-- "$NAME"); fi
+        status=0
+        "$PYTHON" -m snapshot diff "${arguments[@]}" || status=$?
+        {
+          echo "exit_code=$status"
+          echo "pending=${BASELINES_DIR%/}-pending"
+        } >> "$GITHUB_OUTPUT"
+        exit "$status"
+
+    - name: Upload the captures that differ
+      if: ${{ !cancelled() && steps.diff.outputs.pending != '' }}
+      uses: actions/upload-artifact@v4
+      with:
+        name: ${{ inputs.artifact_name }}
+        path: ${{ steps.diff.outputs.pending }}/*.json
+        if-no-files-found: ignore

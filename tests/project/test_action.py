@@ -1,0 +1,75 @@
+"""The GitHub Action: its shell steps run as a runner runs them, and actionlint accepts it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+import snapshot
+from support import ROOT, example
+
+ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
+
+
+def run_step(name, folder, **inputs):
+    """The step's result, and its outputs."""
+    (step,) = [step for step in ACTION["runs"]["steps"] if step["name"].startswith(name)]
+    inputs = {name: entry["default"] for name, entry in ACTION["inputs"].items()} | {"python": sys.executable} | inputs
+    variables = {name: inputs[re.search(r"inputs\.(\w+)", value)[1]] for name, value in step["env"].items()}
+    variables |= {"GITHUB_OUTPUT": "output", "GITHUB_STEP_SUMMARY": "summary", "GITHUB_ACTION_PATH": str(ROOT)}
+    (folder / "output").write_text("")
+    result = subprocess.run(
+        ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]],
+        cwd=folder,
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    return result, dict(line.split("=", 1) for line in (folder / "output").read_text().splitlines())
+
+
+@pytest.fixture
+def project(tmp_path):
+    """Two baselines, of which `drifted` lacks a key that its recipe gives."""
+    snapshot.capture_path(example("qwen3-8b"), "predict").save(file := tmp_path / "m.json")
+    snapshot.accept("same", file, reason="first", baselines_dir=tmp_path / "my baselines")
+    file.write_text("".join(line for line in file.read_text().splitlines(True) if '"key": "lm_head' not in line))
+    snapshot.accept("drifted", file, reason="first", baselines_dir=tmp_path / "my baselines")
+    return tmp_path
+
+
+def test_a_change_fails_with_annotations_a_summary_and_a_capture_to_upload(project):
+    result, outputs = run_step("Compare", project, engine="predict", baselines_dir="my baselines/")
+    assert (result.returncode, outputs["exit_code"]) == (1, "1")
+    assert "::error file=my baselines/drifted/manifest.json,line=" in result.stdout
+    assert "snapshot accept drifted --baselines_dir 'my baselines'" in (project / "summary").read_text()
+    assert [path.name for path in (project / outputs["pending"]).glob("*.json")] == ["drifted.json"]
+
+
+@pytest.mark.parametrize(("name", "exit_code"), [("same", 0), ("$(touch ran)", 2), ("--help", 2)])
+def test_the_step_ends_with_the_commands_exit_code(project, name, exit_code):
+    inputs = {"engine": "predict", "baselines_dir": "my baselines", "allow_partial": "true"}
+    assert run_step("Compare", project, name=name, **inputs)[0].returncode == exit_code
+    assert not (project / "ran").exists()
+
+
+def test_the_install_step_installs_the_actions_own_checkout(tmp_path):
+    assert run_step("Install", tmp_path, python="echo")[0].stdout == f"-m pip install --quiet {ROOT}\n"
+
+
+@pytest.mark.skipif(shutil.which("actionlint") is None, reason="actionlint is not installed")
+def test_actionlint_accepts_the_action_and_its_steps(tmp_path):
+    # actionlint reads an action's inputs and outputs, but checks steps only within a workflow.
+    inputs = {name: {"type": "string"} for name in ACTION["inputs"]}
+    job = {"runs-on": "ubuntu-latest", "steps": ACTION["runs"]["steps"]}
+    (tmp_path / "steps.yml").write_text(
+        yaml.safe_dump({"on": {"workflow_call": {"inputs": inputs}}, "jobs": {"a": job}})
+    )
+    files = [tmp_path / "steps.yml", *(ROOT / ".github" / "workflows").iterdir()]
+    result = subprocess.run(["actionlint", *files], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stdout) == (0, "")
