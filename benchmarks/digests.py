@@ -15,14 +15,14 @@ from measure import call_seconds, show
 import snapshot
 from snapshot.checkpoints import checkpoint_manifest
 
-# Half of the bytes are in two embeddings and the rest in many matrices, much as in a small language model.
-LARGE, SMALL, COLUMNS = 2, 64, 4096
+# Half of the bytes are in the embedding and the head, and the rest in many matrices, as in a small language model.
+MATRICES, COLUMNS = 64, 4096
 
 
 def make_tensors(megabytes):
     random = np.random.default_rng(0)
     rows = megabytes * 2**20 // (2 * COLUMNS) // 2
-    lengths = [rows // LARGE] * LARGE + [rows // SMALL] * SMALL
+    lengths = [rows // 2, *[rows // MATRICES] * MATRICES, rows // 2]
     return {
         f"layers.{index}.weight": paddle.to_tensor(random.integers(0, 2**15, (length, COLUMNS), np.uint16))
         for index, length in enumerate(lengths)

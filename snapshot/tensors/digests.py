@@ -17,13 +17,13 @@ from snapshot.errors import SnapshotError
 from snapshot.progress import track
 from snapshot.tensors.data import Array, in_host_memory, read_array, storage_dtype
 from snapshot.tensors.file_bytes import read_blocks
+from snapshot.tensors.metadata import shape_of
 from snapshot.tensors.stored import StoredTensor
 
 _MOST_THREADS = 16
 _BLOCK_BYTES = 1 << 21  # what one thread holds at a time
 _COPIED_BYTES = 1 << 26  # with this much waiting in copies (from a GPU, or joined from shards), no more are made
 _SMALL_BYTES = 1 << 15  # hashing these takes less time than handing them to a thread
-_MOST_WAITING = 256
 
 
 def digest_all(tensors: Mapping[str, Any]) -> dict[str, str]:
@@ -32,13 +32,20 @@ def digest_all(tensors: Mapping[str, Any]) -> dict[str, str]:
     first_keys: dict[int, str] = {}
     for key, tensor in held.items():
         first_keys.setdefault(id(tensor), key)
-    distinct = {key: held[key] for key in first_keys.values()}
+    # The largest go first, or one thread would still be at a model's head when the others have finished.
+    by_size = sorted(first_keys.values(), key=lambda key: _elements(key, held[key]), reverse=True)
+    distinct = {key: held[key] for key in by_size}
     pool = ThreadPoolExecutor(_thread_count())
     try:
         digests = dict(track(_digests(distinct, pool), "Hashing", total=len(distinct)))
     finally:
         pool.shutdown(cancel_futures=True)
     return {key: digests[first_keys[id(tensor)]] for key, tensor in held.items()}
+
+
+def _elements(key: str, tensor: Any) -> int:
+    with _naming(key):
+        return math.prod(shape_of(tensor))
 
 
 def _thread_count() -> int:
@@ -58,7 +65,7 @@ def _digests(tensors: Mapping[str, Any], pool: ThreadPoolExecutor) -> Iterator[t
             continue
         waiting.append((pool.submit(_hash, key, blocks), size * is_copy))
         copied += size * is_copy
-        while waiting and (copied > _COPIED_BYTES or len(waiting) > _MOST_WAITING or waiting[0][0].done()):
+        while waiting and (copied > _COPIED_BYTES or waiting[0][0].done()):
             future, released = waiting.popleft()
             copied -= released
             yield future.result()
