@@ -15,6 +15,9 @@ _, status, usage = os.wait4(child.pid, 0)
 print(os.waitstatus_to_exitcode(status), time.perf_counter() - start, usage.ru_maxrss / 1024)
 """
 
+# An installed package has its bytecode cached, as Paddle and typer have here.
+_WITH_BYTECODE = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
 
 class Cost(NamedTuple):
     seconds: float
@@ -26,7 +29,7 @@ def process_cost(*arguments: object, repeats: int = 5, exit_code: int = 0) -> Co
     costs = []
     for _ in range(repeats):
         command = [sys.executable, "-S", "-c", _RELAY, sys.executable, *map(str, arguments)]
-        result = subprocess.run(command, capture_output=True, text=True, check=True)
+        result = subprocess.run(command, capture_output=True, text=True, check=True, env=_WITH_BYTECODE)
         code, seconds, megabytes = result.stdout.split()
         if int(code) != exit_code:
             raise SystemExit(f"{arguments} exited with {code}:\n{result.stderr}")

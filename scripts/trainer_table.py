@@ -8,9 +8,19 @@ import snapshot
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples" / "models"
 
 
+def build_trainer(folder: Path) -> snapshot.Manifest:
+    """Fused, as the mappings expect, wherever this PaddleFormers can fuse the family."""
+    try:
+        return snapshot.capture_path(folder, "paddleformers")
+    except snapshot.SnapshotError as error:
+        if "fuse_attention" not in str(error):
+            raise
+        return snapshot.capture_path(folder, "paddleformers", fuse_attention_qkv=False, fuse_attention_ffn=False)
+
+
 def verdict(folder: Path) -> str:
     try:
-        trainer = snapshot.capture_path(folder, "paddleformers")
+        trainer = build_trainer(folder)
     except snapshot.SnapshotError as error:
         return f"not built: {str(error).splitlines()[0]}"
     report = snapshot.check(snapshot.capture_path(folder, "predict"), trainer)

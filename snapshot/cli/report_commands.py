@@ -81,7 +81,7 @@ def check(
         FailingFindings, typer.Option("--fail_on", help="The lowest level that gives exit code 1.")
     ] = FailingFindings.error,
     allow_partial: Annotated[
-        bool, typer.Option("--allow_partial", help="Succeed even though --values had to skip tensors.")
+        bool, typer.Option("--allow_partial", help="Succeed even though ranks or values had to be skipped.")
     ] = False,
     output_format: options.FormatOption = Format.text,
     baselines_dir: options.BaselinesDir = None,

@@ -137,7 +137,7 @@ class CheckReport(Report):
         if failed or allow_partial:
             self.notices += partial
         else:
-            self.undecided += [f"{what}; pass --allow_partial to succeed without them" for what in partial]
+            self.undecided += [f"{what}; pass --allow_partial to succeed all the same" for what in partial]
         if errors:
             self.notices += undecided
         self.exit_code = COULD_NOT_TELL if self.undecided else FAILED if failed else PASSED

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from snapshot.errors import SnapshotError
 from snapshot.manifest import Manifest
+from snapshot.patterns import show_ids
 from snapshot.report.model import CheckReport
 from snapshot.rules.findings import Finding, Outcome
 from snapshot.rules.lint import lint
@@ -42,12 +43,16 @@ def run_check(
         predicted = predicted or trainer_manifest.predicted
         if trainer_manifest.predicted:
             notices.append("the trainer given is itself a predicted rollout layout, not a training model")
+        notices += [f"the trainer: {note}" for note in trainer_manifest.provenance.notes]
         outcomes |= _against_trainer(manifest, trainer_manifest, roles, settings)
     if sent is not None:
         from snapshot.rules.sent import check_sent, open_sent
 
         delivered = open_sent(sent, len(manifest.views))
         outcomes["sent tensors"] = check_sent(manifest, delivered)
+        absent = [rank for rank in range(len(manifest.views)) if rank not in delivered]
+        if absent and len(manifest.views) > 1:
+            partial.append(f"what is sent to rank {show_ids(absent)} was not given")
     if values:
         from snapshot.rules.values import check_values
 

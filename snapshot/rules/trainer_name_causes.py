@@ -32,12 +32,17 @@ class Edit(NamedTuple):
     after: str  # the segment before the edit; empty at the start of the name
 
 
-def explain_missing(missing: Iterable[str], unused: Iterable[str]) -> tuple[dict[str, list[str]], set[str]]:
+def explain_missing(
+    missing: Iterable[str], unused: Iterable[str], *, some_found: bool
+) -> tuple[dict[str, list[str]], set[str]]:
     """The causes for each missing name that has any, and the unused names that those causes point to."""
     wanted, offered = _by_pattern(missing), _by_pattern(unused)
     pairs = _pair(wanted, offered)
     edits = {pattern: _edits(pattern, candidate.segments) for pattern, candidate in pairs.items()}
     support = Counter(edit[:2] for found in edits.values() for edit in found)
+    # A prefix that only some names need must be declared with the segment that follows it.
+    roots = {edit: pattern[0] for pattern in sorted(edits, reverse=True) for edit in edits[pattern]}
+    only_some = {edit for edit in roots if some_found or support[edit[:2]] < len(edits)}
     causes: dict[str, list[str]] = {}
     suggested: set[str] = set()
     for pattern, candidate in pairs.items():
@@ -45,7 +50,7 @@ def explain_missing(missing: Iterable[str], unused: Iterable[str]) -> tuple[dict
         if restacked:
             messages = [_stacking_message(pattern, candidate.segments)]
         elif all(support[edit[:2]] > 1 or _plausible(edit) for edit in edits[pattern]):
-            messages = [_edit_message(edit) for edit in edits[pattern]]
+            messages = [_edit_message(edit, roots[edit] if edit in only_some else "") for edit in edits[pattern]]
         else:
             continue
         if candidate.parts:
@@ -154,7 +159,7 @@ def _plausible(edit: Edit) -> bool:
     )
 
 
-def _edit_message(edit: Edit) -> str:
+def _edit_message(edit: Edit, root: str) -> str:
     old, new = ".".join(edit.mapping), ".".join(edit.trainer)
     dot = "" if edit.after and old and new else "."
     if old and new:
@@ -167,6 +172,8 @@ def _edit_message(edit: Edit) -> str:
         cause = f"the trainer's names have an extra `{new}.`{origin}"
         if edit.after:
             return f"{cause}. Mend the mapping, or declare a rewrite for each module that has it"
+        if root:
+            old, new = root, f"{new}.{root}"
     if INDEX in old + new:
         return cause
     return f'{cause}. Mend the mapping or, if the sync renames, declare {{ mapping = "{old}", trainer = "{new}" }}'

@@ -28,8 +28,10 @@ def check_names(manifest: Manifest, trainer: Manifest, conventions: Conventions)
         if key not in fed and fed.isdisjoint(rollout_ties.get(key, ()))
     }
     used = {name for names in wanted.values() for name in names if name in held}
-    unused = [name for name in held if name not in used and used.isdisjoint(trainer_ties.get(name, ()))]
-    causes, suggested = explain_missing({name for names in missing.values() for name in names}, unused)
+    unnamed = [name for name in held if name not in used]
+    unused = [name for name in unnamed if used.isdisjoint(trainer_ties.get(name, ()))]
+    missing_names = {name for names in missing.values() for name in names}
+    causes, suggested = explain_missing(missing_names, unnamed, some_found=bool(used))
 
     keys_by_cause: dict[str, list[str]] = defaultdict(list)
     for key, names in missing.items():

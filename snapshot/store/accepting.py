@@ -70,7 +70,7 @@ def _lacks(manifest: Manifest, other: Manifest) -> list[str]:
     """What a baseline would lose if `manifest` replaced `other`."""
     lacking = lacks(manifest, other)
     if manifest.predicted and not other.predicted:
-        lacking.append("being a real capture and not a prediction")
+        lacking.append("the standing of a real capture")
     if manifest.provenance.recipe is None and other.provenance.recipe is not None:
         lacking.append("the recipe to capture it again")
     return lacking

@@ -15,9 +15,9 @@ from support import ROOT, example
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 
 
-def run_step(name, folder, **inputs):
+def run_step(title, folder, **inputs):
     """The step's result, and its outputs."""
-    (step,) = [step for step in ACTION["runs"]["steps"] if step["name"].startswith(name)]
+    (step,) = [step for step in ACTION["runs"]["steps"] if step["name"].startswith(title)]
     inputs = {name: entry["default"] for name, entry in ACTION["inputs"].items()} | {"python": sys.executable} | inputs
     variables = {name: inputs[re.search(r"inputs\.(\w+)", value)[1]] for name, value in step["env"].items()}
     variables |= {"GITHUB_OUTPUT": "output", "GITHUB_STEP_SUMMARY": "summary", "GITHUB_ACTION_PATH": str(ROOT)}

@@ -94,3 +94,9 @@ def test_warnings_fail_only_on_request():
 def test_bad_settings_name_the_cause(settings, cause):
     with pytest.raises(snapshot.SnapshotError, match=cause):
         snapshot.diff(FULL, FULL, settings=settings)
+
+
+def test_a_sync_that_is_given_for_one_rank_of_two_needs_allow_partial():
+    both, sent = manifest_of(view({"a": [2]}), view({"a": [2]})), {1: dict(FULL.parameters)}
+    assert snapshot.check(both, sent=sent).exit_code == 2
+    assert snapshot.check(both, sent=sent, allow_partial=True).ok
