@@ -106,7 +106,7 @@ def _pair(wanted: dict[Segments, list[str]], offered: dict[Segments, list[str]])
         layers = set(map(_layer, names))
         rivals = by_ending[pattern[ending]]
         for candidate in rivals if len(rivals) * len(wanted) <= _MOST_PAIRS * 10 else ():
-            if _may_pair(pattern, candidate.segments) and not layers.isdisjoint(offered_layers[candidate.patterns[0]]):
+            if _may_pair(pattern, candidate) and not layers.isdisjoint(offered_layers[candidate.patterns[0]]):
                 scored.append((_distance(pattern, candidate.segments), pattern, candidate))
     pairs: dict[Segments, Candidate] = {}
     taken: set[Segments] = set()
@@ -117,8 +117,9 @@ def _pair(wanted: dict[Segments, list[str]], offered: dict[Segments, list[str]])
     return pairs
 
 
-def _may_pair(pattern: Segments, other: Segments) -> bool:
-    if pattern == other or any(segment.startswith("lora_") for segment in other):
+def _may_pair(pattern: Segments, candidate: Candidate) -> bool:
+    other = candidate.segments
+    if (pattern == other and not candidate.parts) or any(segment.startswith("lora_") for segment in other):
         return False
     if pattern.count(INDEX) != other.count(INDEX):
         return abs(pattern.count(INDEX) - other.count(INDEX)) == 1 and "experts" in pattern and "experts" in other
