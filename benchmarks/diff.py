@@ -22,8 +22,11 @@ changed = [key for key in old.keys() & new.keys() if old[key] != new[key]]
 print(len(old.keys() - new.keys()), len(new.keys() - old.keys()), len(changed))
 """
 DEEPDIFF = f"from deepdiff import DeepDiff\n{LOAD}\nprint(DeepDiff(old, new))"
-DIFFLIB = """
-import difflib, sys
+DIFFLIB_SECONDS = 30  # it is quadratic here, and would take many minutes
+DIFFLIB = f"""
+import difflib, signal, sys
+signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+signal.alarm({DIFFLIB_SECONDS})
 sys.stdout.writelines(difflib.unified_diff(*(open(path).readlines() for path in sys.argv[1:])))
 """
 EMPTY_TYPER = "import typer\ndef main(): pass\ntyper.run(main)"
@@ -58,7 +61,7 @@ def main(folder):
     plain = report("plain join", process_cost("-c", PLAIN_JOIN, *pair))
     show("against the plain join", ours.seconds / plain.seconds, at_most=2.5)
     if "--quick" not in sys.argv:
-        report("difflib", process_cost("-c", DIFFLIB, *pair, repeats=1))
+        report(f"difflib, stopped after {DIFFLIB_SECONDS} s at most", process_cost("-c", DIFFLIB, *pair, repeats=1))
         deep = report("DeepDiff", process_cost("-c", DEEPDIFF, *pair, repeats=1))
         show("times faster than DeepDiff", deep.seconds / ours.seconds, at_least=10)
 
