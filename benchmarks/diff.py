@@ -1,6 +1,5 @@
 """`snapshot diff` beside a plain join, difflib and DeepDiff, as whole processes. Run: python benchmarks/diff.py"""
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -44,44 +43,51 @@ def write_pair(folder, layers, *, self_mapped=False):
                     key = name.replace("down_proj", last)
                     parameters[key] = Parameter((2048, 768) if part.endswith("weight") else (768,), "bfloat16")
                     mapping[key] = key if self_mapped else name
-        paths.append(folder / f"{side}-{layers}.json")
+        paths.append(folder / f"{side}.json")
         Manifest([View(parameters, mapping)], ("shapes", "mapping", "ties"), Provenance("live")).save(paths[-1])
     return paths
 
 
-def report(name, cost):
-    print(f"  {name}: {cost.seconds:.2f} s, {cost.megabytes:.0f} MB")
-    return cost
+def in_turn(commands, rounds):
+    """Each command's best time and peak memory. They take turns, so that a slow minute of the machine hits all."""
+    runs = [
+        {name: process_cost(*arguments, repeats=1, exit_code=code) for name, (code, *arguments) in commands.items()}
+        for _ in range(rounds)
+    ]
+    costs = [min(run[name] for run in runs) for name in commands]
+    for name, cost in zip(commands, costs, strict=True):
+        print(f"{name}: {cost.seconds:.2f} s, {cost.megabytes:.0f} MB")
+    return costs
 
 
 def main(folder):
-    print("100,200 keys, a third renamed")
-    pair = write_pair(folder, 100)
-    ours = report("snapshot diff", process_cost("-m", "snapshot", "diff", *pair, exit_code=1))
-    plain = report("plain join", process_cost("-c", PLAIN_JOIN, *pair))
+    diff = ("-m", "snapshot", "diff")
+    pair = write_pair(folder / "small", 100)
+    ours, harder, plain, deep, large = in_turn(
+        {
+            "100,200 keys, a third renamed": (1, *diff, *pair),
+            "the same, where the training names change too": (
+                1,
+                *diff,
+                *write_pair(folder / "self", 100, self_mapped=True),
+            ),
+            "plain join": (0, "-c", PLAIN_JOIN, *pair),
+            "DeepDiff": (0, "-c", DEEPDIFF, *pair),
+            "1,002,000 keys, a third renamed": (1, *diff, *write_pair(folder / "large", 1000)),
+        },
+        rounds=5,
+    )
+    in_turn({f"difflib, stopped after {DIFFLIB_SECONDS} s at most": (0, "-c", DIFFLIB, *pair)}, rounds=1)
     show("against the plain join", ours.seconds / plain.seconds, at_most=2.5)
-    if "--quick" not in sys.argv:
-        report(f"difflib, stopped after {DIFFLIB_SECONDS} s at most", process_cost("-c", DIFFLIB, *pair, repeats=1))
-        deep = report("DeepDiff", process_cost("-c", DEEPDIFF, *pair, repeats=1))
-        show("times faster than DeepDiff", deep.seconds / ours.seconds, at_least=10)
+    show("the same, where the training names change too", harder.seconds / plain.seconds, at_most=2.5)
+    show("times as fast as DeepDiff", deep.seconds / ours.seconds, at_least=10)
+    show("a million keys against 100,200", large.seconds / ours.seconds, at_most=12)
+    show("a million keys, peak MB", large.megabytes, at_most=2000)
 
-    print("the same, where the training names change with the keys")
-    pair = write_pair(folder, 100, self_mapped=True)
-    harder = report("snapshot diff", process_cost("-m", "snapshot", "diff", *pair, exit_code=1))
-    show("against the plain join", harder.seconds / plain.seconds, at_most=2.5)
-
-    if "--quick" not in sys.argv:
-        print("1,002,000 keys, a third renamed")
-        pair = write_pair(folder, 1000)
-        large = report("snapshot diff", process_cost("-m", "snapshot", "diff", *pair, exit_code=1, repeats=3))
-        show("against 100,200 keys", large.seconds / ours.seconds, at_most=12)
-        show("peak memory, MB", large.megabytes, at_most=2000)
-
-    print("Qwen3-235B-A22B in FP8 at size 4, unchanged")
     real = folder / "real.json"
     snapshot.capture_path(EXAMPLES / "qwen3-235b-a22b-fp8", "predict", 4).save(real)
-    same = report("snapshot diff", process_cost("-m", "snapshot", "diff", real, real, repeats=15))
-    empty = report("empty typer command", process_cost("-c", EMPTY_TYPER, repeats=15))
+    commands = {"Qwen3-235B-A22B, unchanged": (0, *diff, real, real), "an empty typer command": (0, "-c", EMPTY_TYPER)}
+    same, empty = in_turn(commands, rounds=20)
     show("against the empty command", same.seconds / empty.seconds, at_most=1.5)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from operator import attrgetter
+from itertools import compress, filterfalse
+from operator import attrgetter, ne, not_
 
 from snapshot.compare.changes import KINDS, NO_TENSOR, Change, Judgement
 from snapshot.compare.fields import entry_changes
@@ -28,7 +29,7 @@ def find_changes(old: Side, new: Side) -> list[Change]:
     if old.uniform and new.uniform and old.views[0] == new.views[0]:
         return []
     removed, suspects = _join(old, new)
-    tensors = pair(removed, [key for key in new.parameters if key not in old.parameters], old, new)
+    tensors = pair(removed, filterfalse(old.parameters.__contains__, new.parameters), old, new)
     # A key that loses its tensor and keeps its mapping is one change, not a removal and an addition.
     bare_old = old.dangling - new.dangling - tensors.added.keys()
     bare_new = new.dangling - old.dangling - tensors.removed.keys()
@@ -42,16 +43,15 @@ def find_changes(old: Side, new: Side) -> list[Change]:
 
 def _join(old: Side, new: Side) -> tuple[list[str], list[str]]:
     """The tensors that only `old` has, and those of both sides that may differ."""
-    removed, suspects = [], []
-    uniform = old.uniform and new.uniform
-    new_parameter, old_names, new_names = new.parameters.get, old.mapping.get, new.mapping.get
-    for key, parameter in old.parameters.items():
-        other = new_parameter(key)
-        if other is None:
-            removed.append(key)
-        elif other != parameter or old_names(key) != new_names(key) or not uniform:
-            suspects.append(key)
-    return removed, suspects
+    keys = old.parameters.keys()
+    others = list(map(new.parameters.get, keys))
+    removed = list(compress(keys, map(not_, others)))
+    kept = list(compress(keys, others))
+    if not (old.uniform and new.uniform):
+        return removed, kept
+    suspects = set(compress(kept, map(ne, compress(old.parameters.values(), others), filter(None, others))))
+    suspects.update(compress(kept, map(ne, map(old.mapping.get, kept), map(new.mapping.get, kept))))
+    return removed, list(suspects)
 
 
 def _paired(pairings: Iterable[Pairing], old: Side, new: Side, *, tensors: bool) -> list[Change]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import filterfalse
 from typing import NamedTuple
 
 from snapshot.manifest import Facet, Manifest, Parameter, Shape, TrainingNames, View
@@ -42,7 +43,7 @@ class Side:
     @cached_property
     def dangling(self) -> set[str]:
         """The keys that are mapped, but have no tensor on any rank."""
-        return self.mapping.keys() - self.parameters.keys()
+        return set(filterfalse(self.parameters.__contains__, self.mapping))
 
     @cached_property
     def templates(self) -> set[Template]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from snapshot.errors import SnapshotError
+from snapshot.formats.plain_entries import read_plain_entries
 from snapshot.formats.ranges import count_ids, parse_ids
 from snapshot.manifest import Facet, Manifest, Parameter, Provenance, Recipe, Shape, TrainingNames, View
 
@@ -115,12 +116,10 @@ class _EntryReader:
         entries: list[Any],
         by_ranks: dict[str, list[dict[str, Any]]] | None,
     ) -> None:
-        # The loop of a million entries. Most differ only in their names, so each distinct rest is checked once.
-        checked: dict[tuple[Any, ...], Parameter | None] = {}
         seen: dict[str, dict[str, Any]] = {}
         entry = None
         try:
-            for entry in entries:
+            for entry in read_plain_entries(entries, self._parameter, parameters, mapping):
                 key = entry["key"]
                 if type(key) is not str or not key:
                     raise ValueError("the key must be text")
@@ -129,19 +128,11 @@ class _EntryReader:
                     continue
                 if seen.setdefault(key, entry) is not entry and seen[key] != entry:
                     raise ValueError("duplicate key, with conflicting contents")
-                names = entry.get("maps_to")
-                if len(entry) == 4 + (names is not None) and "placement" in entry and "dtype" in entry:
-                    rest = (entry["dtype"], entry["placement"], *entry["shape"])
-                    parameter = checked.get(rest) or checked.setdefault(rest, self._parameter(entry))
-                elif len(entry) == 3 + (names is not None) and "shape" in entry and "dtype" in entry:
-                    rest = (entry["dtype"], None, *entry["shape"])
-                    parameter = checked.get(rest) or checked.setdefault(rest, self._parameter(entry))
-                else:
-                    parameter = self._parameter(entry)
-                if parameter is not None:
+                if (parameter := self._parameter(entry)) is not None:
                     parameters[key] = parameter
+                names = entry.get("maps_to")
                 if type(names) is str:
-                    mapping[key] = key if names == key else names
+                    mapping[key] = names
                 elif names is not None:
                     self._defer_list(mapping, key, names)
         except (KeyError, TypeError, ValueError) as error:
