@@ -1,6 +1,7 @@
 """`snapshot diff` beside a plain join, difflib and DeepDiff, as whole processes. Run: python benchmarks/diff.py"""
 
 import tempfile
+import time
 from pathlib import Path
 
 from measure import process_cost, show
@@ -48,13 +49,15 @@ def write_pair(folder, layers, *, self_mapped=False):
     return paths
 
 
-def in_turn(commands, rounds):
-    """Each command's best time and peak memory. They take turns, so that a slow minute of the machine hits all."""
-    runs = [
-        {name: process_cost(*arguments, repeats=1, exit_code=code) for name, (code, *arguments) in commands.items()}
-        for _ in range(rounds)
-    ]
-    costs = [min(run[name] for run in runs) for name in commands]
+def in_turn(commands, rounds, turn_seconds=5):
+    """Each command's best time, and its memory. They take turns, so that a slow minute of the machine hits all."""
+    runs = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, (exit_code, *arguments) in commands.items():
+            turn_ends = time.monotonic() + turn_seconds
+            while time.monotonic() < turn_ends:
+                runs[name].append(process_cost(*arguments, repeats=1, exit_code=exit_code))
+    costs = [min(runs[name]) for name in commands]
     for name, cost in zip(commands, costs, strict=True):
         print(f"{name}: {cost.seconds:.2f} s, {cost.megabytes:.0f} MB")
     return costs
@@ -87,7 +90,7 @@ def main(folder):
     real = folder / "real.json"
     snapshot.capture_path(EXAMPLES / "qwen3-235b-a22b-fp8", "predict", 4).save(real)
     commands = {"Qwen3-235B-A22B, unchanged": (0, *diff, real, real), "an empty typer command": (0, "-c", EMPTY_TYPER)}
-    same, empty = in_turn(commands, rounds=20)
+    same, empty = in_turn(commands, rounds=10, turn_seconds=0.5)
     show("against the empty command", same.seconds / empty.seconds, at_most=1.5)
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import compress, filterfalse
+from itertools import compress
 from operator import attrgetter, ne, not_
 
+from snapshot.compare.by_names import SAME_NAME
 from snapshot.compare.changes import KINDS, NO_TENSOR, Change, Judgement
 from snapshot.compare.fields import entry_changes
 from snapshot.compare.pairing import Paired, pair
 from snapshot.compare.sides import Pairing, Side
 from snapshot.compare.ties import tie_changes
+from snapshot.manifest import Parameter, TrainingNames
 from snapshot.patterns import natural_key
 
 _JUDGEMENTS: dict[str, Judgement] = {
@@ -28,8 +30,8 @@ def find_changes(old: Side, new: Side) -> list[Change]:
     """Sorted by kind and key."""
     if old.uniform and new.uniform and old.views[0] == new.views[0]:
         return []
-    removed, suspects = _join(old, new)
-    tensors = pair(removed, filterfalse(old.parameters.__contains__, new.parameters), old, new)
+    removed, added, suspects = _join(old, new)
+    tensors = pair(removed, added, old, new)
     # A key that loses its tensor and keeps its mapping is one change, not a removal and an addition.
     bare_old = old.dangling - new.dangling - tensors.added.keys()
     bare_new = new.dangling - old.dangling - tensors.removed.keys()
@@ -41,17 +43,24 @@ def find_changes(old: Side, new: Side) -> list[Change]:
     return _in_order(changes + tie_changes(old, new, tensors.pairings))
 
 
-def _join(old: Side, new: Side) -> tuple[list[str], list[str]]:
-    """The tensors that only `old` has, and those of both sides that may differ."""
-    keys = old.parameters.keys()
-    others = list(map(new.parameters.get, keys))
-    removed = list(compress(keys, map(not_, others)))
-    kept = list(compress(keys, others))
+def _join(old: Side, new: Side) -> tuple[list[str], list[str], list[str]]:
+    """The tensors that only `old` has, those that only `new` has, and those of both that may differ."""
+    old_kept = list(map(new.parameters.__contains__, old.parameters))
+    new_kept = list(map(old.parameters.__contains__, new.parameters))
+    removed, added = (
+        list(compress(side.parameters, map(not_, kept))) for side, kept in ((old, old_kept), (new, new_kept))
+    )
+    kept = list(compress(old.parameters, old_kept))
     if not (old.uniform and new.uniform):
-        return removed, kept
-    suspects = set(compress(kept, map(ne, compress(old.parameters.values(), others), filter(None, others))))
-    suspects.update(compress(kept, map(ne, map(old.mapping.get, kept), map(new.mapping.get, kept))))
-    return removed, list(suspects)
+        return removed, added, kept
+    before = compress(zip(old.parameters.values(), old.names, strict=True), old_kept)
+    after: Iterable[tuple[Parameter, TrainingNames | None]]
+    # Files are sorted alike, and at a million keys walking both in step is several times as fast as looking up.
+    if kept == list(compress(new.parameters, new_kept)):
+        after = compress(zip(new.parameters.values(), new.names, strict=True), new_kept)
+    else:
+        after = ((new.parameters[key], new.mapping.get(key)) for key in kept)
+    return removed, added, list(compress(kept, map(ne, before, after)))
 
 
 def _paired(pairings: Iterable[Pairing], old: Side, new: Side, *, tensors: bool) -> list[Change]:
@@ -63,11 +72,12 @@ def _paired(pairings: Iterable[Pairing], old: Side, new: Side, *, tensors: bool)
     for old_keys, new_keys, evidence in pairings:
         old_key, new_key = old_keys[0], new_keys[0]
         names = old_names(old_key)
-        shared = names if names == new_names(new_key) else None
+        same_names = evidence is SAME_NAME or names == new_names(new_key)
+        shared = names if same_names else None
         if len(old_keys) != len(new_keys):
             kind = "merged" if len(old_keys) > 1 else "split"
             impact, reason = _JUDGEMENTS[kind] if tensors else NO_TENSOR
-        elif uniform and names == new_names(new_key) and old_parameter(old_key) == new_parameter(new_key):
+        elif uniform and same_names and old_parameter(old_key) == new_parameter(new_key):
             kind, (impact, reason) = "renamed", unchanged
         else:
             others = entry_changes(old_key, new_key, old, new)

@@ -28,6 +28,10 @@ def pair(removed: Iterable[str], added: Iterable[str], old: Side, new: Side, kno
 
     def take(found: list[Pairing]) -> None:
         pairings.extend(found)
+        if len(found) == len(gone) == len(come):  # one pairing for each key, as after most refactors
+            gone.clear()
+            come.clear()
+            return
         for old_keys, new_keys, _ in found:
             for key in old_keys:
                 del gone[key]

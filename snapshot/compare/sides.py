@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import filterfalse
 from typing import NamedTuple
 
 from snapshot.manifest import Facet, Manifest, Parameter, Shape, TrainingNames, View
@@ -43,7 +42,15 @@ class Side:
     @cached_property
     def dangling(self) -> set[str]:
         """The keys that are mapped, but have no tensor on any rank."""
-        return set(filterfalse(self.parameters.__contains__, self.mapping))
+        mapped = len(self.names) - self.names.count(None)
+        return set() if mapped == len(self.mapping) else self.mapping.keys() - self.parameters.keys()
+
+    @cached_property
+    def names(self) -> list[TrainingNames | None]:
+        """Each tensor's training names, in the order of `parameters`."""
+        if list(self.mapping) == list(self.parameters):
+            return list(self.mapping.values())
+        return list(map(self.mapping.get, self.parameters))
 
     @cached_property
     def templates(self) -> set[Template]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, get_args
 
@@ -218,6 +219,6 @@ def _expand(items: list[Any]) -> tuple[str, ...]:
 
 
 def _check_ties(view: View) -> None:
-    for first in {parameter.same_as for parameter in view.parameters.values()}:
+    for first in set(map(attrgetter("same_as"), view.parameters.values())):
         if first is not None and (first not in view.parameters or view.parameters[first].same_as is not None):
             raise ValueError(f'"same_as" names {first!r}, which is not the first key of a tensor')
