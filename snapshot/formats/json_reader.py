@@ -18,6 +18,13 @@ MAX_EXPANDED = 20_000_000  # for the names that ranges stand for, and for the en
 MAX_EXPANDED_CHARACTERS = 1 << 30
 
 _ENTRY_FIELDS = frozenset({"key", "ranks", "tensor", "maps_to", *Parameter._fields})
+_KIND_WORDS: dict[type, str] = {
+    int: "a whole number",
+    str: "text",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
 _PLACEMENT = re.compile(r"replicated|split:[0-9]+")
 MD5 = re.compile(r"[0-9a-fA-F]{32}")
 
@@ -53,7 +60,7 @@ def from_json(document: dict[str, Any], path: Path) -> Manifest:
 def _field(table: dict[str, Any], name: str, kind: type, default: Any = None) -> Any:
     value = table.get(name, default)
     if type(value) is not kind:
-        raise ValueError(f'"{name}" is missing, or is not a {kind.__name__}')
+        raise ValueError(f'"{name}" is missing, or is not {_KIND_WORDS[kind]}')
     return value
 
 
