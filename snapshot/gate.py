@@ -8,11 +8,12 @@ from pathlib import Path
 
 from snapshot import progress
 from snapshot.compare.comparison import Comparison, compare
+from snapshot.compare.coverage import losses
 from snapshot.errors import SnapshotError
 from snapshot.manifest import Manifest, Recipe
 from snapshot.sources import Source, open_baseline
 from snapshot.store.baseline import Baseline, stored_baselines, stray_sources
-from snapshot.store.pending import discard_pending, leave_pending
+from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits
 
 _NO_RECIPE = "it has no recipe to capture it again, as an imported text file or a table of digests has none"
 
@@ -34,7 +35,8 @@ def compare_sources(old: Source, new: Source, default_root: Path) -> Comparison:
     comparison = _compare(old, new.manifest, new.name)
     if old.baseline is None or not comparison.changes:
         return comparison
-    return replace(comparison, accept_command=_accept_command(old.baseline, default_root, new.name))
+    command = _accept_command(old.baseline, old.manifest, new.manifest, default_root, new.name)
+    return replace(comparison, accept_command=command)
 
 
 def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Comparison:
@@ -42,6 +44,9 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Compa
     comparison = _compare(old, capture, "capture")
     if old.baseline is None:
         return comparison
+    if capture.predicted and real_capture_waits(old.baseline, old.fingerprint):
+        waiting = f"a real capture is waiting for `snapshot accept {old.baseline.name}`, and was left as it is"
+        return replace(comparison, notices=[*comparison.notices, waiting])
     try:
         if not comparison.changes:
             discard_pending(old.baseline)
@@ -50,7 +55,7 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Compa
     except SnapshotError as error:
         progress.notice(str(error))  # a read-only checkout still gets its verdict
         return comparison
-    return replace(comparison, accept_command=_accept_command(old.baseline, default_root))
+    return replace(comparison, accept_command=_accept_command(old.baseline, old.manifest, capture, default_root))
 
 
 def capture_again(old: Source, requested: str, model_path: Path | None, timeout: float | None) -> Manifest:
@@ -120,6 +125,7 @@ def _compare(old: Source, new: Manifest, new_name: str) -> Comparison:
     return replace(compare(old.manifest, new, old_name=old.name, new_name=new_name), old_file=old.file)
 
 
-def _accept_command(baseline: Baseline, default_root: Path, *source: str) -> str:
-    folder = [] if baseline.root == default_root else ["--baselines_dir", str(baseline.root)]
-    return shlex.join(["snapshot", "accept", baseline.name, *source, *folder]) + ' --reason "..."'
+def _accept_command(baseline: Baseline, old: Manifest, new: Manifest, default_root: Path, *source: str) -> str:
+    options = [] if baseline.root == default_root else ["--baselines_dir", str(baseline.root)]
+    options += ["--allow_partial"] if losses(new, old) else []
+    return shlex.join(["snapshot", "accept", baseline.name, *source, *options]) + ' --reason "..."'

@@ -22,8 +22,10 @@ class Delivery(Mapping[int, Tensors]):
         self.overwritten: list[tuple[int, str, Any]] = []  # by a later part; the receiver validates these too
         self.complete = False  # it claims to be the whole sync, so a rank that is not here gets nothing
         self.notices: list[str] = []
+        self.ranks = 0  # how many there are at least, with those left out
 
     def add(self, rank: int, tensors: Tensors) -> None:
+        self.ranks = max(self.ranks, rank + 1)
         held = self._tensors.setdefault(rank, {})
         self.overwritten += [(rank, key, held[key]) for key in tensors if key in held]
         held.update(tensors)
@@ -50,11 +52,14 @@ def open_sent(sent: Any, ranks: int) -> Delivery:
         by_rank, delivery.notices = files_in_folder(path, ranks) if delivery.complete else one_file(path, ranks)
         for rank, files in by_rank.items():
             for file in files:
-                delivery.add(rank, _read(file))
+                delivery.add(rank, _read(file, delivery.notices))
         return delivery
     for rank, given in _by_rank(sent, ranks).items():
-        if given is not None:
-            delivery.add(rank, _read(_existing(given)) if isinstance(given, str | os.PathLike) else _live(given, rank))
+        delivery.ranks = max(delivery.ranks, rank + 1)
+        if isinstance(given, str | os.PathLike):
+            delivery.add(rank, _read(_existing(given), delivery.notices))
+        elif given is not None:
+            delivery.add(rank, _live(given, rank))
     if not delivery:
         raise SnapshotError("`sent` holds nothing for any rank")
     return delivery
@@ -82,13 +87,14 @@ def _existing(word: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _read(path: Path) -> Tensors:
+def _read(path: Path, notices: list[str]) -> Tensors:
     checkpoint = read_checkpoint(path)
     if checkpoint.nested:  # its joined names could match by chance, and pass
         raise SnapshotError(
             f"{path}: its tensors lie in nested containers, which the receiver would skip; "
             "save one flat dict of rollout key to tensor"
         )
+    notices += [f"{path.name}: {note}" for note in checkpoint.notes]
     return checkpoint.tensors
 
 

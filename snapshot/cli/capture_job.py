@@ -104,6 +104,8 @@ class CaptureJob:
         target = Path(self.output)
         if target.is_dir():
             raise SnapshotError(f"-o {target}: a folder; name a file")
+        if self.digests and target.suffix.lower() == ".txt":
+            raise SnapshotError(f"-o {target}: the text format cannot hold digests; write JSON")
         config = Path(self.model_path, "config.json") if self.model_path else None
         for source in (self.baseline and self.baseline.file, self.checkpoint, config):
             if source and source.exists() and target.exists() and source.samefile(target):
@@ -118,6 +120,8 @@ def _engine_settings(flags: dict[str, Any], assignments: list[str]) -> dict[str,
         if not equals or not name:
             raise SnapshotError(f"--set {assignment}: expected KEY=VALUE")
         value = _parse_value(text.strip())
+        if value is None:
+            raise SnapshotError(f"--set {assignment}: a setting cannot be null; leave it out for its default")
         if settings.setdefault(name, value) != value:
             raise SnapshotError(f"{name} is given twice, as {settings[name]!r} and as {value!r}")
     return settings

@@ -74,7 +74,7 @@ def check(
         str | None, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint or manifest.")
     ] = None,
     sent: Annotated[
-        Path | None, typer.Option("--sent", metavar="PATH", help="What a sync delivers: model_state.tp*.pdparams.")
+        str | None, typer.Option("--sent", metavar="PATH", help="What a sync delivers: model_state.tp*.pdparams.")
     ] = None,
     values: Annotated[bool, typer.Option("--values", help="Compare the numbers of --trainer and --sent.")] = False,
     fail_on: Annotated[

@@ -67,17 +67,22 @@ def _nearest(matches: list[Match], trusted: set[Edit]) -> dict[Group, list[Match
 
 
 def _shared_edits(matches: list[Match]) -> set[Edit]:
-    """The edits of two modules or more, of which one at least keeps its shape. A weight and its bias are one module."""
+    """The edits of several modules, of which one at least keeps its shape. A weight and its bias are one module."""
     modules: dict[Edit, set[tuple[str, str]]] = defaultdict(set)
-    shape_kept = set()
+    shape_kept, likely = set(), set()
     for match in matches:
-        if not match.names_conflict:
-            old_module, new_module = (_module(group) for group in (match.old, match.new))
-            for edit in match.edits:
-                modules[edit].add((old_module, new_module))
-                if match.same_shape is not False:
-                    shape_kept.add(edit)
-    return {edit for edit in shape_kept if min(len(set(side)) for side in zip(*modules[edit], strict=True)) > 1}
+        for edit in () if match.names_conflict else match.edits:
+            modules[edit].add((_module(match.old), _module(match.new)))
+            if match.same_shape is not False:
+                shape_kept.add(edit)
+            if edit not in likely and (edit.is_respelling or match.spans_segments(edit)):
+                likely.add(edit)
+    # Siblings such as `q_norm` and `k_norm` come and go together, so two do not vouch for unrelated words.
+    return {
+        edit
+        for edit in shape_kept
+        if min(len(set(side)) for side in zip(*modules[edit], strict=True)) >= (2 if edit in likely else 3)
+    }
 
 
 def _module(group: Group) -> str:
@@ -102,7 +107,9 @@ def _evidence(match: Match, shared: set[Edit], proven: set[Edit], old: Side, new
     elif not unshared:
         why = "a rewrite that other keys share"
     elif all(edit.is_respelling for edit in unshared):
-        if not (match.same_names or match.same_shape or (match.same_shape is None and several)):
+        # Without shapes, words put into a segment are too little: `shared_expert_gate` is not `gate`.
+        plain = all(all(edit) or match.spans_segments(edit) for edit in unshared)
+        if not (match.same_names or match.same_shape or (match.same_shape is None and several and plain)):
             return None
         why = "a respelling of the name"
     elif match.same_shape and same_indices and len(match.edits) == 1 and _in_place_with_own_shape(match, old, new):

@@ -10,9 +10,11 @@ from snapshot.compare.context import ContextChange
 from snapshot.compare.edits import changed_part
 from snapshot.compare.scales import weights_of_scales
 from snapshot.compare.sides import Side
+from snapshot.compare.training_names import REWRITTEN
 from snapshot.patterns import show_ids, split_names
 
 _FEWEST_FOR_A_PREFIX = 3
+_LENGTH_FIELDS = {"layers": ("num_hidden_layers", "remove_tail_layer"), "blocks": ("depth",)}
 
 
 def find_causes(changes: Sequence[Change], old: Side, new: Side, context: Sequence[ContextChange]) -> list[str]:
@@ -21,14 +23,13 @@ def find_causes(changes: Sequence[Change], old: Side, new: Side, context: Sequen
         by_kind[change.kind].append(change)
     removed = [key for change in by_kind["removed"] if (key := change.old_keys[0]) in old.parameters]
     added = [key for change in by_kind["added"] if (key := change.new_keys[0]) in new.parameters]
-    layers = _beside(context, "num_hidden_layers", "remove_tail_layer", "depth")
     quantization = _beside(context, "quantization")
-    causes = list(_prefix_change(by_kind["renamed"], old))
-    causes += [f"{what} gone{layers}" for what in _whole_layers(removed, old)]
-    causes += [f"{what} new{layers}" for what in _whole_layers(added, new)]
-    if weights_of_scales(added, new) and not weights_of_scales(old.parameters, old):
+    causes = [*_prefix_change(by_kind["renamed"], old), *_shared_name_rewrite(by_kind["remapped"])]
+    causes += [*_whole_layers(removed, old, "gone", context), *_whole_layers(added, new, "new", context)]
+    retyped = bool(by_kind["retyped"]) or "shapes" not in old.shared
+    if retyped and weights_of_scales(added, new) and not weights_of_scales(old.parameters, old):
         causes.append(f"quantization is switched on{quantization}")
-    elif weights_of_scales(removed, old) and not weights_of_scales(new.parameters, new):
+    elif retyped and weights_of_scales(removed, old) and not weights_of_scales(new.parameters, new):
         causes.append(f"quantization is switched off{quantization}")
     elif quantization and (by_kind["reshaped"] or by_kind["retyped"]):
         causes.append(f"another quantization{quantization}")
@@ -63,7 +64,14 @@ def _prefix_change(renames: list[Change], old: Side) -> Iterator[str]:
         yield f"one prefix change on {which}: {was or '(none)'} -> {now or '(none)'}"
 
 
-def _whole_layers(keys: list[str], own: Side) -> Iterator[str]:
+def _shared_name_rewrite(remaps: list[Change]) -> Iterator[str]:
+    if len(remaps) >= _FEWEST_FOR_A_PREFIX and remaps[0].detail.startswith(REWRITTEN):
+        detail = remaps[0].detail
+        if all(change.detail == detail for change in remaps):
+            yield f"one change to the training names of {len(remaps):,} keys: {detail.removeprefix(REWRITTEN)}"
+
+
+def _whole_layers(keys: list[str], own: Side, fate: str, context: Sequence[ContextChange]) -> Iterator[str]:
     """The layers of which `keys`, which only `own` has, are all the keys."""
     if not keys:
         return
@@ -76,4 +84,6 @@ def _whole_layers(keys: list[str], own: Side) -> Iterator[str]:
             layers[parts[0]].discard(parts[1])
     for stack, ids in sorted(layers.items()):
         if ids:
-            yield f"{stack.rstrip('.') or 'index'} {show_ids(map(int, ids))} {'are' if len(ids) > 1 else 'is'}"
+            name = stack.rstrip(".") or "index"
+            fields = _beside(context, *_LENGTH_FIELDS.get(name.rpartition(".")[2], ()))
+            yield f"{name} {show_ids(map(int, ids))} {'are' if len(ids) > 1 else 'is'} {fate}{fields}"

@@ -18,22 +18,25 @@ def lacks(manifest: Manifest, other: Manifest) -> list[str]:
     if "ties" in facets and not other.union.ties():
         facets -= {"ties"}
     lacking = [words for facet, words in _FACET_WORDS.items() if facet in facets]
-    if len(manifest.views) < len(other.views) and not _has_every_rank(manifest):
+    # Fewer ranks are a change when the model was built that way, and a loss when they were not looked at.
+    if len(manifest.views) < min(len(other.views), built_ranks(manifest) or len(other.views)):
         lacking.append("the other ranks")
     return lacking
 
 
-def _has_every_rank(manifest: Manifest) -> bool:
-    """Fewer ranks are a change when the model was built that way, and a loss when they were not looked at."""
-    recipe = manifest.provenance.recipe
-    if recipe is None:
-        return False
-    sizes = [recipe.settings.get("tensor_parallel_size")]
-    if recipe.settings.get("enable_expert_parallel"):
-        sizes.append(recipe.settings.get("data_parallel_size", 1))
-    ranks = 1
-    for size in sizes:
-        if type(size) is not int:
-            return False
-        ranks *= size
-    return len(manifest.views) >= ranks
+def losses(manifest: Manifest, baseline: Manifest) -> list[str]:
+    """What a baseline would lose if `manifest` replaced it."""
+    lost = lacks(manifest, baseline)
+    if manifest.predicted and not baseline.predicted:
+        lost.append("the standing of a real capture")
+    if manifest.provenance.recipe is None and baseline.provenance.recipe is not None:
+        lost.append("the recipe to capture it again")
+    return lost
+
+
+def built_ranks(manifest: Manifest) -> int | None:
+    """How many ranks the model was built on, where that is recorded. The manifest may hold fewer."""
+    settings = manifest.provenance.recipe.settings if manifest.provenance.recipe else {}
+    size = settings.get("tensor_parallel_size")
+    replicas = settings.get("data_parallel_size", 1) if settings.get("enable_expert_parallel") else 1
+    return size * replicas if type(size) is int and type(replicas) is int else None

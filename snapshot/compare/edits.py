@@ -26,10 +26,6 @@ class Edit(NamedTuple):
             return True
         return len(old) == len(new) and all(_abbreviates(*sorted(pair, key=len)) for pair in zip(old, new, strict=True))
 
-    @property
-    def changes_meaning(self) -> bool:
-        return bool({"bias", "scale"} & (set(self.old) ^ set(self.new))) and "weight" in self.old + self.new
-
 
 def _abbreviates(short: str, long: str) -> bool:
     if len(short) < 3 or long[-1].isdigit():  # `q` is no short form of `qkv`, nor `norm` of `norm2`

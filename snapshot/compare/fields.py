@@ -42,7 +42,16 @@ def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Chan
         )
         found = {difference.kind: (difference, []) for difference in _differences(before, after, keys)}
     else:
-        for ranks, difference in _rank_differences(old.entries(old_key), new.entries(new_key), keys):
+        entries = old.entries(old_key), new.entries(new_key)
+        holders = [tuple(rank for rank, entry in enumerate(side) if entry.parameter) for side in entries]
+        if old.ranks == new.ranks:
+            moved = holders[0] != holders[1]
+        else:  # such as a text baseline, which stands for every rank
+            moved = (old_key in old.missing_on_some_ranks) != (new_key in new.missing_on_some_ranks)
+        if moved and all(holders):
+            texts = map(_holders_text, holders, (old.ranks, new.ranks))
+            found["resharded"] = Difference("resharded", f"held by {' -> '.join(texts)}", *holders), []
+        for ranks, difference in _rank_differences(*entries, keys):
             found.setdefault(difference.kind, (difference, []))[1].extend(ranks)
     tensor = old_key in old.parameters or new_key in new.parameters
     return [
@@ -72,10 +81,6 @@ def _rank_differences(
     for rank, pair in enumerate(zip(old, new, strict=True)):
         if pair[0] != pair[1]:
             ranks_by_pair.setdefault(pair, []).append(rank)
-    holders = [[rank for rank, entry in enumerate(entries) if entry.parameter] for entries in (old, new)]
-    if all(holders) and holders[0] != holders[1]:
-        detail = f"held by rank {show_ids(holders[0])} -> {show_ids(holders[1])}"
-        yield [], Difference("resharded", detail, *map(tuple, holders))
     for (old_entry, new_entry), ranks in ranks_by_pair.items():
         # What a rank gains or loses by the move is held against a rank that has it on the other side.
         if old_entry == _NOTHING and new_entry.parameter:
@@ -83,6 +88,10 @@ def _rank_differences(
         elif new_entry == _NOTHING and old_entry.parameter:
             new_entry = _held(new)[0]
         yield from ((ranks, difference) for difference in _differences(old_entry, new_entry, keys))
+
+
+def _holders_text(holders: tuple[int, ...], ranks: int) -> str:
+    return "every rank" if len(holders) == ranks else f"rank {show_ids(holders)}"
 
 
 def _held(entries: list[Entry]) -> list[Entry]:

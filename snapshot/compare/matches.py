@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -37,6 +38,13 @@ class Match:
     def pairs(self) -> Iterator[tuple[str, str]]:
         new_keys = self.new.keys
         return ((key, new_keys[indices]) for indices, key in self.old.keys.items() if indices in new_keys)
+
+    def spans_segments(self, edit: Edit) -> bool:
+        """True when the edit takes whole segments, as `self_attn` to `attention` does and `q_norm` to `q_proj` not."""
+        return all(
+            not words or re.search(rf"\.{'[._]+'.join(map(re.escape, words))}\.", f".{'#'.join(group.template)}.")
+            for words, group in zip(edit, (self.old, self.new), strict=True)
+        )
 
     def distance(self, trusted: Collection[Edit]) -> tuple[bool, int, bool]:
         """Coarse on purpose: two names that are both a respelling away are equally near, and so neither wins."""
@@ -76,9 +84,9 @@ def _rivals(old: list[Group], new: list[Group], depth: int) -> Iterator[tuple[Gr
 def _match(before: Group, after: Group, old: Side, new: Side) -> Match | None:
     if len(before.template) != len(after.template) or before.keys.keys().isdisjoint(after.keys):
         return None
-    edits = edits_between(before.words, after.words)
-    if any(edit.changes_meaning for edit in edits):
+    if any((word in before.words) != (word in after.words) for word in ("bias", "scale")):
         return None
+    edits = edits_between(before.words, after.words)
     # One pair of keys speaks for the pattern; each pair's own differences are reported once it is paired.
     sample = min(before.keys)
     if sample not in after.keys:

@@ -34,18 +34,14 @@ def pair_scales(removed: dict[str, str], added: dict[str, str], paired: Iterable
     for old_weights, new_weights in weights:
         before = [old_scales.get(weight, {}) for weight in old_weights]
         after = [new_scales.get(weight, {}) for weight in new_weights]
-        suffixes = [(suffix, suffix) for suffix in set(before[0]).intersection(*before, *after)]
-        if not suffixes and len(before) == len(after) == len(before[0]) == len(after[0]) == 1:
-            # `_scale_inv` belongs to another method of quantization; it is not `_scale` under a new name.
-            only = (*before[0], *after[0])
-            suffixes = [(only[0], only[1])] if only[0].endswith("_inv") == only[1].endswith("_inv") else []
+        # The suffix must stay: `_scale_inv` or `act_scale` is another quantity, not `_scale` under a new name.
         pairings += [
             Pairing(
-                tuple(scales[old_suffix] for scales in before),
-                tuple(scales[new_suffix] for scales in after),
+                tuple(scales[suffix] for scales in before),
+                tuple(scales[suffix] for scales in after),
                 "a scale, which follows its weight",
             )
-            for old_suffix, new_suffix in suffixes
+            for suffix in set(before[0]).intersection(*before, *after)
         ]
     return pairings
 
@@ -54,5 +50,5 @@ def _by_weight(weights: dict[str, str]) -> dict[str, dict[str, str]]:
     """Each weight's scales, by what their names add to it."""
     scales: dict[str, dict[str, str]] = defaultdict(dict)
     for key, weight in weights.items():
-        scales[weight][key[len(weight) :] if key.startswith(weight) else key.rpartition(".")[2]] = key
+        scales[weight][key[len(weight) + 1 :] if key.startswith(weight) else key.rpartition(".")[2]] = key
     return scales

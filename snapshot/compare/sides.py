@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from snapshot.manifest import Facet, Manifest, Parameter, Shape, TrainingNames, View
-from snapshot.patterns import Template, split_names
+from snapshot.patterns import Template, by_template, split_names
 
 Candidates = dict[str, tuple[str, ...]]  # for a key in doubt, the keys of the other side that it may be
 
@@ -55,6 +55,18 @@ class Side:
     @cached_property
     def templates(self) -> set[Template]:
         return {parts[::2] for parts in split_names(self.parameters)}
+
+    @cached_property
+    def missing_on_some_ranks(self) -> set[str]:
+        """The tensors that some ranks lack, apart from those dealt out as experts are: each rank has a part."""
+        if self.uniform:
+            return set()
+        missing: set[str] = set()
+        for group in by_template(self.parameters).values():
+            held = [[key in view.parameters for view in self.views] for key in group.values()]
+            if any(map(all, held)) or not all(map(any, zip(*held, strict=True))):
+                missing.update(key for key, ranks in zip(group.values(), held, strict=True) if not all(ranks))
+        return missing
 
     def shape(self, key: str) -> Shape | None:
         parameter = self.parameters.get(key)

@@ -9,7 +9,8 @@ from snapshot.compare.edits import changed_part
 from snapshot.manifest import TrainingNames, names_in
 from snapshot.patterns import fill, fold, split_indices
 
-FOLLOWS_KEY = "it maps to itself, so its training name changed with the key"
+FOLLOWS_KEY = "the training names changed as the key did"
+REWRITTEN = "training names: "
 
 
 def describe_names(old: TrainingNames | None, new: TrainingNames | None, keys: tuple[str, str]) -> tuple[str, str]:
@@ -22,7 +23,8 @@ def describe_names(old: TrainingNames | None, new: TrainingNames | None, keys: t
     if type(old) is type(new) and len(before) == len(after):
         rewrites = {_rewrite(*names, keys) for names in zip(before, after, strict=True)}
         if len(rewrites) == 1:
-            return "remapped", f"training name{'s' * (len(before) > 1)}: {rewrites.pop()}"
+            follows = keys[0] != keys[1] and rewrites == {_rewrite(*keys, keys)}
+            return "remapped", FOLLOWS_KEY if follows else REWRITTEN + rewrites.pop()
     if not (isinstance(old, tuple) and isinstance(new, tuple)):
         return "remapped", f"training name: {_whole(old, keys[0])} -> {_whole(new, keys[1])}"
     lost, gained = set(old) - set(new), set(new) - set(old)

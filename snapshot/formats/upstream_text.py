@@ -12,6 +12,8 @@ from snapshot.manifest import Manifest, Parameter, Provenance, TrainingNames, Vi
 # State-dict keys have no blanks, quotes or brackets. Refusing them keeps a log or a README from reading as a baseline.
 _NAME = re.compile(r"[^\s\x00-\x1f\x7f:'\"\\]+")
 _ITEM = re.compile(r"""\s*(?:'([^'\\]+)'|"([^"\\]+)")\s*(?:,|$)""")
+_FEW_LINES = 12
+_USUAL_ENDINGS = ("]", "weight", "bias", "_scale", "_scale_inv")
 _NAME_ONLY = Parameter()
 
 
@@ -31,7 +33,7 @@ def from_text(text: str, path: Path) -> Manifest:
             elif mapping.setdefault(key, names := _parse_value(value)) != names:
                 raise ValueError(f"duplicate key {key!r}, with conflicting training names")
             if number == len(lines) and _stops_short(key, value, lines):
-                raise ValueError("the file is cut off: its last line stops inside a name")
+                raise ValueError("the file is cut off inside a name; if that last line is whole, end it with a newline")
         except ValueError as error:
             raise SnapshotError(f"{path}, line {number}: {error}") from error
     if not parameters:
@@ -50,7 +52,7 @@ def _parse_value(value: str) -> TrainingNames:
     if not value.startswith("["):
         _check_name(value)
         return value
-    if not value.endswith("]"):
+    if not (value or key).endswith(_USUAL_ENDINGS):
         raise ValueError("the list is not closed; is the file cut off?")
     body = value[1:-1].strip()
     names = []
@@ -65,7 +67,12 @@ def _parse_value(value: str) -> TrainingNames:
 
 
 def _stops_short(key: str, value: str, lines: list[str]) -> bool:
-    """Editors drop the final newline too, so only a last line that is the start of a longer name counts as cut."""
+    """Editors drop the final newline too, so a last line without one counts as cut only if it looks it."""
+    if len(lines) > _FEW_LINES and not (value or key).endswith(_USUAL_ENDINGS):
+        # Among many names every ending recurs, so one that does not is the start of something longer.
+        endings = {name.strip().rpartition(".")[2] for line in lines[:-1] for name in line.split(":")}
+        if (value or key).rpartition(".")[2] not in endings - {""}:
+            return True
     if value:
         return value.endswith(".") or (value != key and key.startswith(value))
     previous = lines[-2].partition(":")[0].strip() if len(lines) > 1 else ""

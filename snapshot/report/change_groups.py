@@ -47,7 +47,7 @@ def _item(changes: Sequence[Change], comparison: Comparison) -> Item:
         rows = _revalued_rows(changes, comparison)
         notes.append(one_line(f"first: {first.new_keys[0]}, MD5 {first.old} -> {first.new}"))
     elif first.detail == FOLLOWS_KEY and _all_listed_as_renamed(changes, comparison):
-        rows, notes = [Row(len(changes), "of the renamed keys: each maps to itself, so its training name changed")], []
+        rows, notes = [Row(len(changes), f"of the renamed keys: {FOLLOWS_KEY}")], []
     else:
         rows = key_rows([(change.new_keys or change.old_keys)[0] for change in changes])
     if first.kind in _SHORT_DETAIL:

@@ -39,11 +39,7 @@ def _diff_document(report: DiffReport) -> Document:
         conclusion = "no change is breaking" if report.ok and report.changes else ""
     if any(verdict.comparison.new_predicted for verdict in report.verdicts):
         conclusion += "; " * bool(conclusion) + "compared with a predicted layout, not with FastDeploy itself"
-    commands = [
-        one_line(comparison.accept_command)
-        for comparison, *_ in report.verdicts
-        if comparison.accept_command and comparison.changes
-    ]
+    commands = [one_line(comparison.accept_command) for comparison, *_ in report.verdicts if comparison.accept_command]
     status = STATUS_OF_EXIT_CODE[report.exit_code]
     return Document("snapshot diff", sections, list(_declared_facts(report)), status, conclusion, commands)
 

@@ -43,7 +43,7 @@ def _comparison(verdict: Verdict) -> dict[str, Any]:
         "context": [change._asdict() for change in comparison.context],
         "notices": [*notices, *comparison.notices],
         "errors": verdict.undecided,
-        "accept_command": comparison.accept_command if comparison.changes else None,
+        "accept_command": comparison.accept_command,
     }
 
 

@@ -94,6 +94,8 @@ class DiffReport(Report):
                 "to succeed without it"
             )
         exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
+        if undecided or not comparison.changes:
+            comparison = replace(comparison, accept_command=None)
         return Verdict(comparison, exit_code, undecided, found - len(comparison.changes))
 
     def _hide(self, change: Change) -> bool:

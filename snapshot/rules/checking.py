@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from snapshot.compare.coverage import built_ranks
 from snapshot.errors import SnapshotError
 from snapshot.manifest import Manifest
 from snapshot.patterns import show_ids
@@ -50,9 +51,14 @@ def run_check(
 
         delivered = open_sent(sent, len(manifest.views))
         outcomes["sent tensors"] = check_sent(manifest, delivered)
-        absent = [rank for rank in range(len(manifest.views)) if rank not in delivered]
-        if absent and len(manifest.views) > 1:
+        if absent := [rank for rank in range(max(len(manifest.views), delivered.ranks)) if rank not in delivered]:
             partial.append(f"what is sent to rank {show_ids(absent)} was not given")
+        if len(manifest.views) < (size := built_ranks(manifest) or 0):
+            # A rank that hands over its own tensors means to check itself alone. Files stand for the whole sync.
+            gaps = partial if isinstance(sent, str | os.PathLike) else notices
+            gaps.append(
+                f"the manifest holds {len(manifest.views)} of its model's {size} ranks, and only that is checked"
+            )
     if values:
         from snapshot.rules.values import check_values
 

@@ -22,6 +22,10 @@ class NameList(NamedTuple):
     ids: dict[Template, list[int]]  # the expert ids in order, for each pattern of name; empty for other lists
 
 
+Place = tuple[Template, tuple[int, ...]]  # the names up to the expert's id, and the key's indices
+Layer = dict[str, list[tuple[NameList, list[int]]]]  # for each ending of a name, the lists that have it, with their ids
+
+
 def check_expert_lists(manifest: Manifest) -> list[Finding]:
     lists = _lists(manifest)
     keys_by_cause: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
@@ -30,6 +34,7 @@ def check_expert_lists(manifest: Manifest) -> list[Finding]:
         _duplicates(manifest, lists),
         _out_of_order(lists),
         _gaps(manifest, lists),
+        _mixed(lists),
     ):
         for rule, message, key in faults:
             keys_by_cause[rule, message][key] = None
@@ -123,13 +128,17 @@ def _out_of_order(lists: list[NameList]) -> Iterator[Fault]:
 
 def _gaps(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
     # ERNIE-VL deals one layer's ids out to a text list and an image list, so a layer's lists count together.
-    layers: dict[tuple[Template, tuple[int, ...]], dict[str, list[tuple[NameList, list[int]]]]] = {}
+    layers: dict[Place, Layer] = {}
     for item in lists:
         for template, ids in item.ids.items():
             layer = layers.setdefault((template[:-1], split_indices(item.key)[1]), {})
             layer.setdefault(template[-1], []).append((item, ids))
-    for layer in layers.values():
-        last = max(max(ids) for members in layer.values() for _, ids in members)
+    lasts = {
+        place: max(max(ids) for members in layer.values() for _, ids in members) for place, layer in layers.items()
+    }
+    usual = _usual_last_ids(layers, lasts)
+    for place, layer in layers.items():
+        last = max(lasts[place], usual.get(place, 0))
         for members in layer.values():
             listed = {number for _, ids in members for number in ids}
             one_ranks_part = len(manifest.views) == 1 and all(_holds_whole_list(item) for item, _ in members)
@@ -139,6 +148,29 @@ def _gaps(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
                     yield "expert-gap", f"the layer's lists skip expert {skipped}", item.key
                 elif (held := _experts_held(item)) > len(item.names):
                     yield "expert-gap", f"the stack holds {held} experts, but its list has {len(item.names)}", item.key
+
+
+def _usual_last_ids(layers: dict[Place, Layer], lasts: dict[Place, int]) -> dict[Place, int]:
+    """The last id of most layers that have the same stacks, for lists whose own shapes do not tell their length."""
+    alike: dict[frozenset[Template], list[Place]] = defaultdict(list)
+    for place, layer in layers.items():
+        stacks = [item for members in layer.values() for item, _ in members]
+        if not any(map(_experts_held, stacks)):
+            alike[frozenset(split_indices(item.key)[0] for item in stacks)].append(place)
+    usual = {}
+    for places in alike.values():
+        last, count = Counter(lasts[place] for place in places).most_common(1)[0]
+        if 2 * count > len(places):
+            usual.update(dict.fromkeys(places, last))
+    return usual
+
+
+def _mixed(lists: list[NameList]) -> Iterator[Fault]:
+    for item in lists:
+        # A list may well have a gate and an up for every expert, or take its experts from two modules.
+        if len({template[-1] for template in item.ids}) > 1 and len(set(map(frozenset, item.ids.values()))) > 1:
+            kinds = " and ".join(sorted({f"`{template[-1].lstrip('.')}`" for template in item.ids}))
+            yield "expert-gap", f"the list mixes {kinds}, so each of them skips experts", item.key
 
 
 def _skipped(listed: set[int], first: int, last: int) -> str:

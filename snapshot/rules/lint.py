@@ -14,6 +14,8 @@ from snapshot.rules.findings import Finding, Outcome
 _QUANTIZATION_SCALE = re.compile(
     r"(weight_scale(_inv|_2)?|(^|[._])(in|input|act|activation)_scale|(^|\.)cache_[kv]_(out_)?(scale|zp))$"
 )
+# A draft (MTP) model numbers its layers from 0, while the trainer appends them to the main model's.
+_DRAFT = re.compile(r"mtp|draft|nextn|\.(eh_proj|enorm|hnorm|shared_head)\.")
 # A text baseline cannot show that GLM's two names are one tensor.
 _GLM_BIAS_NAMES = ("experts.gate_correction_bias", "gate.e_score_correction_bias")
 
@@ -21,6 +23,12 @@ _GLM_BIAS_NAMES = ("experts.gate_correction_bias", "gate.e_score_correction_bias
 def lint(manifest: Manifest) -> Outcome:
     findings = [*_dangling(manifest), *_unmapped(manifest), *check_expert_lists(manifest), *_other_layers(manifest)]
     return Outcome(findings, compared=len(manifest.mapping))
+
+
+def known_twins(key: str) -> list[str]:
+    """The keys that FastDeploy is known to share this one's tensor with, for a source that does not record ties."""
+    second, first = _GLM_BIAS_NAMES
+    return [key.removesuffix(second) + first] if key.endswith(second) else []
 
 
 def _dangling(manifest: Manifest) -> list[Finding]:
@@ -38,9 +46,7 @@ def _unmapped(manifest: Manifest) -> list[Finding]:
         for key in view.parameters:
             if view.mapping.get(key) or _QUANTIZATION_SCALE.search(key):
                 continue
-            other_names = set(ties.get(key, ()))
-            if "ties" not in manifest.holds and key.endswith(_GLM_BIAS_NAMES[0]):
-                other_names.add(key.removesuffix(_GLM_BIAS_NAMES[0]) + _GLM_BIAS_NAMES[1])
+            other_names = ties.get(key, ()) if "ties" in manifest.holds else known_twins(key)
             if not any(view.mapping.get(other) and other in view.parameters for other in other_names):
                 ranks_by_key[key].append(rank)
     keys_by_ranks: dict[tuple[int, ...], list[str]] = defaultdict(list)
@@ -69,15 +75,11 @@ def _other_layers(manifest: Manifest) -> list[Finding]:
 
 def _against_siblings(siblings: dict[str, tuple[Template, int, set[int]]]) -> list[Finding]:
     votes = Counter(offset for _, _, offsets in siblings.values() for offset in offsets)
-    last_layer = max(layer for _, layer, _ in siblings.values())
     usual = max(votes, key=lambda offset: (votes[offset], -abs(offset), offset))
-    # A draft (MTP) model numbers its layers from 0, while the trainer appends them to the main model's.
-    main_templates = {
-        template for template, layer, offsets in siblings.values() if layer + min(offsets) <= last_layer + usual
-    }
+    last_target = usual + max(layer for _, layer, _ in siblings.values())
     keys_by_offset: dict[int, list[str]] = defaultdict(list)
-    for key, (template, _, offsets) in siblings.items():
-        if template in main_templates and offsets != {usual}:
+    for key, (_, layer, offsets) in siblings.items():
+        if offsets != {usual} and not (layer + min(offsets) > last_target and _DRAFT.search(key)):
             keys_by_offset[min(offsets - {usual})].append(key)
     return [
         Finding(

@@ -10,12 +10,14 @@ from snapshot.errors import SnapshotError
 from snapshot.manifest import Manifest, Parameter, Shape, View, names_in
 from snapshot.patterns import natural_key
 from snapshot.rules.findings import Finding, Outcome
+from snapshot.rules.lint import known_twins
 from snapshot.tensors.metadata import dtype_of, is_lazy, shape_of, went_through_numpy
 from snapshot.tensors.stored import StoredTensor
 
 __all__ = ["check_sent", "open_sent"]
 
 _SKIPPED = "the rollout model has no such key, so the receiver skips it silently"
+_LIKELY_TWIN = "not sent. In GLM it is a second name of a tensor that is sent, which this manifest cannot confirm"
 _UNSENT = "not sent, so the rollout model keeps what it had, or stays empty"
 
 
@@ -41,7 +43,7 @@ def check_sent(manifest: Manifest, delivered: Delivery) -> Outcome:
 
 def _views(manifest: Manifest, delivered: Delivery) -> tuple[View, ...]:
     """A view for every rank. Upstream's text has one, whatever the size at which it was recorded."""
-    views, needed = manifest.views, max(delivered) + 1
+    views, needed = manifest.views, delivered.ranks
     if needed <= len(views):
         return views
     if len(views) == 1 and "shapes" not in manifest.holds:
@@ -78,6 +80,8 @@ class _SentCheck:
         for key, parameter in view.parameters.items():
             if key in sent:
                 self.check_tensor(rank, key, parameter, sent[key])
+            elif "ties" not in self.manifest.holds and any(twin in sent for twin in known_twins(key)):
+                self.add("not-checked", _LIKELY_TWIN, key, rank)
             elif not any(twin in sent for twin in ties.get(key, ())):
                 self.add("never-sent", _UNSENT + self._why_unsent(key), key, rank)
         if unknown := [name for name in sent if name not in view.parameters]:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from snapshot.compare.changes import summarize
 from snapshot.compare.comparison import Comparison, compare
-from snapshot.compare.coverage import lacks
+from snapshot.compare.coverage import losses
 from snapshot.errors import SnapshotError
 from snapshot.formats.json_writer import to_json
 from snapshot.formats.reading import read_text
@@ -49,31 +49,21 @@ def accept_version(
         comparison = None
         summary = f"first version, {len(manifest.parameters)} keys"
         if current is not None:
-            losses = _lacks(manifest, current.manifest)
-            if losses and not allow_partial:
+            lost = losses(manifest, current.manifest)
+            if lost and not allow_partial:
                 raise SnapshotError(
-                    f"nothing was accepted: baseline {baseline.name} would lose {', '.join(losses)}. "
+                    f"nothing was accepted: baseline {baseline.name} would lose {', '.join(lost)}. "
                     "If that is intended, add --allow_partial"
                 )
-            gains = _lacks(current.manifest, manifest)
-            if manifest == current.manifest and not losses and not gains:
+            gains = losses(current.manifest, manifest)
+            if manifest == current.manifest and not lost and not gains:
                 return Acceptance(current.entry, False, None)
             names = [f"{baseline.name}@{current.entry.version + step}" for step in (0, 1)]
             comparison = compare(current.manifest, manifest, old_name=names[0], new_name=names[1])
             parts = [summarize(comparison.changes) if comparison.changes else "no key changed"]
-            parts += [f"{verb} {', '.join(what)}" for verb, what in (("gains", gains), ("loses", losses)) if what]
+            parts += [f"{verb} {', '.join(what)}" for verb, what in (("gains", gains), ("loses", lost)) if what]
             summary = "; ".join(parts)
         return Acceptance(_write_version(baseline, current, manifest, reason.strip(), summary), True, comparison)
-
-
-def _lacks(manifest: Manifest, other: Manifest) -> list[str]:
-    """What a baseline would lose if `manifest` replaced `other`."""
-    lacking = lacks(manifest, other)
-    if manifest.predicted and not other.predicted:
-        lacking.append("the standing of a real capture")
-    if manifest.provenance.recipe is None and other.provenance.recipe is not None:
-        lacking.append("the recipe to capture it again")
-    return lacking
 
 
 @contextmanager

@@ -124,7 +124,7 @@ def stray_sources(root: Path) -> list[Path]:
         path
         for path in _contents(root)
         if path.name not in names and not path.name.startswith(".")
-        if any(file.suffix in (".json", ".txt") for file in (path.iterdir() if path.is_dir() else [path]))
+        if any(file.suffix in (".json", ".txt") for file in (path.rglob("*") if path.is_dir() else [path]))
     ]
 
 

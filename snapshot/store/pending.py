@@ -41,6 +41,15 @@ def read_pending(baseline: Baseline) -> tuple[Manifest, str]:
     return from_json(document, file), document["compared_with"]
 
 
+def real_capture_waits(baseline: Baseline, base: str) -> bool:
+    """True when a capture that took real hardware, such as CI's artifact, can still be accepted."""
+    try:
+        capture, compared_with = read_pending(baseline)
+    except SnapshotError:
+        return False
+    return compared_with == base and not capture.predicted
+
+
 def discard_pending(baseline: Baseline) -> None:
     file = pending_file(baseline)
     try:

@@ -49,6 +49,8 @@ def test_upstreams_flags_and_baselines(baseline, exit_code):
         ([*QWEN, "--tensor_parallel_size", 0], "tensor_parallel_size"),
         ([*QWEN, "--set", "colour=red"], "colour"),
         ([*QWEN, "--set", "dtype"], "KEY=VALUE"),
+        ([*QWEN, "--set", "colour=null"], "cannot be null"),
+        (["--checkpoint", "dense", "--digests", "-o", "a.txt"], "cannot hold digests"),
         ([*QWEN, "--digests"], "--checkpoint"),
         ([*QWEN, "--baseline_path", "absent.txt"], "absent.txt"),
         (["--model_path", "dense"], "Ernie4_5_ForCausalLM"),

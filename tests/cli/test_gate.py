@@ -111,3 +111,30 @@ def test_the_commands_read_pyproject_and_the_library_does_not(tmp_path):
     shorter = snapshot.capture_path(tmp_path / "live", "predict", 2, quantization="wint8")
     assert not snapshot.diff("qwen", shorter).ok
     assert snapshot.diff("qwen", shorter, settings="pyproject.toml").ok
+
+
+def as_real(file):
+    file.write_text(file.read_text().replace('"predicted": true', '"predicted": false').replace('"predict"', '"live"'))
+
+
+def test_a_prediction_leaves_a_real_capture_waiting(tmp_path):
+    drift(tmp_path)
+    as_real(tmp_path / "baselines-pending" / "qwen.json")
+    assert "a real capture is waiting" in run("diff", *PREDICT).stdout
+    drift(tmp_path, 3)
+    assert run("accept", "qwen", "--reason", "from CI").returncode == 0
+    assert not snapshot.load("qwen").predicted
+
+
+def test_the_command_works_when_a_prediction_would_replace_a_real_capture(tmp_path):
+    snapshot.load("qwen").save(file := tmp_path / "real.json")
+    as_real(file)
+    snapshot.accept("qwen", file, reason="real")
+    command = shlex.split(drift(tmp_path).stdout.splitlines()[-1])
+    assert "--allow_partial" in command
+    assert run(*command[1:]).returncode == 0
+
+
+def test_a_baseline_in_a_subfolder_is_listed_as_skipped(tmp_path):
+    shutil.copytree(tmp_path / "baselines" / "qwen", tmp_path / "baselines" / "team" / "qwen")
+    assert statuses(run("diff", *PREDICT, "--format", "json"))["baselines/team"] == "skipped"

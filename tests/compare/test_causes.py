@@ -46,3 +46,19 @@ def test_context_is_shown_and_never_fails():
         'environment.FD_MOE_BACKEND unset -> "x"',
         'versions.fastdeploy "2.3" -> "2.4"',
     ]
+
+
+def test_one_change_to_the_training_names_alone():
+    keys = {f"layers.{n}.w": [2] for n in range(3)}
+    old, new = (manifest_of(view(keys, {key: f"{root}.{key}" for key in keys})) for root in ("ernie", "model"))
+    assert "one change to the training names of 3 keys: {ernie -> model}..." in str(snapshot.diff(old, new))
+
+
+def test_a_stack_is_not_blamed_on_the_length_of_another():
+    def capture(length):
+        tensors = {f"{stack}.{n}.w": [1] for stack in ("layers", "mergers") for n in range(length)}
+        return manifest_of(view(tensors), recipe=Recipe({"num_hidden_layers": length}, {}))
+
+    assert "layers 1 is gone (num_hidden_layers 2 -> 1)\ncause     mergers 1 is gone\n" in str(
+        snapshot.diff(capture(2), capture(1))
+    )

@@ -113,3 +113,18 @@ def test_revalued_entries_fold_and_the_first_diverging_step_leads():
     text = str(report)
     assert "11 of 24 differ" in text
     assert text.index("step.{3..11}.loss  (9 of 12)") < text.index("step.{10..11}.grad  (2 of 12)")
+
+
+@pytest.mark.parametrize("old_ranks", [1, 3])
+@pytest.mark.parametrize("lost", ["norm", "layers.1.w"])
+def test_a_key_that_one_rank_lacks_is_found_against_another_number_of_ranks(old_ranks, lost):
+    tensors = {"norm": [1], "layers.0.w": [1], "layers.1.w": [1]}
+    whole, lacking = view(tensors), view({key: [1] for key in tensors if key != lost})
+    report = snapshot.diff(manifest_of(*[whole] * old_ranks), manifest_of(whole, lacking))
+    assert changes_of(report) == {("resharded", lost, lost)}
+    assert "held by every rank -> rank 0" in str(report)
+
+
+def test_experts_that_are_dealt_out_match_a_baseline_of_all_of_them():
+    dealt = manifest_of(*(view({"norm": [1], f"experts.{rank}.w": [1]}) for rank in (0, 1)))
+    assert snapshot.diff(manifest_of(dealt.union), dealt).ok

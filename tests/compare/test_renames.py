@@ -142,6 +142,8 @@ def test_two_keys_that_share_a_training_name_and_nothing_else_stay_apart_with_a_
         (layers("norm.weight"), layers("pre_norm.weight", "post_attention_norm.weight")),
         (layers("a.x", "a.y"), layers("b.x", "b.y", "c.x", "c.y")),
         (layers("q_proj.weight"), layers("qkv_proj.weight")),
+        (layers("q_norm.weight", "k_norm.weight"), layers("q_proj.lora_A.weight", "k_proj.lora_A.weight")),
+        (layers("qkv_proj.bias", "o_proj.bias"), layers("qkv_proj.zero_point", "o_proj.zero_point")),
         ({"layers.0.w": [8]}, {"layers.1.w": [8]}),
     ],
 )
@@ -171,6 +173,26 @@ def test_a_scale_follows_its_weight_and_no_other():
 
     found = renames(diff(model("a", "b"), model("b2", "a2")))
     assert (found["a.weight_scale"], found["b.weight_scale"]) == ("b2.weight_scale", "a2.weight_scale")
+
+
+@pytest.mark.parametrize("other", ["act_scale", "weight_scale_2", "weight_scale_inv"])
+def test_another_scale_of_the_same_weight_is_no_rename(other):
+    old, new = (view(layers("o.weight", f"o.{name}"), {}) for name in ("weight_scale", other))
+    assert kinds(diff(old, new)) == {"removed": 4, "added": 4}
+
+
+def test_without_shapes_words_put_into_a_segment_are_only_a_hint():
+    report = snapshot.diff(*(names_only(layers(f"mlp.{name}.weight")) for name in ("gate", "shared_expert_gate")))
+    assert kinds(report) == {"removed": 4, "added": 4}
+    assert report.changes[0].candidates == ("model.layers.0.mlp.shared_expert_gate.weight",)
+
+
+def test_a_prefix_change_on_keys_and_training_names_fits_one_screen(tmp_path):
+    old = reference("upstream", "ernie-vl-after.txt")
+    (tmp_path / "new.txt").write_text(old.read_text().replace("ernie.", "model."))
+    report = snapshot.diff(old, tmp_path / "new.txt")
+    assert kinds(report).keys() == {"renamed", "remapped"}
+    assert len(str(report).splitlines()) <= 50
 
 
 def test_experts_that_are_stacked_are_merged():

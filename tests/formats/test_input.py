@@ -131,3 +131,14 @@ def test_a_manifest_with_any_one_wrong_field_is_refused_or_usable(tmp_path, data
         manifest = from_json(document, Path("m.json"))
         manifest.save(tmp_path / "again.json")
         assert snapshot.load(tmp_path / "again.json") == manifest
+
+
+def test_a_long_baseline_that_is_cut_inside_a_name_is_refused():
+    lines = [f"layers.{n}.self_attn.weight{tail}" for n in range(8) for tail in ("", f":t.{n}.attention.weight")]
+    whole = "\n".join(lines)
+    assert len(from_text(whole, Path("b.txt")).mapping) == 8
+    start = whole.rindex("layers.7", 0, whole.rindex("\n"))
+    for end in range(start + 1, len(whole)):
+        if not whole[:end].endswith(("weight", "\n")):
+            with pytest.raises(snapshot.SnapshotError, match="cut off"):
+                from_text(whole[:end], Path("b.txt"))

@@ -1,10 +1,12 @@
 """Never a false pass: what is 0, 1 and 2."""
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import snapshot
-from snapshot.manifest import Parameter
-from support import manifest_of, view
+from snapshot.manifest import Parameter, Recipe
+from support import manifest_of, run, view
 
 FULL = manifest_of(view({"a": [2]}))
 NAMES = manifest_of(view({"a": Parameter()}), holds=["mapping"], engine="text")
@@ -100,3 +102,30 @@ def test_a_sync_that_is_given_for_one_rank_of_two_needs_allow_partial():
     both, sent = manifest_of(view({"a": [2]}), view({"a": [2]})), {1: dict(FULL.parameters)}
     assert snapshot.check(both, sent=sent).exit_code == 2
     assert snapshot.check(both, sent=sent, allow_partial=True).ok
+
+
+@pytest.mark.parametrize("sent", [{1: dict(FULL.parameters)}, [dict(FULL.parameters), None]])
+def test_a_rank_that_is_left_out_counts_against_a_text_baseline_too(sent):
+    assert snapshot.check(NAMES, sent=sent).exit_code == 2
+
+
+@pytest.fixture
+def sent_folder(tmp_path):
+    save_file({"a": np.zeros(2, "float32")}, tmp_path / "model_state.tp0.0.pdparams")
+    return tmp_path
+
+
+def test_files_for_the_one_rank_that_a_manifest_holds_are_not_the_whole_sync(sent_folder):
+    local = manifest_of(view({"a": Parameter((2,), "float32")}), recipe=Recipe({}, {"tensor_parallel_size": 2}))
+    report = snapshot.check(local, sent=sent_folder)
+    assert (report.exit_code, "1 of its model's 2 ranks" in str(report)) == (2, True)
+
+
+def test_an_empty_word_for_sent_is_not_the_working_directory(sent_folder):
+    manifest_of(view({"a": Parameter((2,), "float32")})).save(sent_folder / "m.json")
+    assert [run("check", "m.json", "--sent", word, cwd=sent_folder).returncode for word in (".", "")] == [0, 2]
+
+
+def test_a_diff_of_checkpoints_says_that_it_compared_no_values(sent_folder):
+    (file,) = sent_folder.iterdir()
+    assert "not compared: the tensors' values" in str(snapshot.diff(file, file))

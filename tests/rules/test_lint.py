@@ -68,3 +68,24 @@ def test_a_key_that_maps_to_another_layer_against_its_siblings():
 def test_a_source_without_a_mapping_cannot_be_checked():
     with pytest.raises(snapshot.SnapshotError, match="no name mapping"):
         snapshot.check(manifest_of(view({"a": [1]}, {}), holds=["shapes"]))
+
+
+def test_only_a_draft_layer_may_map_past_the_last_layer():
+    main = {f"layers.{n}.{part}": f"layers.{n}.{part}" for n in range(2) for part in "ab"}
+    assert check(main | {"layers.0.mtp_block.a": "layers.2.a"}) == {}
+    assert check(main | {"layers.0.dense": "layers.2.dense"}) == {"layer-mismatch": {"layers.0.dense"}}
+
+
+def test_a_layer_whose_list_stops_before_that_of_the_others():
+    lists = {f"layers.{n}.stack": experts(range(4 if n == 1 else 12), n) for n in range(3)}
+    assert check(lists) == {"expert-gap": {"layers.1.stack"}}
+
+
+def test_lists_that_exchange_a_name():
+    up, down = experts([0, 1]) + experts([2], part="down"), experts([0, 1], part="down") + experts([2])
+    assert check({"layers.0.up": up, "layers.0.down": down}) == {"expert-gap": {"layers.0.up", "layers.0.down"}}
+
+
+def test_a_sync_that_follows_glms_text_baseline_passes():
+    manifest = snapshot.load(reference("upstream", "glm-4.5-air.txt"))
+    assert snapshot.check(manifest, sent=dict.fromkeys(manifest.mapping, Parameter((1,), "int8"))).ok

@@ -109,4 +109,5 @@ def _flipped_keys(manifest: Manifest, roles: Mapping[str, Role], size: int) -> f
         votes[layers] += flipped - (parameter.shape == described)
         if flipped:
             members[key] = layers
-    return frozenset(key for key, layers in members.items() if votes[layers] > 0)
+    roots = Counter(root for root, _, _ in (+votes).elements())
+    return frozenset(key for key, layers in members.items() if votes[layers] > 0 and roots[layers[0]] > 1)
