@@ -52,7 +52,7 @@ def _parse_value(value: str) -> TrainingNames:
     if not value.startswith("["):
         _check_name(value)
         return value
-    if not (value or key).endswith(_USUAL_ENDINGS):
+    if not value.endswith("]"):
         raise ValueError("the list is not closed; is the file cut off?")
     body = value[1:-1].strip()
     names = []
