@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, get_args
 
 from snapshot.errors import SnapshotError
+from snapshot.formats.batches import in_batches, parse_in_batches
 from snapshot.formats.plain_entries import read_plain_entries
 from snapshot.formats.ranges import count_ids, parse_ids
 from snapshot.manifest import Facet, Manifest, Parameter, Provenance, Recipe, Shape, TrainingNames, View
@@ -29,7 +31,17 @@ _PLACEMENT = re.compile(r"replicated|split:[0-9]+")
 MD5 = re.compile(r"[0-9a-fA-F]{32}")
 
 
-def from_json(document: dict[str, Any], path: Path) -> Manifest:
+def from_tidy_text(text: str, path: Path) -> Manifest | None:
+    """The fast way, for a sound file in our own layout. For any other, `from_json` reads it or says what is wrong."""
+    try:
+        document, batches = parse_in_batches(text)
+        return from_json(document, path, batches)
+    except (SnapshotError, KeyError, ValueError, RecursionError):
+        return None
+
+
+def from_json(document: dict[str, Any], path: Path, batches: Iterable[list[Any]] | None = None) -> Manifest:
+    """`batches` stand in for the document's entries."""
     version = document["format_version"]
     if type(version) is not int or version < 1:
         raise SnapshotError(f"{path}: format_version must be a whole number from 1, found {version!r}")
@@ -49,7 +61,7 @@ def from_json(document: dict[str, Any], path: Path) -> Manifest:
         provenance = _provenance(_field(document, "provenance", dict))
         if _field(document, "predicted", bool) != (provenance.engine == "predict"):
             raise ValueError(f'"predicted" contradicts the engine, {provenance.engine}')
-        manifest = Manifest(_EntryReader(size, holds).read(entries), holds, provenance)
+        manifest = Manifest(_EntryReader(size, holds).read(entries, batches), holds, provenance)
     except ValueError as error:
         raise SnapshotError(f"{path}: not a valid manifest: {error}") from error
     if not manifest.parameters:
@@ -97,11 +109,14 @@ class _EntryReader:
         # Lists are expanded last, so that a file past the limit is refused before it fills the memory.
         self.lists: list[tuple[dict[str, TrainingNames], str, list[Any]]] = []
 
-    def read(self, entries: list[Any]) -> list[View]:
+    def read(self, entries: list[Any], batches: Iterable[list[Any]] | None) -> list[View]:
         parameters: dict[str, Parameter] = {}
         mapping: dict[str, TrainingNames] = {}
         by_ranks: dict[str, list[dict[str, Any]]] = {}
-        self._read_into(parameters, mapping, entries, by_ranks)
+        others = read_plain_entries(batches or in_batches(entries), self._parameter, parameters, mapping)
+        if others is None and batches:
+            raise ValueError("the entries cannot be read in batches")
+        self._read_into(parameters, mapping, entries if others is None else others, by_ranks)
         groups = []
         for ranks, members in by_ranks.items():
             group: tuple[dict[str, Parameter], dict[str, TrainingNames]] = ({}, {})
@@ -127,7 +142,7 @@ class _EntryReader:
         seen: dict[str, dict[str, Any]] = {}
         entry = None
         try:
-            for entry in read_plain_entries(entries, self._parameter, parameters, mapping):
+            for entry in entries:
                 key = entry["key"]
                 if type(key) is not str or not key:
                     raise ValueError("the key must be text")

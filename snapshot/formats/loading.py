@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snapshot.errors import SnapshotError
-from snapshot.formats.json_reader import MD5, from_json
+from snapshot.formats.json_reader import MD5, from_json, from_tidy_text
 from snapshot.formats.reading import parse_json, read_text
 from snapshot.manifest import Manifest, Parameter, Provenance, View
 
@@ -25,6 +25,8 @@ def load_file(path: Path, *, digests: bool = False) -> Manifest:
         from snapshot.formats.upstream_text import from_text
 
         return from_text(text, path)
+    if manifest := from_tidy_text(text, path):
+        return manifest
     # A manifest's entries are a list, whose reader finds duplicates itself, and far faster.
     document = parse_json(text, path, check_duplicates=text.count('"entries"') != 1)
     if not isinstance(document, dict):

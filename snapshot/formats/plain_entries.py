@@ -5,14 +5,12 @@ The work is done column by column, in `map` and `zip`, which takes half the time
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
 from snapshot.manifest import Parameter, TrainingNames
-
-_BATCH = 256  # entries that stay in the processor's cache from one column to the next
 
 
 class _Checked(dict[tuple[Any, ...], Parameter | None]):
@@ -31,26 +29,28 @@ class _Checked(dict[tuple[Any, ...], Parameter | None]):
 
 
 def read_plain_entries(
-    entries: list[Any],
+    batches: Iterable[list[Any]],
     parse: Callable[[dict[str, Any]], Parameter | None],
     parameters: dict[str, Parameter],
     mapping: dict[str, TrainingNames],
-) -> list[Any]:
+) -> list[Any] | None:
     """Fill the empty tables from the entries with a shape, a dtype, and at most a placement and one training name.
 
-    Returns the other entries. At any fault or repeated key it returns them all, for the slow path to explain.
+    Returns the other entries. At any fault or repeated key it reads none and returns None: the slow path explains.
     """
     checked = _Checked(parse)
     others: list[Any] = []
+    count = 0
     with suppress(KeyError, TypeError, ValueError):
-        for start in range(0, len(entries), _BATCH):
-            others += _read_batch(entries[start : start + _BATCH], checked, parameters, mapping)
-        unique = len(parameters) + len(others) == len(entries)
+        for batch in batches:
+            others += _read_batch(batch, checked, parameters, mapping)
+            count += len(batch)
+        unique = len(parameters) + len(others) == count
         if unique and "" not in parameters and not any(entry["key"] in parameters for entry in others):
             return others
     parameters.clear()
     mapping.clear()
-    return entries
+    return None
 
 
 def _read_batch(
@@ -64,6 +64,7 @@ def _read_batch(
     rests = zip(*kinds, column("dtype"), column("placement"), map(tuple, shapes), strict=True)
     found: list[Any] = list(map(checked.__getitem__, rests))
     if all(found) and all(names):
+        names = keys if names == keys else names  # most keys map to themselves, and one string will do for both
         parameters.update(zip(keys, found, strict=True))
         mapping.update(zip(keys, names, strict=True))
         return []

@@ -87,3 +87,17 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(snapshot.SnapshotError, match="No space left"):
         manifest_of(view({"a": [1]})).save(tmp_path / "m.json")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("m.json", "old")]
+
+
+def test_a_long_manifest_reads_the_same_in_any_layout_and_a_fault_deep_in_it_is_found(tmp_path):
+    manifest = manifest_of(view({f"layers.{n}.weight": [n] for n in range(3000)}))
+    manifest.save(file := tmp_path / "m.json")
+    text = file.read_text()
+    for layout in (text, json.dumps(json.loads(text)), json.dumps(json.loads(text), indent=2) + "\n"):
+        file.write_text(layout)
+        assert snapshot.load(file) == manifest
+    faults = {'"key": "layers.0.weight"': "duplicate key", '"key" "layers.999.weight"': "line 30"}
+    for replacement, cause in faults.items():
+        file.write_text(text.replace('"key": "layers.999.weight"', replacement))
+        with pytest.raises(snapshot.SnapshotError, match=cause):
+            snapshot.load(file)
