@@ -3,6 +3,7 @@
 import tempfile
 import time
 from pathlib import Path
+from statistics import median_low
 
 from measure import process_cost, show
 
@@ -50,14 +51,14 @@ def write_pair(folder, layers, *, self_mapped=False):
 
 
 def in_turn(commands, rounds, turn_seconds=5):
-    """Each command's best time, and its memory. They take turns, so that a slow minute of the machine hits all."""
+    """Each command's median time, and its memory. They take turns, so that a slow minute of the machine hits all."""
     runs = {name: [] for name in commands}
     for _ in range(rounds):
         for name, (exit_code, *arguments) in commands.items():
             turn_ends = time.monotonic() + turn_seconds
             while time.monotonic() < turn_ends:
                 runs[name].append(process_cost(*arguments, repeats=1, exit_code=exit_code))
-    costs = [min(runs[name]) for name in commands]
+    costs = [median_low(runs[name]) for name in commands]
     for name, cost in zip(commands, costs, strict=True):
         print(f"{name}: {cost.seconds:.2f} s, {cost.megabytes:.0f} MB")
     return costs

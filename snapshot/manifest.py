@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -52,9 +54,9 @@ class View(NamedTuple):
     def ties(self) -> dict[str, frozenset[str]]:
         """For each key that shares its tensor, all the keys of that tensor."""
         groups: dict[str, set[str]] = {}
-        for key, parameter in self.parameters.items():
-            if parameter.same_as is not None:
-                groups.setdefault(parameter.same_as, {parameter.same_as}).add(key)
+        for key in compress(self.parameters, map(attrgetter("same_as"), self.parameters.values())):
+            first = self.parameters[key].same_as or key
+            groups.setdefault(first, {first}).add(key)
         return {key: group for group in map(frozenset, groups.values()) for key in group}
 
 

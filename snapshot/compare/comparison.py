@@ -53,7 +53,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
     notices = []
     if not_in_old := lacks(old, new):
         notices.append(f"not compared, since {old_name} lacks them: {', '.join(not_in_old)}")
-    if "shapes" in shared and _has_placements(old) != _has_placements(new) and len(new.views) > 1:
+    if "shapes" in shared and len(new.views) > 1 and _has_placements(old) != _has_placements(new):
         notices.append("not compared, since one side does not know it: placement over ranks")
     if "digests" not in old.holds | new.holds and "checkpoint" in (old.provenance.engine, new.provenance.engine):
         notices.append("not compared: the tensors' values; `snapshot capture --checkpoint PATH --digests` records them")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import repeat
+from operator import is_not
 from typing import NamedTuple
 
 from snapshot.manifest import Facet, Manifest, Parameter, Shape, TrainingNames, View
@@ -42,7 +44,7 @@ class Side:
     @cached_property
     def dangling(self) -> set[str]:
         """The keys that are mapped, but have no tensor on any rank."""
-        mapped = len(self.names) - self.names.count(None)
+        mapped = sum(map(is_not, self.names, repeat(None)))
         return set() if mapped == len(self.mapping) else self.mapping.keys() - self.parameters.keys()
 
     @cached_property

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from snapshot.errors import SnapshotError
-from snapshot.formats.json_reader import MD5, from_json, from_tidy_text
+from snapshot.formats.entry_reader import MD5
+from snapshot.formats.json_reader import from_json, from_tidy_text
 from snapshot.formats.reading import parse_json, read_text
 from snapshot.manifest import Manifest, Parameter, Provenance, View
 
