@@ -1,7 +1,9 @@
 """What `snapshot.capture` costs on a lazy model of 12,000 keys, against building that model."""
 
+import gc
 import time
 from pathlib import Path
+from statistics import median
 
 import paddle
 from measure import call_seconds, show
@@ -32,18 +34,19 @@ def glm():
     return AutoModelForCausalLM.from_config(config, dtype="bfloat16")
 
 
-def measure(name, build):
+def one_round(build):
+    """The seconds to build the model, to capture it for the first time, and for Paddle's own state_dict()."""
+    gc.collect()
     start = time.perf_counter()
     with paddle.LazyGuard():
         model = build()
     building = time.perf_counter() - start
-    first = call_seconds(lambda: snapshot.capture(model), repeats=1)
-    capturing = call_seconds(lambda: snapshot.capture(model))
-    listing = call_seconds(model.state_dict)
-    print(
-        f"{name}: {len(snapshot.capture(model).parameters)} keys, built in {building:.2f} s, captured in "
-        f"{capturing:.3f} s (the first time {first:.3f} s), of which Paddle's state_dict() takes {listing:.3f} s"
-    )
+    return building, call_seconds(lambda: snapshot.capture(model), repeats=1), call_seconds(model.state_dict, repeats=1)
+
+
+def measure(name, build):
+    building, capturing, listing = map(median, zip(*(one_round(build) for _ in range(5)), strict=True))
+    print(f"{name}: built in {building:.2f} s, captured in {capturing:.3f} s, of which state_dict() is {listing:.3f} s")
     show(f"capturing / building, {name}", capturing / building, at_most=0.05)
 
 

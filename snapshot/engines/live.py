@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from snapshot.engines.fd_config import configured_size, recipe_of
@@ -98,12 +99,14 @@ def _tensors_of(model: Any) -> dict[str, Any]:
 def _parameters(tensors: Mapping[str, Any], marks_hold: bool, *, whole: bool) -> dict[str, Parameter]:
     parameters: dict[str, Parameter] = {}
     first_keys: dict[int, str] = {}
+    shared = cache(Parameter)  # layers repeat, and each new object brings the garbage collector nearer
     for key in sorted(tensors):
         tensor = tensors[key]
         first = first_keys.setdefault(id(tensor), key)
         try:
-            shape, dtype = shape_of(tensor), dtype_of(tensor)
-            if is_dist(tensor):
+            dist = is_dist(tensor)
+            shape, dtype = shape_of(tensor, dist), dtype_of(tensor)
+            if dist:
                 placement, global_shape = dist_placement(tensor), tuple(map(int, tensor.shape))
             elif whole:
                 placement, global_shape = REPLICATED, None
@@ -111,5 +114,5 @@ def _parameters(tensors: Mapping[str, Any], marks_hold: bool, *, whole: bool) ->
                 placement, global_shape = marked_placement(tensor, shape) if marks_hold else None, None
         except Exception as error:
             raise SnapshotError(f"the model's tensor {key!r}: {explain(error)}") from error
-        parameters[key] = Parameter(shape, dtype, placement, global_shape, None if first == key else first)
+        parameters[key] = shared(shape, dtype, placement, global_shape, None if first == key else first)
     return parameters

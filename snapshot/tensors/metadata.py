@@ -24,10 +24,11 @@ _ALIASES = {
 }
 
 
-def shape_of(tensor: Any) -> Shape:
-    """The shape that this rank holds: for a Paddle dist tensor, that of the local part."""
+def shape_of(tensor: Any, dist: bool | None = None) -> Shape:
+    """The shape that this rank holds: for a Paddle dist tensor, that of the local part. `dist` spares asking."""
+    dist = is_dist(tensor) if dist is None else dist
     try:
-        shape = tuple(map(index, tensor._local_shape if is_dist(tensor) else tensor.shape))
+        shape = tuple(map(index, tensor._local_shape if dist else tensor.shape))
     except AttributeError as error:
         raise _not_a_tensor(tensor, "shape") from error
     except TypeError as error:
