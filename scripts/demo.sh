@@ -19,3 +19,4 @@ snapshot "${capture[@]}" --enable_speculative_decoding -o build/glm-mtp.json
 status=0
 snapshot diff glm-4.5-air build/glm-mtp.json || status=$?
 [ "$status" -eq 1 ]
+printf '\nThat last diff is meant to fail: it is what a changed model looks like in CI.\n'
