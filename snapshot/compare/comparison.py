@@ -10,7 +10,7 @@ from pathlib import Path
 from snapshot.compare.causes import find_causes
 from snapshot.compare.changes import Change
 from snapshot.compare.context import ContextChange, context_changes
-from snapshot.compare.coverage import lacks
+from snapshot.compare.coverage import OTHER_RANKS, lacks
 from snapshot.compare.join import find_changes
 from snapshot.compare.sides import Side
 from snapshot.manifest import Manifest
@@ -51,7 +51,11 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
     changes = find_changes(before, after)
     context = context_changes(old.provenance, new.provenance)
     notices = []
-    if not_in_old := lacks(old, new):
+    not_in_old = lacks(old, new)
+    if OTHER_RANKS in not_in_old:
+        not_in_old.remove(OTHER_RANKS)
+        notices.append(f"{old_name} does not record {len(new.views)} ranks, so each was held against what it has")
+    if not_in_old:
         notices.append(f"not compared, since {old_name} lacks them: {', '.join(not_in_old)}")
     if "shapes" in shared and len(new.views) > 1 and _has_placements(old) != _has_placements(new):
         notices.append("not compared, since one side does not know it: placement over ranks")

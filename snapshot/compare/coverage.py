@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from snapshot.manifest import Facet, Manifest
 
+OTHER_RANKS = "the other ranks"
 _FACET_WORDS: dict[Facet, str] = {
     "shapes": "shapes and dtypes",
     "mapping": "the name mapping",
@@ -20,7 +21,7 @@ def lacks(manifest: Manifest, other: Manifest) -> list[str]:
     lacking = [words for facet, words in _FACET_WORDS.items() if facet in facets]
     # Fewer ranks are a change when the model was built that way, and a loss when they were not looked at.
     if len(manifest.views) < min(len(other.views), built_ranks(manifest) or len(other.views)):
-        lacking.append("the other ranks")
+        lacking.append(OTHER_RANKS)
     return lacking
 
 

@@ -127,4 +127,6 @@ def test_a_key_that_one_rank_lacks_is_found_against_another_number_of_ranks(old_
 
 def test_experts_that_are_dealt_out_match_a_baseline_of_all_of_them():
     dealt = manifest_of(*(view({"norm": [1], f"experts.{rank}.w": [1]}) for rank in (0, 1)))
-    assert snapshot.diff(manifest_of(dealt.union), dealt).ok
+    report = snapshot.diff(manifest_of(dealt.union), dealt)
+    assert report.ok
+    assert "old does not record 2 ranks" in str(report)
