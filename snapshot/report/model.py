@@ -81,7 +81,11 @@ class DiffReport(Report):
         if self.declared:
             comparison = replace(comparison, changes=[one for one in comparison.changes if not self._hide(one)])
         failed = any(map(self.fails, comparison.changes))
-        undecided = [comparison.error] if comparison.error else []
+        undecided = []
+        if comparison.error is not None:
+            undecided.append(comparison.error)
+        elif not comparison.compared and comparison.skip_reason is None:
+            undecided.append("nothing was compared: neither side holds a tensor")
         consented = self._allow_prediction or comparison.prediction_requested
         if comparison.new_predicted and not comparison.old_predicted and not consented:
             undecided.append(

@@ -68,6 +68,9 @@ def run_check(
             undecided.append("no tensor's values could be compared")
         elif skipped:
             partial.append(f"the values of {len(skipped)} tensor(s) could not be compared")
+    for stage in ("trainer names", "sent tensors"):
+        if stage in outcomes and not outcomes[stage].compared:
+            undecided.append(f"no {stage} could be compared")
     notices += manifest.provenance.notes
     stages = {"the trainer (--trainer)": trainer is not None, "a sync (--sent)": sent is not None, "values": values}
     if left_out := [stage for stage, asked in stages.items() if not asked]:

@@ -5,7 +5,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import snapshot
+from snapshot.compare.comparison import Comparison
 from snapshot.manifest import Parameter, Recipe
+from snapshot.report.model import DiffReport
 from support import manifest_of, run, view
 
 FULL = manifest_of(view({"a": [2]}))
@@ -129,3 +131,24 @@ def test_an_empty_word_for_sent_is_not_the_working_directory(sent_folder):
 def test_a_diff_of_checkpoints_says_that_it_compared_no_values(sent_folder):
     (file,) = sent_folder.iterdir()
     assert "not compared: the tensors' values" in str(snapshot.diff(file, file))
+
+
+def test_two_ranks_that_hold_no_tensor_are_no_pass():
+    empty = manifest_of(view({"a": [2]}), view({})).rank(1)
+    report = snapshot.diff(empty, empty, allow_partial=True)
+    assert (report.exit_code, "nothing was compared" in str(report)) == (2, True)
+
+
+def test_a_capture_that_fails_without_a_word_is_no_pass():
+    assert DiffReport([Comparison.failed("m", "")]).exit_code == 2
+
+
+def test_a_trainer_of_which_the_mapping_asks_nothing_is_no_pass():
+    only_dangling = manifest_of(view({"w.weight_scale": [2]}, {"ghost": "ghost"}))
+    report = snapshot.check(only_dangling, trainer=FULL, allow_partial=True)
+    assert (report.exit_code, "no trainer names could be compared" in str(report)) == (2, True)
+
+
+def test_a_sync_of_nothing_is_no_pass_even_when_its_findings_are_declared():
+    assert snapshot.check(FULL, sent={}).exit_code == 1
+    assert snapshot.check(FULL, sent={}, settings=known("never-sent", "**")).exit_code == 2
