@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from snapshot.errors import MismatchError, SnapshotError
+from snapshot.errors import FAILED, MismatchError, SnapshotError
 from snapshot.manifest import Manifest
 
 if TYPE_CHECKING:
@@ -151,7 +151,7 @@ def assert_matches(
         fail_on=fail_on,
         allow_partial=allow_partial,
     )
-    if report.exit_code == 1:
+    if report.exit_code == FAILED:
         raise MismatchError(report)
     if not report.ok:
         raise SnapshotError(str(report))

@@ -1,4 +1,4 @@
-"""The errors that callers can catch."""
+"""The errors that callers can catch, and the exit codes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from snapshot.report.model import DiffReport
+
+PASSED, FAILED, COULD_NOT_TELL = 0, 1, 2
 
 
 class SnapshotError(Exception):

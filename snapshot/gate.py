@@ -10,7 +10,7 @@ from snapshot import progress
 from snapshot.compare.comparison import Comparison, compare
 from snapshot.compare.coverage import losses
 from snapshot.errors import SnapshotError
-from snapshot.manifest import Manifest, Recipe
+from snapshot.manifest import Manifest
 from snapshot.sources import Source, open_baseline
 from snapshot.store.baseline import Baseline, stored_baselines, stray_sources
 from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits
@@ -60,12 +60,12 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Compa
 
 def capture_again(old: Source, requested: str, model_path: Path | None, timeout: float | None) -> Manifest:
     from snapshot.engines.building import build, make_recipe
-    from snapshot.formats.model_config import find_model_folder
+    from snapshot.formats.model_config import find_model_folder, read_config
 
     recorded = old.manifest.provenance.recipe
     folder = find_model_folder(model_path) if model_path else None
     if folder is not None and recorded is not None:
-        recipe = Recipe(make_recipe(folder, recorded.settings).config, recorded.settings, recorded.environment)
+        recipe = replace(recorded, config=read_config(folder))
     elif folder is not None:
         progress.notice(
             f"{old.name} records no settings, so the defaults apply; `capture --baseline_path` takes others"

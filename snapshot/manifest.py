@@ -128,6 +128,11 @@ class Manifest:
         first = self._views[0]
         return all(view is first or view == first for view in self._views)
 
+    @property
+    def distinct_views(self) -> tuple[View, ...]:
+        """One view when every rank holds the same, else each rank's."""
+        return self._views[:1] if self.uniform else self._views
+
     @cached_property
     def union(self) -> View:
         if self.uniform:

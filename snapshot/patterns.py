@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -61,9 +62,7 @@ def fold(names: Collection[str]) -> list[Pattern]:
 def fold_template(template: Template, indices: Collection[Indices]) -> list[Pattern]:
     patterns = []
     for box in _boxes(indices, len(template) - 1):
-        size = 1
-        for ids in box:
-            size *= len(ids)
+        size = math.prod(map(len, box))
         texts = (f"{{{show_ids(ids)}}}" if len(ids) > 1 else str(ids[0]) for ids in box)
         patterns.append(Pattern(fill(template, texts), size, fill(template, (str(ids[0]) for ids in box))))
     return patterns

@@ -8,9 +8,8 @@ import typer
 
 from snapshot import progress
 from snapshot.cli import options
-from snapshot.cli.exits import COULD_NOT_TELL
 from snapshot.cli.options import project_settings
-from snapshot.errors import SnapshotError
+from snapshot.errors import COULD_NOT_TELL, SnapshotError
 from snapshot.sources import open_source
 from snapshot.store.baseline import Baseline, stored_baselines
 

@@ -12,9 +12,7 @@ from typing import ParamSpec
 import typer
 
 from snapshot import progress
-from snapshot.errors import SnapshotError
-
-COULD_NOT_TELL = 2
+from snapshot.errors import COULD_NOT_TELL, SnapshotError
 
 Arguments = ParamSpec("Arguments")
 

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+PAIRED_KINDS = ("renamed", "merged", "split")
 KINDS = (
-    *("renamed", "merged", "split", "removed", "added", "remapped", "reordered"),
+    *PAIRED_KINDS,
+    *("removed", "added", "remapped", "reordered"),
     *("reshaped", "retyped", "resharded", "retied", "revalued"),
 )
 

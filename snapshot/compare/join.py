@@ -55,7 +55,7 @@ def _join(old: Side, new: Side) -> tuple[list[str], list[str], list[str]]:
         return removed, added, kept
     before = compress(zip(old.parameters.values(), old.names, strict=True), old_kept)
     after: Iterable[tuple[Parameter, TrainingNames | None]]
-    # Files are sorted alike, and at a million keys walking both in step is several times as fast as looking up.
+    # Files are sorted alike, so both can be walked in step, which spares two look-ups for each key.
     if kept == list(compress(new.parameters, new_kept)):
         after = compress(zip(new.parameters.values(), new.names, strict=True), new_kept)
     else:

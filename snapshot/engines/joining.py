@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, NoReturn
 
 from snapshot import progress
 from snapshot.engines.group import explain, launcher_place
-from snapshot.errors import SnapshotError
+from snapshot.errors import COULD_NOT_TELL, SnapshotError
 from snapshot.manifest import Manifest
 
 if TYPE_CHECKING:
     from snapshot.engines.meeting import Meeting
 
-_COULD_NOT_TELL = 2
 _LINGER_SECONDS = 3  # the launcher looks at its ranks once a second
 
 
@@ -44,7 +43,7 @@ def exit_together(
     from snapshot.engines.meeting import Dismissed, launcher_meeting
 
     meeting = launcher_meeting()
-    code = _COULD_NOT_TELL
+    code = COULD_NOT_TELL
     stop = _StopSignals()
     try:
         try:

@@ -45,7 +45,7 @@ def _provenance(provenance: Provenance) -> dict[str, Any]:
 
 def _entries(manifest: Manifest) -> Iterator[dict[str, Any]]:
     union = manifest.union
-    views = [union] if manifest.uniform else manifest.views
+    views = manifest.distinct_views
     for key in sorted(union.parameters.keys() | union.mapping.keys()):
         ranks_by_content: dict[tuple[Parameter | None, TrainingNames | None], list[int]] = {}
         for rank, view in enumerate(views):

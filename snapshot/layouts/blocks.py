@@ -6,14 +6,13 @@ from collections.abc import Iterator
 
 from snapshot.layouts.layout import Layout
 from snapshot.layouts.roles import QKV, GateUp, Role
-
-_VOCABULARY_MULTIPLE = 64
+from snapshot.layouts.sharding import padded_vocabulary
 
 
 def decoder(layout: Layout, root: str) -> Iterator[tuple[int, str]]:
     """Add what surrounds the layers, and give each layer's index and prefix."""
     vocabulary = layout.config.integer("vocab_size")
-    padded = vocabulary + -vocabulary % _VOCABULARY_MULTIPLE
+    padded = padded_vocabulary(vocabulary)
     embedding = Role("embedding", (vocabulary, layout.hidden), split_axis=0, padded_to=padded)
     layout.add(f"{root}.embed_tokens.embeddings.weight", embedding)
     for index in range(layout.layers):

@@ -5,6 +5,12 @@ from __future__ import annotations
 from snapshot.layouts.roles import QKV, Role
 from snapshot.manifest import REPLICATED, Shape, split_on
 
+_VOCABULARY_MULTIPLE = 64
+
+
+def padded_vocabulary(size: int) -> int:
+    return size + -size % _VOCABULARY_MULTIPLE
+
 
 def rank_shape(role: Role, size: int) -> Shape:
     """The shape on every rank, at tensor-parallel size `size`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from snapshot.compare.changes import Change, Impact
+from snapshot.compare.changes import PAIRED_KINDS, Change, Impact
 from snapshot.compare.comparison import Comparison
 from snapshot.compare.training_names import FOLLOWS_KEY
 from snapshot.patterns import fold, show_ids, split_indices
@@ -13,7 +13,6 @@ from snapshot.report.columns import one_line
 from snapshot.report.document import Group, Item, Row
 from snapshot.report.folding import key_rows, one_pattern, regrouping_rows, rename_rows
 
-_PAIRED = ("renamed", "merged", "split")
 _SHORT_DETAIL = ("reshaped", "retyped", "resharded")
 
 
@@ -38,7 +37,7 @@ def change_groups(comparison: Comparison, fails: Callable[[Change], bool]) -> li
 def _item(changes: Sequence[Change], comparison: Comparison) -> Item:
     first = changes[0]
     notes = [one_line(first.detail)] if first.detail else []
-    if first.kind in _PAIRED:
+    if first.kind in PAIRED_KINDS:
         rows = rename_rows(changes) if first.kind == "renamed" else regrouping_rows(changes)
         # The name itself is shown where it adds one short line.
         if sum(row.size is not None for row in rows) == 1 and all(isinstance(one.old, str) for one in changes):

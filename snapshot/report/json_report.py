@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from snapshot.compare.changes import Change
+from snapshot.compare.changes import PAIRED_KINDS, Change
 from snapshot.report.document import STATUS_OF_EXIT_CODE
 from snapshot.report.documents import lacking_notice
 from snapshot.report.model import CheckReport, DiffReport, Report, Verdict
@@ -55,11 +55,11 @@ def _change(change: Change) -> dict[str, Any]:
         "new_keys": change.new_keys,
         "reason": change.reason,
     }
-    if change.kind in ("renamed", "merged", "split"):
+    if change.kind in PAIRED_KINDS:
         result["evidence"] = change.detail
     elif change.detail:
         result["detail"] = change.detail
-    if change.kind not in ("renamed", "merged", "split", "added", "removed"):
+    if change.kind not in (*PAIRED_KINDS, "added", "removed"):
         result["old"], result["new"] = change.old, change.new
     if change.ranks:
         result["ranks"] = change.ranks

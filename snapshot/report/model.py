@@ -10,14 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from snapshot.compare.changes import KINDS, Change
 from snapshot.compare.comparison import Comparison
-from snapshot.errors import SnapshotError
+from snapshot.errors import COULD_NOT_TELL, FAILED, PASSED, SnapshotError
 from snapshot.patterns import natural_key
 from snapshot.settings import Known
 
 if TYPE_CHECKING:
     from snapshot.rules.findings import Finding, Outcome
-
-PASSED, FAILED, COULD_NOT_TELL = 0, 1, 2
 
 
 class Report:

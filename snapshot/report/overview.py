@@ -46,7 +46,7 @@ def _facts(manifest: Manifest) -> list[tuple[str, str]]:
 
 
 def _sizes(manifest: Manifest) -> list[tuple[str, str]]:
-    sizes = [_size(view) for view in ([manifest.union] if manifest.uniform else manifest.views)]
+    sizes = [_size(view) for view in manifest.distinct_views]
     counts, byte_counts = (sorted(set(column)) for column in zip(*sizes, strict=True))
     each = f" on each of {len(manifest.views)} ranks" if len(manifest.views) > 1 else ""
     count_text = " to ".join(dict.fromkeys(f"{count:,}" for count in (counts[0], counts[-1])))

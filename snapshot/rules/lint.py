@@ -6,9 +6,10 @@ import re
 from collections import Counter, defaultdict
 
 from snapshot.manifest import Manifest, names_in
-from snapshot.patterns import Template, split_indices
+from snapshot.patterns import split_indices
 from snapshot.rules.expert_lists import check_expert_lists
 from snapshot.rules.findings import Finding, Outcome
+from snapshot.rules.grouping import Causes
 
 # By its last segment. FastDeploy leaves out any key with `_scale` in it, a learned `logit_scale` too.
 _QUANTIZATION_SCALE = re.compile(
@@ -39,46 +40,44 @@ def _dangling(manifest: Manifest) -> list[Finding]:
 
 
 def _unmapped(manifest: Manifest) -> list[Finding]:
-    ranks_by_key: dict[str, list[int]] = defaultdict(list)
-    views = manifest.views[:1] if manifest.uniform else manifest.views
-    for rank, view in enumerate(views):
+    message = "no training name, so a sync that follows the mapping never updates it"
+    causes = Causes(len(manifest.distinct_views))
+    for rank, view in enumerate(manifest.distinct_views):
         ties = view.ties()
         for key in view.parameters:
             if view.mapping.get(key) or _QUANTIZATION_SCALE.search(key):
                 continue
             other_names = ties.get(key, ()) if "ties" in manifest.holds else known_twins(key)
             if not any(view.mapping.get(other) and other in view.parameters for other in other_names):
-                ranks_by_key[key].append(rank)
-    keys_by_ranks: dict[tuple[int, ...], list[str]] = defaultdict(list)
-    for key, ranks in ranks_by_key.items():
-        keys_by_ranks[tuple(ranks) if len(ranks) < len(views) else ()].append(key)
-    message = "no training name, so a sync that follows the mapping never updates it"
-    return [Finding("unmapped-parameter", tuple(keys), message, ranks) for ranks, keys in keys_by_ranks.items()]
+                causes.add("unmapped-parameter", message, key, [rank])
+    return causes.findings()
 
 
-def _layer_of(name: str) -> tuple[Template, int] | None:
+def _layer_of(name: str) -> tuple[str, int] | None:
+    """The stack of layers that the name is in, such as `model.layers.`, and its layer."""
     template, indices = split_indices(name)
-    return (template, indices[0]) if indices and not template[0].endswith(("experts.", "expert.")) else None
+    return (template[0], indices[0]) if indices and not template[0].endswith(("experts.", "expert.")) else None
 
 
 def _other_layers(manifest: Manifest) -> list[Finding]:
-    # Siblings are the keys of one stack of layers, such as `model.layers.`: key -> its template, layer and offsets.
-    stacks: dict[str, dict[str, tuple[Template, int, set[int]]]] = defaultdict(dict)
-    for view in manifest.views[:1] if manifest.uniform else manifest.views:
+    # Siblings are the keys of one stack of layers: key -> its layer, and its training names' offsets from that.
+    stacks: dict[str, dict[str, tuple[int, set[int]]]] = defaultdict(dict)
+    for view in manifest.distinct_views:
         for key, names in view.mapping.items():
             if key in view.parameters and (own := _layer_of(key)):
-                offsets = {other[1] - own[1] for other in map(_layer_of, names_in(names)) if other}
+                stack, layer = own
+                offsets = {other[1] - layer for other in map(_layer_of, names_in(names)) if other}
                 if offsets:
-                    stacks[own[0][0]].setdefault(key, (*own, set()))[2].update(offsets)
+                    stacks[stack].setdefault(key, (layer, set()))[1].update(offsets)
     return [finding for siblings in stacks.values() for finding in _against_siblings(siblings)]
 
 
-def _against_siblings(siblings: dict[str, tuple[Template, int, set[int]]]) -> list[Finding]:
-    votes = Counter(offset for _, _, offsets in siblings.values() for offset in offsets)
+def _against_siblings(siblings: dict[str, tuple[int, set[int]]]) -> list[Finding]:
+    votes = Counter(offset for _, offsets in siblings.values() for offset in offsets)
     usual = max(votes, key=lambda offset: (votes[offset], -abs(offset), offset))
-    last_target = usual + max(layer for _, layer, _ in siblings.values())
+    last_target = usual + max(layer for layer, _ in siblings.values())
     keys_by_offset: dict[int, list[str]] = defaultdict(list)
-    for key, (_, layer, offsets) in siblings.items():
+    for key, (layer, offsets) in siblings.items():
         if offsets != {usual} and not (layer + min(offsets) > last_target and _DRAFT.search(key)):
             keys_by_offset[min(offsets - {usual})].append(key)
     return [

@@ -8,10 +8,10 @@ from typing import Any
 from snapshot.checkpoints.delivery import Delivery, open_sent
 from snapshot.errors import SnapshotError
 from snapshot.manifest import Manifest, Parameter, Shape, View, names_in
-from snapshot.patterns import natural_key
-from snapshot.rules.findings import Finding, Outcome
+from snapshot.rules.findings import Outcome
+from snapshot.rules.grouping import Causes
 from snapshot.rules.lint import known_twins
-from snapshot.tensors.metadata import dtype_of, is_lazy, shape_of, went_through_numpy
+from snapshot.tensors.metadata import dtype_of, is_lazy, number_name, shape_of, went_through_numpy
 from snapshot.tensors.stored import StoredTensor
 
 __all__ = ["check_sent", "open_sent"]
@@ -38,7 +38,7 @@ def check_sent(manifest: Manifest, delivered: Delivery) -> Outcome:
             check.check_tensor(rank, key, views[rank].parameters[key], tensor)
     if len(views) > len(manifest.views):
         check.notices[f"the manifest does not record ranks: the names of all {len(views)} were held against it"] = None
-    return check.outcome()
+    return Outcome(check.causes.findings(), len(check.compared), notices=list(check.notices))
 
 
 def _views(manifest: Manifest, delivered: Delivery) -> tuple[View, ...]:
@@ -59,21 +59,10 @@ class _SentCheck:
         self.manifest = manifest
         self.notices = dict.fromkeys(notices)
         self.compared: set[str] = set()
-        self.ranks: dict[tuple[str, str, str], set[int]] = {}
+        self.causes = Causes()
 
     def add(self, rule: str, message: str, key: str, rank: int) -> None:
-        self.ranks.setdefault((rule, message, key), set()).add(rank)
-
-    def outcome(self) -> Outcome:
-        """Keys with the same message on the same ranks make one finding."""
-        keys: dict[tuple[str, str, tuple[int, ...]], list[str]] = {}
-        for (rule, message, key), ranks in self.ranks.items():
-            keys.setdefault((rule, message, tuple(sorted(ranks))), []).append(key)
-        findings = [
-            Finding(rule, tuple(sorted(group, key=natural_key)), message, ranks)
-            for (rule, message, ranks), group in keys.items()
-        ]
-        return Outcome(findings, len(self.compared), notices=list(self.notices))
+        self.causes.add(rule, message, key, [rank])
 
     def check_rank(self, rank: int, view: View, sent: Mapping[str, Any]) -> None:
         ties = view.ties()
@@ -96,7 +85,7 @@ class _SentCheck:
         if parameter.shape is None or parameter.dtype is None:
             self.add("not-checked", "sent shapes and dtypes: the manifest holds none", key, rank)
             return
-        dtype, wanted = ("bfloat16" if name == "uint16" else name for name in (dtype, parameter.dtype))
+        dtype, wanted = number_name(dtype), number_name(parameter.dtype)
         if dtype == "int8" and wanted.startswith("float8") and went_through_numpy(tensor):
             dtype = wanted
             self.notices["int8 was taken for float8, which numpy lacks; the receiver must view it as float8"] = None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from snapshot.errors import SnapshotError
 from snapshot.formats.json_reader import from_json
+from snapshot.formats.json_writer import to_json
 from snapshot.formats.writing import write_atomically
 from snapshot.manifest import Manifest
 from snapshot.store.baseline import Baseline, read_document
@@ -19,8 +20,6 @@ def pending_file(baseline: Baseline) -> Path:
 
 def leave_pending(baseline: Baseline, capture: Manifest, base: str) -> Path:
     """Store the capture as a manifest with one more field: the fingerprint of the version it was compared with."""
-    from snapshot.formats.json_writer import to_json
-
     file = pending_file(baseline)
     write_atomically(file.parent / ".gitignore", "*\n")
     write_atomically(file, to_json(capture).replace("{\n", f'{{\n  "compared_with": {json.dumps(base)},\n', 1))

@@ -49,6 +49,11 @@ def dtype_of(tensor: Any) -> str:
         return _name(dtype)
 
 
+def number_name(dtype: str) -> str:
+    """In Paddle, uint16 stands for bfloat16."""
+    return "bfloat16" if dtype == "uint16" else dtype
+
+
 def is_dist(tensor: Any) -> bool:
     """True for a Paddle dist tensor, whose `shape` is the global one."""
     test = getattr(tensor, "is_dist", None)

@@ -8,9 +8,9 @@ from snapshot.layouts.roles import Role
 from snapshot.layouts.sharding import rank_shape
 from snapshot.manifest import Manifest, Parameter, Shape, TrainingNames, names_in
 from snapshot.rules.findings import Outcome
+from snapshot.rules.grouping import Causes
 from snapshot.rules.shapes import conversions
 from snapshot.rules.shapes.causes import rollout_mismatch, trainer_mismatch
-from snapshot.rules.shapes.grouping import Causes
 from snapshot.rules.shapes.storage import Storage
 from snapshot.rules.shapes.undescribed import undescribed_faults
 from snapshot.rules.shapes.whole_tensors import Whole, is_split, whole_tensors
@@ -37,7 +37,7 @@ class _ShapeCheck:
         self.ranks = None if one_of_several else storage.size
 
     def run(self) -> Outcome:
-        views = self.manifest.views[:1] if self.manifest.uniform else self.manifest.views
+        views = self.manifest.distinct_views
         causes = Causes(len(views))
         for key in self.manifest.parameters:
             variants: dict[tuple[Shape | None, str | None, TrainingNames | None], list[int]] = {}

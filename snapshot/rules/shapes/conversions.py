@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from snapshot.layouts.roles import QKV, GateUp, Role
 from snapshot.manifest import Shape
-from snapshot.rules.shapes.storage import Storage, is_quantized, number_name, padded_shape
+from snapshot.rules.shapes.storage import Storage, is_quantized, padded_shape
+from snapshot.tensors.metadata import number_name
 
 STACK = "stack experts"
 

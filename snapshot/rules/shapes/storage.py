@@ -79,11 +79,6 @@ def swap_last_axes(shape: Shape) -> Shape:
     return (*shape[:-2], *shape[-2:][::-1])
 
 
-def number_name(dtype: str) -> str:
-    """In Paddle, uint16 stands for bfloat16."""
-    return "bfloat16" if dtype == "uint16" else dtype
-
-
 def is_quantized(dtype: str | None) -> bool:
     return dtype is not None and dtype.startswith(("int8", "uint8", "float8"))
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from snapshot.layouts.sharding import padded_vocabulary
 from snapshot.manifest import Shape, TrainingNames, names_in
 from snapshot.rules.shapes.storage import is_quantized, swap_last_axes, without_unit_axes
 
-_VOCABULARY_MULTIPLE = 64
 _UNDESCRIBED = "shapes: there is no description of these parameters to say which conversions are right"
 
 
@@ -46,7 +46,7 @@ def _could_split(whole: Shape, part: Shape, ranks: int | None) -> bool:
     if len(changed) != 1:
         return not changed
     before, after = changed[0]
-    padded = before + -before % _VOCABULARY_MULTIPLE
+    padded = padded_vocabulary(before)
     if ranks is None:
         return after < before or after == padded
     # Replicated KV heads leave each rank more than an even share, and less than the whole.

@@ -13,7 +13,7 @@ from snapshot.manifest import Manifest
 from snapshot.patterns import natural_key
 from snapshot.progress import track
 from snapshot.rules.findings import Outcome
-from snapshot.rules.shapes.grouping import Causes
+from snapshot.rules.grouping import Causes
 from snapshot.rules.shapes.storage import Storage
 from snapshot.rules.values.comparing import Comparison
 from snapshot.rules.values.faults import Fault, findings_of

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from snapshot.errors import SnapshotError
-from snapshot.rules.shapes.storage import number_name
 from snapshot.rules.values.experts import experts_of, holds_expert, name_misplaced_runs
 from snapshot.rules.values.faults import Fault
 from snapshot.rules.values.fp8 import ReceivedFp8
@@ -17,7 +16,7 @@ from snapshot.rules.values.pairing import Delivery
 from snapshot.rules.values.pieces import Cut, Expected, matrix_shape
 from snapshot.rules.values.received import Received, corner
 from snapshot.tensors.data import Array, read_array
-from snapshot.tensors.metadata import dtype_of
+from snapshot.tensors.metadata import dtype_of, number_name
 
 _UNEXPLAINED = "no known mistake explains the values"
 _ALL_ZEROS = "all zeros, as if never written"

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from snapshot.layouts.roles import QKV, Role
 from snapshot.layouts.sharding import rank_shape
 from snapshot.manifest import Manifest, Shape, TrainingNames, names_in
-from snapshot.rules.shapes.storage import Storage, is_quantized, number_name
+from snapshot.rules.shapes.storage import Storage, is_quantized
 from snapshot.rules.values import fp8
 from snapshot.rules.values.pieces import Cut
-from snapshot.tensors.metadata import dtype_of, shape_of
+from snapshot.tensors.metadata import dtype_of, number_name, shape_of
 from snapshot.tensors.stored import StoredTensor
 
 _FUSED_ATTENTION = re.compile(r"qkv|q_k_v|kv_|query_key_value|c_attn|w_pack|in_proj", re.IGNORECASE)

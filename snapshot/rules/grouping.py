@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from snapshot.patterns import natural_key
 from snapshot.rules.findings import Finding
 
 
 class Causes:
-    """Keys with the same message on the same ranks make one finding. One that holds on every rank names none."""
+    """Keys with the same message on the same ranks make one finding.
 
-    def __init__(self, rank_count: int) -> None:
+    One that holds on all of `rank_count` ranks names none. Without a count, each names its ranks.
+    """
+
+    def __init__(self, rank_count: int | None = None) -> None:
         self._rank_count = rank_count
         self._ranks: dict[tuple[str, str, str], set[int]] = {}
 
@@ -20,6 +24,9 @@ class Causes:
     def findings(self) -> list[Finding]:
         keys: dict[tuple[str, str, tuple[int, ...]], list[str]] = {}
         for (rule, message, key), ranks in self._ranks.items():
-            named = tuple(sorted(ranks)) if len(ranks) < self._rank_count else ()
+            named = () if len(ranks) == self._rank_count else tuple(sorted(ranks))
             keys.setdefault((rule, message, named), []).append(key)
-        return [Finding(rule, tuple(group), message, ranks) for (rule, message, ranks), group in keys.items()]
+        return [
+            Finding(rule, tuple(sorted(group, key=natural_key)), message, ranks)
+            for (rule, message, ranks), group in keys.items()
+        ]
