@@ -8,7 +8,7 @@ from statistics import median_low
 from measure import process_cost, show
 
 import snapshot
-from snapshot.manifest import Manifest, Parameter, Provenance, View
+from snapshot.core.manifest import Manifest, Parameter, Provenance, View
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples" / "models"
 PARTS = [f"{name}.{kind}" for name in ("gate_proj", "up_proj", "down_proj") for kind in ("weight", "bias")]

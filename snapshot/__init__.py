@@ -1,8 +1,8 @@
 """Capture, review and test the weight contract between an RL trainer and its rollout model."""
 
 from snapshot.api import accept, assert_matches, capture, capture_path, check, diff, load
-from snapshot.errors import MismatchError, SnapshotError
-from snapshot.manifest import Manifest
+from snapshot.core.errors import MismatchError, SnapshotError
+from snapshot.core.manifest import Manifest
 from snapshot.version import __version__
 
 __all__ = [

@@ -6,12 +6,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from snapshot.errors import FAILED, MismatchError, SnapshotError
-from snapshot.manifest import Manifest
+from snapshot.core.errors import FAILED, MismatchError, SnapshotError
+from snapshot.core.manifest import Manifest
 
 if TYPE_CHECKING:
-    from snapshot.report.model import CheckReport, DiffReport
-    from snapshot.settings import Settings, SettingsSource
+    from snapshot.core.settings import Settings, SettingsSource
+    from snapshot.report.reports import CheckReport, DiffReport
 
 PathLike = str | os.PathLike[str]
 
@@ -39,10 +39,10 @@ def capture_path(
 
     `auto` predicts when FastDeploy is not installed; `manifest.predicted` tells.
     """
-    from snapshot.engines.building import build, make_recipe
     from snapshot.engines.choice import choose_engine
     from snapshot.formats.model_config import find_model_folder
-    from snapshot.gate import as_requested
+    from snapshot.workflows.capture import build, make_recipe
+    from snapshot.workflows.gate import as_requested
 
     folder = find_model_folder(model_path)
     recipe = make_recipe(folder, {**settings, "tensor_parallel_size": tensor_parallel_size})
@@ -51,7 +51,7 @@ def capture_path(
 
 def load(source: PathLike, *, baselines_dir: PathLike = "baselines") -> Manifest:
     """Read a manifest, an upstream baseline.txt, a checkpoint, a table of MD5s, or a stored `NAME[@VERSION]`."""
-    from snapshot.sources import open_source
+    from snapshot.workflows.sources import open_source
 
     if not isinstance(source, str | os.PathLike):
         raise SnapshotError(f"a source is a path or a baseline's name, not {type(source).__name__}")
@@ -71,9 +71,9 @@ def diff(
 
     `settings` is a pyproject.toml, or a mapping shaped like its `[tool.snapshot]` table.
     """
-    from snapshot.gate import compare_sources
-    from snapshot.report.model import DiffReport
-    from snapshot.sources import as_source
+    from snapshot.report.reports import DiffReport
+    from snapshot.workflows.gate import compare_sources
+    from snapshot.workflows.sources import as_source
 
     given = _settings(settings, baselines_dir)
     sides = as_source(old, given.baselines_dir, "old"), as_source(new, given.baselines_dir, "new")
@@ -97,8 +97,8 @@ def check(
     `trainer` is a source or a live model. `sent` is a path, or tensors by rollout name: a mapping or a model, or a
     list of them by rank.
     """
-    from snapshot.rules.checking import run_check
-    from snapshot.sources import as_source
+    from snapshot.workflows.check import run_check
+    from snapshot.workflows.sources import as_source
 
     given = _settings(settings, baselines_dir)
     source = as_source(manifest, given.baselines_dir, "manifest")
@@ -114,9 +114,9 @@ def accept(
     baselines_dir: PathLike = "baselines",
 ) -> int:
     """Make `manifest` the current version of the stored baseline `name`, and return that version's number."""
-    from snapshot.sources import as_source
     from snapshot.store.accepting import accept_version
     from snapshot.store.baseline import Baseline
+    from snapshot.workflows.sources import as_source
 
     baseline = Baseline(Path(baselines_dir), name)
     accepted = as_source(manifest, baseline.root, "manifest").manifest
@@ -140,7 +140,7 @@ def assert_matches(
     a collective, and every rank returns or every rank raises.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    from snapshot.guard import guard_report
+    from snapshot.workflows.guard import guard_report
 
     report = guard_report(
         model,
@@ -160,7 +160,7 @@ def assert_matches(
 def _settings(settings: SettingsSource, baselines_dir: PathLike | None) -> Settings:
     from dataclasses import replace
 
-    from snapshot.settings import read_settings
+    from snapshot.core.settings import read_settings
 
     given = read_settings(settings)
     return given if baselines_dir is None else replace(given, baselines_dir=Path(baselines_dir))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from snapshot.manifest import Manifest, Parameter, Provenance, View
+from snapshot.core.manifest import Manifest, Parameter, Provenance, View
 
 ROOT = Path(__file__).resolve().parent.parent
 REFERENCE_DATA = ROOT.parent / "shared" / "data"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from snapshot.checkpoints.reading import read_checkpoint
-from snapshot.manifest import Facet, Manifest, Parameter, Provenance, View
+from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, View
 from snapshot.tensors.stored import StoredTensor
 
 __all__ = ["checkpoint_manifest", "open_checkpoint"]

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeGuard
 
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 from snapshot.tensors.stored import StoredTensor
 
 _MOST_AXES = 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from snapshot.manifest import Shape
+from snapshot.core.manifest import Shape
 from snapshot.tensors.stored import Shard
 
 Block = tuple[Shape, Shape]  # where it starts on each axis, and where it ends

@@ -9,7 +9,7 @@ from typing import Any
 
 from snapshot.checkpoints.rank_files import files_in_folder, one_file
 from snapshot.checkpoints.reading import read_checkpoint
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 
 Tensors = Mapping[str, Any]
 

@@ -11,8 +11,8 @@ from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape
 from snapshot.checkpoints.coverage import coverage_fault
 from snapshot.checkpoints.pickle_objects import Record
 from snapshot.checkpoints.shard_files import read_shards
-from snapshot.errors import SnapshotError
-from snapshot.manifest import Shape
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Shape
 from snapshot.tensors.stored import Shard, StoredTensor
 
 

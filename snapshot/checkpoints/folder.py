@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from snapshot.checkpoints.contents import some
-from snapshot.errors import SnapshotError
-from snapshot.patterns import natural_key
+from snapshot.core.errors import SnapshotError
+from snapshot.core.patterns import natural_key
 
 NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.[a-z]+")
 

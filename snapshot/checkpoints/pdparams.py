@@ -9,7 +9,7 @@ from typing import Any
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, some
 from snapshot.checkpoints.pickle_objects import UNFINISHED
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 from snapshot.tensors.stored import StoredTensor
 
 _NAME_TABLE = "StructuredToParameterName@@"

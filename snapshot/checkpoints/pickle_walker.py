@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from snapshot.checkpoints.contents import opened
 from snapshot.checkpoints.pickle_objects import ENCODE, PickleFault, Record, call, find_name, new_record, set_state
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 from snapshot.tensors.stored import Extent
 
 _WINDOW = 4096

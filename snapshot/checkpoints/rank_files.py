@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from snapshot.checkpoints.contents import some
 from snapshot.checkpoints.folder import list_folder
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 
 _NUMBER = "0|[1-9][0-9]{0,3}"
 _WITH_RANK = re.compile(

@@ -14,8 +14,8 @@ from snapshot.checkpoints.pickle_objects import Record
 from snapshot.checkpoints.pickle_walker import walk_pickle
 from snapshot.checkpoints.safetensors_file import read_safetensors
 from snapshot.checkpoints.shard_files import join_files, read_index
-from snapshot.errors import SnapshotError
-from snapshot.formats.reading import LFS_POINTER
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import LFS_POINTER
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, opened
-from snapshot.errors import SnapshotError
-from snapshot.formats.reading import parse_json
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import parse_json
 from snapshot.tensors.stored import Extent, StoredTensor
 
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit

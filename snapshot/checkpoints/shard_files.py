@@ -8,8 +8,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, some
-from snapshot.errors import SnapshotError
-from snapshot.formats.reading import parse_json, read_text
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import parse_json, read_text
 from snapshot.tensors.stored import StoredTensor
 
 ReadFile = Callable[[Path], Checkpoint]

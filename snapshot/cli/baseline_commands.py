@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from snapshot import progress
 from snapshot.cli import options
 from snapshot.cli.options import project_settings
-from snapshot.errors import COULD_NOT_TELL, SnapshotError
-from snapshot.sources import open_source
+from snapshot.core import progress
+from snapshot.core.errors import COULD_NOT_TELL, SnapshotError
 from snapshot.store.baseline import Baseline, stored_baselines
+from snapshot.workflows.sources import open_source
 
 
 def accept(

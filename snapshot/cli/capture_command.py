@@ -58,7 +58,7 @@ def capture(
     With neither -o nor --baseline_path, the manifest goes to standard output.
     """
     from snapshot.cli.capture_job import CaptureJob
-    from snapshot.engines.joining import exit_together, under_launcher
+    from snapshot.launch.joining import exit_together, under_launcher
 
     job = CaptureJob(
         model_path=model_path,

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snapshot import gate, progress
 from snapshot.cli.options import Format, project_settings
 from snapshot.cli.output import print_report
-from snapshot.errors import SnapshotError
-from snapshot.formats.json_writer import to_json
+from snapshot.core import progress
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Manifest
 from snapshot.formats.loading import is_checkpoint, load_file
+from snapshot.formats.manifest_writer import to_json
 from snapshot.formats.model_config import find_model_folder
-from snapshot.manifest import Manifest
-from snapshot.report.model import DiffReport
-from snapshot.sources import Source, open_source
+from snapshot.report.reports import DiffReport
+from snapshot.workflows import gate
+from snapshot.workflows.sources import Source, open_source
 
 _PREDICTING = (
     "FastDeploy is not installed, so the layout is predicted from config.json. "
@@ -81,8 +82,8 @@ class CaptureJob:
         return print_report(report, self.output_format)
 
     def _build(self, model_path: str, settings: dict[str, Any]) -> Manifest:
-        from snapshot.engines.building import build, make_recipe
         from snapshot.engines.choice import choose_engine
+        from snapshot.workflows.capture import build, make_recipe
 
         if self.digests:
             raise SnapshotError("--digests needs --checkpoint: a model built from its config has no values")

@@ -11,8 +11,8 @@ from typing import ParamSpec
 
 import typer
 
-from snapshot import progress
-from snapshot.errors import COULD_NOT_TELL, SnapshotError
+from snapshot.core import progress
+from snapshot.core.errors import COULD_NOT_TELL, SnapshotError
 
 Arguments = ParamSpec("Arguments")
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from snapshot.settings import Settings, find_settings
+from snapshot.core.settings import Settings, find_settings
 
 
 class Engine(str, Enum):

@@ -6,11 +6,11 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from snapshot import progress
 from snapshot.cli.options import Format
+from snapshot.core import progress
 
 if TYPE_CHECKING:
-    from snapshot.report.model import CheckReport, DiffReport
+    from snapshot.report.reports import CheckReport, DiffReport
 
 
 def print_report(report: DiffReport | CheckReport, output_format: Format) -> int:

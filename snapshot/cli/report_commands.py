@@ -10,8 +10,8 @@ import typer
 from snapshot.cli import options
 from snapshot.cli.options import Engine, FailingChanges, FailingFindings, Format, project_settings
 from snapshot.cli.output import print_report
-from snapshot.errors import SnapshotError
-from snapshot.sources import open_source
+from snapshot.core.errors import SnapshotError
+from snapshot.workflows.sources import open_source
 
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=options.SOURCE_HELP)]
 
@@ -43,8 +43,8 @@ def diff(
 
     Without NEW, OLD's model is captured again. Without either, every stored baseline's is.
     """
-    from snapshot import gate
-    from snapshot.report.model import DiffReport
+    from snapshot.report.reports import DiffReport
+    from snapshot.workflows import gate
 
     settings, default_root = project_settings(baselines_dir)
     root = settings.baselines_dir
@@ -87,7 +87,7 @@ def check(
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
     """Check that the mapping is right: alone, against a trainer, or against a sync."""
-    from snapshot.rules.checking import run_check
+    from snapshot.workflows.check import run_check
 
     settings, _ = project_settings(baselines_dir)
     report = run_check(

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from snapshot.compare.sides import Candidates, Pairing, Side
-from snapshot.manifest import TrainingNames, names_in
+from snapshot.core.manifest import TrainingNames, names_in
 
 Keys = tuple[str, ...]
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from snapshot.compare.edits import Edit, edits_between
 from snapshot.compare.matches import Group, Match, find_matches, template_words
 from snapshot.compare.sides import Candidates, Pairing, Side
-from snapshot.patterns import split_names
+from snapshot.core.edits import Edit, edits_between
+from snapshot.core.patterns import split_names
 
 
 def pair_by_rewrite(

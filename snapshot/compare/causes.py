@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from snapshot.compare.changes import Change
 from snapshot.compare.context import ContextChange
-from snapshot.compare.edits import changed_part
 from snapshot.compare.scales import weights_of_scales
 from snapshot.compare.sides import Side
 from snapshot.compare.training_names import REWRITTEN
-from snapshot.patterns import show_ids, split_names
+from snapshot.core.changes import Change
+from snapshot.core.edits import changed_part
+from snapshot.core.patterns import show_ids, split_names
 
 _FEWEST_FOR_A_PREFIX = 3
 _LENGTH_FIELDS = {"layers": ("num_hidden_layers", "remove_tail_layer"), "blocks": ("depth",)}

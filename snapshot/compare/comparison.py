@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snapshot.compare.causes import find_causes
-from snapshot.compare.changes import Change
 from snapshot.compare.context import ContextChange, context_changes
 from snapshot.compare.coverage import OTHER_RANKS, lacks
 from snapshot.compare.join import find_changes
 from snapshot.compare.sides import Side
-from snapshot.manifest import Manifest
-from snapshot.patterns import Template, split_names
+from snapshot.core.changes import Change
+from snapshot.core.manifest import Manifest
+from snapshot.core.patterns import Template, split_names
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
+from snapshot.core.manifest import Provenance
 from snapshot.formats.model_config import without_local_paths
-from snapshot.manifest import Provenance
 
 
 class ContextChange(NamedTuple):

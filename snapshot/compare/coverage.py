@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from snapshot.manifest import Facet, Manifest
+from snapshot.core.manifest import Facet, Manifest
 
 OTHER_RANKS = "the other ranks"
 _FACET_WORDS: dict[Facet, str] = {

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from snapshot.compare.changes import NO_TENSOR, Change
 from snapshot.compare.sides import Entry, Side
 from snapshot.compare.training_names import describe_names
-from snapshot.manifest import Parameter
-from snapshot.patterns import show_ids
+from snapshot.core.changes import NO_TENSOR, Change
+from snapshot.core.manifest import Parameter
+from snapshot.core.patterns import show_ids
 
 REASONS = {
     "remapped": "it is fed from other trainer tensors",

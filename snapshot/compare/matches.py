@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from snapshot.compare.edits import Edit, Words, edits_between, words_of
 from snapshot.compare.sides import Side
-from snapshot.manifest import names_in
-from snapshot.patterns import Indices, Template, by_template
+from snapshot.core.edits import Edit, Words, edits_between, words_of
+from snapshot.core.manifest import names_in
+from snapshot.core.patterns import Indices, Template, by_template
 
 # Past this many pairs of patterns, only those that end in the same words are held against each other.
 _MOST_PAIRS = 10_000

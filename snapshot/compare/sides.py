@@ -8,8 +8,8 @@ from itertools import repeat
 from operator import is_not
 from typing import NamedTuple
 
-from snapshot.manifest import Facet, Manifest, Parameter, Shape, TrainingNames, View
-from snapshot.patterns import Template, by_template, split_names
+from snapshot.core.manifest import Facet, Manifest, Parameter, Shape, TrainingNames, View
+from snapshot.core.patterns import Template, by_template, split_names
 
 Candidates = dict[str, tuple[str, ...]]  # for a key in doubt, the keys of the other side that it may be
 

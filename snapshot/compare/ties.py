@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from snapshot.compare.changes import Change
 from snapshot.compare.fields import REASONS
 from snapshot.compare.sides import Pairing, Side
 from snapshot.compare.training_names import relative
-from snapshot.manifest import View
+from snapshot.core.changes import Change
+from snapshot.core.manifest import View
 
 
 def tie_changes(old: Side, new: Side, pairings: Iterable[Pairing]) -> list[Change]:

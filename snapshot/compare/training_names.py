@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from snapshot.compare.edits import changed_part
-from snapshot.manifest import TrainingNames, names_in
-from snapshot.patterns import fill, fold, split_indices
+from snapshot.core.edits import changed_part
+from snapshot.core.manifest import TrainingNames, names_in
+from snapshot.core.patterns import fill, fold, split_indices
 
 FOLLOWS_KEY = "the training names changed as the key did"
 REWRITTEN = "training names: "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib.util import find_spec
 from pathlib import Path
 
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 
 ENGINES = ("auto", "fastdeploy", "predict", "paddleformers")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 
 LAYOUT_VARIABLES = (
     "FD_ATTENTION_BACKEND",

@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from snapshot.engines.fd_config import configured_size, recipe_of
-from snapshot.engines.group import explain, on_every_rank
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import REPLICATED, Facet, Manifest, Parameter, Provenance, View
+from snapshot.engines.fastdeploy.fd_config import configured_size, recipe_of
 from snapshot.engines.mapping import Answer, ask_gently, has_mapping
 from snapshot.engines.placement import dist_placement, has_fastdeploy_marks, marked_placement
 from snapshot.engines.versions import loaded_versions
-from snapshot.errors import SnapshotError
-from snapshot.manifest import REPLICATED, Facet, Manifest, Parameter, Provenance, View
+from snapshot.launch.group import explain, on_every_rank
 from snapshot.tensors.metadata import dtype_of, is_dist, shape_of
 
 

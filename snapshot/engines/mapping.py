@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-from snapshot.engines.group import explain
-from snapshot.errors import SnapshotError
-from snapshot.manifest import TrainingNames
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import TrainingNames
+from snapshot.launch.group import explain
 
 _METHOD = "get_name_mappings_to_training"
 _BUILT = "_mappings_built"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from snapshot.manifest import REPLICATED, Shape, split_on
+from snapshot.core.manifest import REPLICATED, Shape, split_on
 
 
 def has_fastdeploy_marks(tensors: Iterable[Any]) -> bool:

@@ -11,15 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snapshot import progress
-from snapshot.engines.job import Job
-from snapshot.engines.launcher import launch
-from snapshot.engines.meeting import LOOPBACK, Meeting, launcher_meeting
-from snapshot.engines.processes import cleanup_on_sigterm
-from snapshot.engines.ranks import build_together
+from snapshot.core import progress
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Manifest, Recipe
 from snapshot.engines.recipes import rank_count
-from snapshot.errors import SnapshotError
-from snapshot.manifest import Manifest, Recipe
+from snapshot.launch.job import Job
+from snapshot.launch.launcher import launch
+from snapshot.launch.meeting import LOOPBACK, Meeting, launcher_meeting
+from snapshot.launch.processes import cleanup_on_sigterm
+from snapshot.launch.ranks import build_together
 
 
 def build_for_real(recipe: Recipe, engine: str, folder: Path | None, timeout: float, *, join: bool) -> Manifest:
@@ -43,9 +43,9 @@ def build_for_real(recipe: Recipe, engine: str, folder: Path | None, timeout: fl
 
 def _check_before_building(recipe: Recipe, engine: str) -> None:
     if engine == "fastdeploy":
-        from snapshot.engines.fastdeploy_engine import check_recipe
+        from snapshot.engines.fastdeploy.engine import check_recipe
     elif engine == "paddleformers":
-        from snapshot.engines.paddleformers_engine import check_recipe
+        from snapshot.engines.paddleformers import check_recipe
     else:
         raise SnapshotError(f"unknown engine {engine!r}")
     check_recipe(recipe)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 
 MAX_RANKS = 1024
 

@@ -6,11 +6,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from snapshot.errors import SnapshotError
-from snapshot.formats.entry_reader import MD5
-from snapshot.formats.json_reader import from_json, from_tidy_text
-from snapshot.formats.reading import parse_json, read_text
-from snapshot.manifest import Manifest, Parameter, Provenance, View
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import parse_json, read_text
+from snapshot.core.manifest import Manifest, Parameter, Provenance, View
+from snapshot.formats.manifest_reader import MD5, from_json, from_tidy_text
 
 _JSON_START = re.compile(r"\s*[{\[]")
 

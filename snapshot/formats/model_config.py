@@ -6,8 +6,8 @@ import os
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from snapshot.errors import SnapshotError
-from snapshot.formats.reading import parse_json, read_text
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import parse_json, read_text
 
 
 def find_model_folder(model_path: str | os.PathLike[str]) -> Path:

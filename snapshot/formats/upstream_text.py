@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from snapshot.errors import SnapshotError
-from snapshot.formats.reading import refuse_conflict_markers
-from snapshot.manifest import Manifest, Parameter, Provenance, TrainingNames, View
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import refuse_conflict_markers
+from snapshot.core.manifest import Manifest, Parameter, Provenance, TrainingNames, View
 
 # State-dict keys have no blanks, quotes or brackets. Refusing them keeps a log or a README from reading as a baseline.
 _NAME = re.compile(r"[^\s\x00-\x1f\x7f:'\"\\]+")

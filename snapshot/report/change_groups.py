@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from snapshot.compare.changes import PAIRED_KINDS, Change, Impact
 from snapshot.compare.comparison import Comparison
 from snapshot.compare.training_names import FOLLOWS_KEY
-from snapshot.patterns import fold, show_ids, split_indices
+from snapshot.core.changes import PAIRED_KINDS, Change, Impact
+from snapshot.core.patterns import fold, show_ids, split_indices
 from snapshot.report.columns import one_line
 from snapshot.report.document import Group, Item, Row
 from snapshot.report.folding import key_rows, one_pattern, regrouping_rows, rename_rows

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from snapshot.progress import printable
+from snapshot.core.progress import printable
 
 
 def one_line(text: str) -> str:

@@ -6,29 +6,31 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from snapshot.compare.changes import Change, summarize
 from snapshot.compare.comparison import Comparison
-from snapshot.patterns import show_ids
+from snapshot.compare.verdict import JudgedDiff, Verdict
+from snapshot.core.changes import Change, summarize
+from snapshot.core.patterns import show_ids
+from snapshot.core.verdict import Judged
 from snapshot.report.columns import one_line
 from snapshot.report.document import STATUS_OF_EXIT_CODE, Document, Fact, Group, Item, Section, fact
-from snapshot.report.model import CheckReport, DiffReport, Report, Verdict
+from snapshot.rules.verdict import JudgedCheck
 
 if TYPE_CHECKING:
-    from snapshot.rules.findings import Finding
+    from snapshot.core.findings import Finding
 
 _LONGEST_CONTEXT = 160
 _MOST_CONTEXT_LINES = 12
 _PREDICTED = "this holds for a predicted layout: it was computed from the config, and no model was built"
 
 
-def document_of(report: Report) -> Document:
-    if isinstance(report, DiffReport):
+def document_of(report: Judged) -> Document:
+    if isinstance(report, JudgedDiff):
         return _diff_document(report)
-    assert isinstance(report, CheckReport)
+    assert isinstance(report, JudgedCheck)
     return _check_document(report)
 
 
-def _diff_document(report: DiffReport) -> Document:
+def _diff_document(report: JudgedDiff) -> Document:
     sections = [_verdict_section(verdict, report) for verdict in report.verdicts]
     counts = Counter(section.status for section in sections)
     if counts["skipped"] == len(sections):
@@ -44,7 +46,7 @@ def _diff_document(report: DiffReport) -> Document:
     return Document("snapshot diff", sections, list(_declared_facts(report)), status, conclusion, commands)
 
 
-def _verdict_section(verdict: Verdict, report: DiffReport) -> Section:
+def _verdict_section(verdict: Verdict, report: JudgedDiff) -> Section:
     comparison = verdict.comparison
     if comparison.skip_reason is not None:
         return Section(one_line(comparison.old), f"skipped: {one_line(comparison.skip_reason)}", "skipped")
@@ -91,14 +93,14 @@ def _context_lines(comparison: Comparison) -> list[str]:
     return [*lines, f"and {left_out:,} more, which {rest}"] if left_out else lines
 
 
-def _declared_facts(report: Report) -> Iterator[Fact]:
+def _declared_facts(report: Judged) -> Iterator[Fact]:
     for declared in report.declared:
         count = report.hidden[declared]
         effect = f"hides {count:,}" if count else "matches nothing"
         yield fact("known", one_line(f"{declared.kind} {declared.keys} {effect}: {declared.reason}"))
 
 
-def _check_document(report: CheckReport) -> Document:
+def _check_document(report: JudgedCheck) -> Document:
     keys_by_level: dict[str, set[str]] = {"error": set(), "warning": set()}
     for finding in report.findings:
         keys_by_level[finding.level].update(finding.keys)
@@ -121,7 +123,7 @@ def _check_document(report: CheckReport) -> Document:
     return Document("snapshot check", [section], list(_declared_facts(report)), status, conclusion)
 
 
-def _finding_group(finding: Finding, report: CheckReport) -> Group:
+def _finding_group(finding: Finding, report: JudgedCheck) -> Group:
     from snapshot.report.folding import key_rows
 
     ranks = f" on rank {show_ids(finding.ranks)}" if finding.ranks else ""

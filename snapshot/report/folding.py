@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from snapshot.compare.changes import Change
-from snapshot.compare.edits import changed_part, common_ends, segments_of
-from snapshot.patterns import Indices, Template, fold, fold_template, natural_key, split_names
+from snapshot.core.changes import Change
+from snapshot.core.edits import changed_part, common_ends, segments_of
+from snapshot.core.patterns import Indices, Template, fold, fold_template, natural_key, split_names
 from snapshot.report.columns import one_line
 from snapshot.report.document import END, NEW, OLD, Row
 

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from snapshot.errors import SnapshotError
-from snapshot.formats.reading import read_text
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import read_text
 from snapshot.report.document import Document, Fact, Section, unmarked
 
 _JSON_KEY = re.compile(r'(?:"key":\s*|^\s*(?="(?:[^"\\]|\\.)*":\s*"[0-9a-fA-F]{32}"))("(?:[^"\\]|\\.)*")')

@@ -5,20 +5,22 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from snapshot.compare.changes import PAIRED_KINDS, Change
+from snapshot.compare.verdict import JudgedDiff, Verdict
+from snapshot.core.changes import PAIRED_KINDS, Change
+from snapshot.core.verdict import Judged
 from snapshot.report.document import STATUS_OF_EXIT_CODE
 from snapshot.report.documents import lacking_notice
-from snapshot.report.model import CheckReport, DiffReport, Report, Verdict
+from snapshot.rules.verdict import JudgedCheck
 
 FORMAT_VERSION = 1
 _MOST_CANDIDATES = 20
 
 
-def to_json(report: Report) -> str:
+def to_json(report: Judged) -> str:
     result: dict[str, Any] = {"format_version": FORMAT_VERSION, "ok": report.ok, "exit_code": report.exit_code}
-    if isinstance(report, DiffReport):
+    if isinstance(report, JudgedDiff):
         result["comparisons"] = [_comparison(verdict) for verdict in report.verdicts]
-    elif isinstance(report, CheckReport):
+    elif isinstance(report, JudgedCheck):
         result |= _check(report)
     result["known"] = [
         {"kind": declared.kind, "keys": declared.keys, "reason": declared.reason, "hidden": report.hidden[declared]}
@@ -68,7 +70,7 @@ def _change(change: Change) -> dict[str, Any]:
     return result
 
 
-def _check(report: CheckReport) -> dict[str, Any]:
+def _check(report: JudgedCheck) -> dict[str, Any]:
     outcomes = report.outcomes
     return {
         "source": report.source,

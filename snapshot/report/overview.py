@@ -7,8 +7,8 @@ import math
 import re
 from collections import defaultdict
 
-from snapshot.manifest import Manifest, Parameter, View
-from snapshot.patterns import fold, natural_key
+from snapshot.core.manifest import Manifest, Parameter, View
+from snapshot.core.patterns import fold, natural_key
 from snapshot.report.columns import align, one_line
 
 _BITS = re.compile(r"[a-z]+([0-9]+)")

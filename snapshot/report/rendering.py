@@ -5,8 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TextIO
 
+from snapshot.core.verdict import Judged
 from snapshot.report.documents import document_of
-from snapshot.report.model import Report
 
 _FROM_DOCUMENT = {
     "text": ("text", "to_text"),
@@ -16,7 +16,7 @@ _FROM_DOCUMENT = {
 }
 
 
-def render(report: Report, output_format: str) -> str:
+def render(report: Judged, output_format: str) -> str:
     if output_format == "json":
         from snapshot.report.json_report import to_json
 
@@ -25,7 +25,7 @@ def render(report: Report, output_format: str) -> str:
     return str(getattr(import_module(f"snapshot.report.{module}"), function)(document_of(report)))
 
 
-def write(report: Report, output_format: str, stream: TextIO) -> None:
+def write(report: Judged, output_format: str, stream: TextIO) -> None:
     if output_format == "text" and stream.isatty():
         from snapshot.report.terminal import print_document
 

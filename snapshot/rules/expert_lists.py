@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from snapshot.manifest import Manifest, Parameter, split_on
-from snapshot.patterns import Template, split_indices
-from snapshot.rules.findings import Finding
+from snapshot.core.findings import Finding
+from snapshot.core.manifest import Manifest, Parameter, split_on
+from snapshot.core.patterns import Template, split_indices
 
 Fault = tuple[str, str, str]  # rule, message, key
 

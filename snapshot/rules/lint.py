@@ -5,11 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 
-from snapshot.manifest import Manifest, names_in
-from snapshot.patterns import split_indices
+from snapshot.core.findings import Causes, Finding, Outcome
+from snapshot.core.manifest import Manifest, names_in
+from snapshot.core.patterns import split_indices
 from snapshot.rules.expert_lists import check_expert_lists
-from snapshot.rules.findings import Finding, Outcome
-from snapshot.rules.grouping import Causes
 
 # By its last segment. FastDeploy leaves out any key with `_scale` in it, a learned `logit_scale` too.
 _QUANTIZATION_SCALE = re.compile(

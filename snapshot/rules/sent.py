@@ -6,10 +6,9 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from snapshot.checkpoints.delivery import Delivery, open_sent
-from snapshot.errors import SnapshotError
-from snapshot.manifest import Manifest, Parameter, Shape, View, names_in
-from snapshot.rules.findings import Outcome
-from snapshot.rules.grouping import Causes
+from snapshot.core.errors import SnapshotError
+from snapshot.core.findings import Causes, Outcome
+from snapshot.core.manifest import Manifest, Parameter, Shape, View, names_in
 from snapshot.rules.lint import known_twins
 from snapshot.tensors.metadata import dtype_of, is_lazy, number_name, shape_of, went_through_numpy
 from snapshot.tensors.stored import StoredTensor

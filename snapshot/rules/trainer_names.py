@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from snapshot.manifest import Manifest, names_in
-from snapshot.rules.findings import Finding, Outcome
-from snapshot.rules.trainer_name_causes import explain_missing
-from snapshot.settings import Conventions
+from snapshot.core.findings import Finding, Outcome
+from snapshot.core.manifest import Manifest, names_in
+from snapshot.core.settings import Conventions
+from snapshot.rules.missing_names import explain_missing
 
 _NO_CAUSE = "the trainer has no tensor of that training name, and none like it"
 _TIED_HEAD = (

@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
-from snapshot.compare.changes import summarize
 from snapshot.compare.comparison import Comparison, compare
 from snapshot.compare.coverage import losses
-from snapshot.errors import SnapshotError
-from snapshot.formats.json_writer import to_json
-from snapshot.formats.reading import read_text
-from snapshot.formats.writing import write_atomically
-from snapshot.manifest import Manifest, Provenance
+from snapshot.core.changes import summarize
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import read_text, write_atomically
+from snapshot.core.manifest import Manifest, Provenance
+from snapshot.formats.manifest_writer import to_json
 from snapshot.store.baseline import Baseline, Version
 from snapshot.store.log import LogEntry, fingerprint, write_log
 

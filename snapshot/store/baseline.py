@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from snapshot.errors import SnapshotError
-from snapshot.formats.json_reader import from_json
-from snapshot.formats.reading import parse_json, read_text
-from snapshot.manifest import Manifest
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import parse_json, read_text
+from snapshot.core.manifest import Manifest
+from snapshot.formats.manifest_reader import from_json
 from snapshot.store.log import MERGE_REMEDY, LogEntry, fingerprint, read_log
 
 NAME = re.compile(r"\w(?:[\w.+-]{0,98}[\w+-])?")

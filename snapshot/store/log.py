@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from snapshot.errors import SnapshotError
-from snapshot.formats.reading import read_text, refuse_conflict_markers
-from snapshot.formats.writing import write_atomically
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import read_text, refuse_conflict_markers, write_atomically
 
 MERGE_REMEDY = "Take the baseline's whole folder from one branch, then accept the other branch's capture again"
 

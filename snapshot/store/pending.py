@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from snapshot.errors import SnapshotError
-from snapshot.formats.json_reader import from_json
-from snapshot.formats.json_writer import to_json
-from snapshot.formats.writing import write_atomically
-from snapshot.manifest import Manifest
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import write_atomically
+from snapshot.core.manifest import Manifest
+from snapshot.formats.manifest_reader import from_json
+from snapshot.formats.manifest_writer import to_json
 from snapshot.store.baseline import Baseline, read_document
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 from snapshot.tensors.file_bytes import read_extent
 from snapshot.tensors.metadata import dtype_of, is_dist, is_lazy, shape_of
 from snapshot.tensors.stored import StoredTensor

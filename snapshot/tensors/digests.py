@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from snapshot.errors import SnapshotError
-from snapshot.progress import track
+from snapshot.core.errors import SnapshotError
+from snapshot.core.progress import track
 from snapshot.tensors.data import Array, in_host_memory, read_array, storage_dtype
 from snapshot.tensors.file_bytes import read_blocks
 from snapshot.tensors.metadata import shape_of

@@ -8,7 +8,7 @@ import mmap
 import weakref
 from collections.abc import Iterator
 
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 from snapshot.tensors.stored import Extent
 
 _SMALLEST_MAP = 1 << 16

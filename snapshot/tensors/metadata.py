@@ -7,8 +7,8 @@ from functools import lru_cache
 from operator import index
 from typing import Any
 
-from snapshot.errors import SnapshotError
-from snapshot.manifest import Shape
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Shape
 from snapshot.tensors.stored import StoredTensor
 
 _DTYPE_NAME = re.compile(r"[a-z][a-z0-9_]*")

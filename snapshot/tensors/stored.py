@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from snapshot.manifest import Shape
+from snapshot.core.manifest import Shape
 
 
 class Extent(NamedTuple):

@@ -1,7 +1,7 @@
 """Causes and context, on predicted models."""
 
 import snapshot
-from snapshot.manifest import Recipe
+from snapshot.core.manifest import Recipe
 from support import edited_example, example, manifest_of, view
 
 

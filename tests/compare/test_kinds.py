@@ -3,7 +3,7 @@
 import pytest
 
 import snapshot
-from snapshot.manifest import Parameter
+from snapshot.core.manifest import Parameter
 from support import changes_of, manifest_of, view
 
 EXPERTS = tuple(f"layers.0.experts.{n}.w" for n in range(12))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snapshot
-from snapshot.manifest import Parameter, View
+from snapshot.core.manifest import Parameter, View
 from support import manifest_of
 
 MIRRORED = {"added": "removed", "removed": "added", "merged": "split", "split": "merged"}

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import snapshot
-from snapshot.manifest import Parameter
+from snapshot.core.manifest import Parameter
 from support import changes_of, example, manifest_of, reference, view
 
 LAYERS = range(4)

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import snapshot
-from snapshot.engines.building import build, make_recipe
-from snapshot.manifest import Recipe
+from snapshot.core.manifest import Recipe
+from snapshot.workflows.capture import build, make_recipe
 from support import ROOT
 
 QWEN = ROOT / "examples" / "models" / "qwen2.5-7b"

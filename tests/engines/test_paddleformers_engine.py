@@ -5,8 +5,8 @@ import json
 import pytest
 
 import snapshot
-from snapshot.engines.paddleformers_engine import check_applied
-from snapshot.manifest import Parameter
+from snapshot.core.manifest import Parameter
+from snapshot.engines.paddleformers import check_applied
 
 CAPTURE = "capture --engine paddleformers --model_path"
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snapshot
-from snapshot.formats.json_reader import from_json
-from snapshot.formats.ranges import count_ids, parse_ids
+from snapshot.core.patterns import count_ids, parse_ids
+from snapshot.formats.manifest_reader import from_json
 from snapshot.formats.upstream_text import from_text
 from support import example, manifest_of, run, view
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snapshot
-from snapshot.formats.ranges import count_ids, format_ids, parse_ids
-from snapshot.manifest import Parameter, View
+from snapshot.core.manifest import Parameter, View
+from snapshot.core.patterns import count_ids, format_ids, parse_ids
 from support import edited_example, example, manifest_of, reference, view
 
 UPSTREAM = ["glm-4.5-air", "glm-4.5-air-mtp", "ernie-vl-before", "ernie-vl-after", "qwen3-vl-4b"]

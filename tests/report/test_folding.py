@@ -5,7 +5,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snapshot.patterns import fold, split_indices
+from snapshot.core.patterns import fold, split_indices
 from snapshot.report.folding import key_rows
 
 

@@ -6,8 +6,8 @@ from safetensors.numpy import save_file
 
 import snapshot
 from snapshot.compare.comparison import Comparison
-from snapshot.manifest import Parameter, Recipe
-from snapshot.report.model import DiffReport
+from snapshot.core.manifest import Parameter, Recipe
+from snapshot.report.reports import DiffReport
 from support import manifest_of, run, view
 
 FULL = manifest_of(view({"a": [2]}))

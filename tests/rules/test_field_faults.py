@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import snapshot
-from snapshot.manifest import Parameter
+from snapshot.core.manifest import Parameter
 from support import edited_example, example, keys_by_rule, manifest_of, view
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import snapshot
-from snapshot.manifest import Parameter
+from snapshot.core.manifest import Parameter
 from support import ROOT, example, keys_by_rule, manifest_of, reference, view
 
 

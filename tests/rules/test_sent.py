@@ -7,7 +7,7 @@ import safetensors.numpy
 
 import snapshot
 from snapshot import SnapshotError
-from snapshot.manifest import Parameter, Recipe
+from snapshot.core.manifest import Parameter, Recipe
 from snapshot.rules.sent import check_sent, open_sent
 from support import ROOT, manifest_of, run, view
 

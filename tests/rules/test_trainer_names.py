@@ -5,7 +5,7 @@ import re
 import pytest
 
 import snapshot
-from snapshot.manifest import Parameter
+from snapshot.core.manifest import Parameter
 from support import keys_by_rule, manifest_of, view
 
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import snapshot
-from snapshot.manifest import Parameter
+from snapshot.core.manifest import Parameter
 from support import manifest_of, run, view
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from snapshot.layouts.roles import QKV, GateUp, Role
-from snapshot.layouts.sharding import rank_shape
-from snapshot.manifest import Shape
+from snapshot.core.manifest import Shape
+from snapshot.core.roles import QKV, GateUp, Role, rank_shape
 from snapshot.rules.shapes.storage import ORIENTATION_SETTINGS, swap_last_axes, vocabulary_axis
 
 

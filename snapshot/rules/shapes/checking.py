@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from snapshot.layouts.roles import Role
-from snapshot.layouts.sharding import rank_shape
-from snapshot.manifest import Manifest, Parameter, Shape, TrainingNames, names_in
-from snapshot.rules.findings import Outcome
-from snapshot.rules.grouping import Causes
+from snapshot.core.findings import Causes, Outcome
+from snapshot.core.manifest import Manifest, Parameter, Shape, TrainingNames, names_in
+from snapshot.core.roles import Role, rank_shape
+from snapshot.core.settings import Conventions
 from snapshot.rules.shapes import conversions
 from snapshot.rules.shapes.causes import rollout_mismatch, trainer_mismatch
 from snapshot.rules.shapes.storage import Storage
 from snapshot.rules.shapes.undescribed import undescribed_faults
 from snapshot.rules.shapes.whole_tensors import Whole, is_split, whole_tensors
-from snapshot.settings import Conventions
 
 _UNKNOWN_WHOLE = (
     "shapes: the trainer holds only a rank's part of these tensors. "

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from snapshot.layouts.roles import QKV, GateUp, Role
-from snapshot.manifest import Shape
+from snapshot.core.manifest import Shape
+from snapshot.core.roles import QKV, GateUp, Role
 from snapshot.rules.shapes.storage import Storage, is_quantized, padded_shape
 from snapshot.tensors.metadata import number_name
 

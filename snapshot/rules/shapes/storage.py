@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from snapshot.layouts.roles import Role
-from snapshot.layouts.sharding import rank_shape
-from snapshot.manifest import Manifest, Shape
-from snapshot.settings import Conventions
+from snapshot.core.manifest import Manifest, Shape
+from snapshot.core.roles import Role, rank_shape
+from snapshot.core.settings import Conventions
 
 # For each kind of matrix that a trainer may hold either way round, the convention that says which.
 ORIENTATION_SETTINGS = {"linear": "orientation", "head": "head_orientation", "router": "router_orientation"}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from snapshot.layouts.sharding import padded_vocabulary
-from snapshot.manifest import Shape, TrainingNames, names_in
+from snapshot.core.manifest import Shape, TrainingNames, names_in
+from snapshot.core.roles import padded_vocabulary
 from snapshot.rules.shapes.storage import is_quantized, swap_last_axes, without_unit_axes
 
 _UNDESCRIBED = "shapes: there is no description of these parameters to say which conversions are right"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from snapshot.manifest import REPLICATED, Manifest, Parameter, Shape, split_on
+from snapshot.core.manifest import REPLICATED, Manifest, Parameter, Shape, split_on
 
 
 class Whole(NamedTuple):

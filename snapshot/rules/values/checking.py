@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from snapshot.layouts.roles import GateUp, Role
-from snapshot.manifest import Manifest
-from snapshot.patterns import natural_key
-from snapshot.progress import track
-from snapshot.rules.findings import Outcome
-from snapshot.rules.grouping import Causes
+from snapshot.core.findings import Causes, Outcome
+from snapshot.core.manifest import Manifest
+from snapshot.core.patterns import natural_key
+from snapshot.core.progress import track
+from snapshot.core.roles import GateUp, Role
+from snapshot.core.settings import Conventions
 from snapshot.rules.shapes.storage import Storage
 from snapshot.rules.values.comparing import Comparison
 from snapshot.rules.values.faults import Fault, findings_of
 from snapshot.rules.values.pairing import CannotCompare, Delivery, Origin, Pairing
-from snapshot.settings import Conventions
 
 
 def check_values(

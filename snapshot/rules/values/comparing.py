@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from snapshot.errors import SnapshotError
+from snapshot.core.errors import SnapshotError
 from snapshot.rules.values.experts import experts_of, holds_expert, name_misplaced_runs
 from snapshot.rules.values.faults import Fault
 from snapshot.rules.values.fp8 import ReceivedFp8
 from snapshot.rules.values.mistakes import Mistake, find_mistake
-from snapshot.rules.values.numbers import cast
 from snapshot.rules.values.pairing import Delivery
 from snapshot.rules.values.pieces import Cut, Expected, matrix_shape
 from snapshot.rules.values.received import Received, corner
 from snapshot.tensors.data import Array, read_array
 from snapshot.tensors.metadata import dtype_of, number_name
+from snapshot.tensors.numbers import cast
 
 _UNEXPLAINED = "no known mistake explains the values"
 _ALL_ZEROS = "all zeros, as if never written"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from snapshot.layouts.roles import Role
+from snapshot.core.roles import Role
 from snapshot.rules.values.faults import Fault
 from snapshot.rules.values.mistakes import ANOTHER_RANK, Mistake
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from snapshot.formats.ranges import format_ids
-from snapshot.rules.findings import Finding
+from snapshot.core.findings import Finding
+from snapshot.core.patterns import format_ids
 from snapshot.rules.values.mistakes import Mistake
 from snapshot.rules.values.received import Difference
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from snapshot.rules.values.numbers import cast, number_type
 from snapshot.rules.values.received import Received, Window
 from snapshot.tensors.data import Array
+from snapshot.tensors.numbers import cast, number_type
 
 DTYPE = "float8_e4m3fn"
 

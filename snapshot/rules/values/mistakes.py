@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.layouts.roles import QKV, GateUp
-from snapshot.rules.values.numbers import cast
+from snapshot.core.roles import QKV, GateUp
 from snapshot.rules.values.pieces import Cut, Expected, Spans, joined, run, within
 from snapshot.rules.values.received import Received, corner
 from snapshot.tensors.data import Array
+from snapshot.tensors.numbers import cast
 
 
 class Mistake(NamedTuple):

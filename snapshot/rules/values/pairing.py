@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from snapshot.layouts.roles import QKV, Role
-from snapshot.layouts.sharding import rank_shape
-from snapshot.manifest import Manifest, Shape, TrainingNames, names_in
+from snapshot.core.manifest import Manifest, Shape, TrainingNames, names_in
+from snapshot.core.roles import QKV, Role, rank_shape
 from snapshot.rules.shapes.storage import Storage, is_quantized
 from snapshot.rules.values import fp8
 from snapshot.rules.values.pieces import Cut

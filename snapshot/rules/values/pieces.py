@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.layouts.roles import QKV, GateUp, Role
-from snapshot.layouts.sharding import rank_shape
-from snapshot.manifest import Shape
+from snapshot.core.manifest import Shape
+from snapshot.core.roles import QKV, GateUp, Role, rank_shape
 from snapshot.tensors.data import Array
 
 Spans = list[slice]

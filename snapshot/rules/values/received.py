@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snapshot.rules.values.numbers import cast, has_nan, number_type, same_bits, widen
 from snapshot.rules.values.pieces import Expected, run
 from snapshot.tensors.data import Array
+from snapshot.tensors.numbers import cast, has_nan, number_type, same_bits, widen
 
 Window = tuple[slice, slice]
 

@@ -4,7 +4,7 @@ import pytest
 from rules.values.tiny_models import compared, rules_and_keys
 
 import snapshot
-from snapshot.manifest import Parameter, split_on
+from snapshot.core.manifest import Parameter, split_on
 from support import manifest_of, view
 
 QKV = "model.layers.0.self_attn.qkv_proj.weight"  # [32, 64] as a whole

@@ -3,7 +3,7 @@
 import pytest
 
 import snapshot
-from snapshot.manifest import Manifest, Parameter, View
+from snapshot.core.manifest import Manifest, Parameter, View
 from support import manifest_of, view
 
 

@@ -5,7 +5,7 @@ import pytest
 from rules.values.tiny_models import BFLOAT16, only_finding, rules_and_keys
 
 import snapshot
-from snapshot.manifest import Manifest, View
+from snapshot.core.manifest import Manifest, View
 
 LAYER = "model.layers.1"
 QKV = f"{LAYER}.self_attn.qkv_proj.weight"

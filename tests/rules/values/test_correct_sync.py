@@ -5,7 +5,7 @@ import pytest
 from rules.values.reference_sync import as_bits, in_torch_format, sync
 from rules.values.tiny_models import BFLOAT16, check_values, compared, only_finding, rules_and_keys
 
-from snapshot.manifest import Manifest, View
+from snapshot.core.manifest import Manifest, View
 
 
 def assert_passes(manifest, trainer, sent, **conventions):

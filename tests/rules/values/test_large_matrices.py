@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from rules.values.tiny_models import BFLOAT16, CONFIGS, check_values
 
-from snapshot.layouts import predict
-from snapshot.manifest import Recipe
+from snapshot.core.manifest import Recipe
+from snapshot.engines.fastdeploy.predictor import predict
 
 HEAD, EMBEDDING = "lm_head.linear.weight", "qwen2.embed_tokens.embeddings.weight"
 

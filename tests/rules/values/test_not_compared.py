@@ -6,7 +6,7 @@ from rules.values.reference_sync import sync
 from rules.values.tiny_models import check_values, compared, rules_and_keys
 
 import snapshot
-from snapshot.manifest import Manifest
+from snapshot.core.manifest import Manifest
 from support import manifest_of, view
 
 DOWN = "model.layers.0.mlp.down_proj.weight"

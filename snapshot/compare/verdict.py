@@ -1,0 +1,85 @@
+"""Whether comparisons pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from snapshot.compare.comparison import Comparison
+from snapshot.core.changes import KINDS, Change
+from snapshot.core.errors import COULD_NOT_TELL, FAILED, PASSED
+from snapshot.core.settings import Known
+from snapshot.core.verdict import Judged, check_fail_on
+
+
+class Verdict(NamedTuple):
+    comparison: Comparison  # without the declared changes
+    exit_code: int
+    undecided: Sequence[str]  # why it could not tell
+    hidden: int
+
+
+class JudgedDiff(Judged):
+    def __init__(
+        self,
+        comparisons: Iterable[Comparison],
+        *,
+        fail_on: str = "any",
+        allow_partial: bool = False,
+        allow_prediction: bool = False,
+        known: Sequence[Known] = (),
+    ) -> None:
+        self.fail_on = check_fail_on(fail_on, ("any", "breaking"))
+        self._allow_partial = allow_partial
+        self._allow_prediction = allow_prediction
+        self.declared = [declared for declared in known if declared.kind in KINDS]
+        self.hidden = Counter()
+        self.verdicts = [self._judge(comparison) for comparison in comparisons]
+        ran = [verdict.exit_code for verdict in self.verdicts if verdict.comparison.skip_reason is None]
+        self.exit_code = max(ran, default=COULD_NOT_TELL)
+
+    @property
+    def changes(self) -> list[Change]:
+        """One for each entry and kind, without those that are declared as known."""
+        return [change for verdict in self.verdicts for change in verdict.comparison.changes]
+
+    def fails(self, change: Change) -> bool:
+        return self.fail_on == "any" or change.impact == "breaking"
+
+    def _judge(self, comparison: Comparison) -> Verdict:
+        found = len(comparison.changes)
+        if self.declared:
+            comparison = replace(comparison, changes=[one for one in comparison.changes if not self._hide(one)])
+        failed = any(map(self.fails, comparison.changes))
+        undecided = []
+        if comparison.error is not None:
+            undecided.append(comparison.error)
+        elif not comparison.compared and comparison.skip_reason is None:
+            undecided.append("nothing was compared: neither side holds a tensor")
+        consented = self._allow_prediction or comparison.prediction_requested
+        if comparison.new_predicted and not comparison.old_predicted and not consented:
+            undecided.append(
+                f"{comparison.new} is predicted and {comparison.old} is not, and a prediction cannot catch a change "
+                "in FastDeploy. Capture with FastDeploy, or ask for the prediction by name with --engine predict"
+            )
+        if comparison.lacking and not self._allow_partial and not failed:
+            undecided.append(
+                f"{comparison.new} holds less than {comparison.old}. Capture what it lacks, or pass --allow_partial "
+                "to succeed without it"
+            )
+        exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
+        if undecided or not comparison.changes:
+            comparison = replace(comparison, accept_command=None)
+        return Verdict(comparison, exit_code, undecided, found - len(comparison.changes))
+
+    def _hide(self, change: Change) -> bool:
+        sides = [keys for keys in (change.old_keys, change.new_keys) if keys]
+        matching = [
+            declared
+            for declared in self.declared
+            if declared.kind == change.kind and any(all(map(declared.matches, keys)) for keys in sides)
+        ]
+        self.hidden.update(matching)
+        return bool(matching)

@@ -1,0 +1,1 @@
+"""The data model and the words that every other package shares."""

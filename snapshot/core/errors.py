@@ -1,0 +1,19 @@
+"""The errors that callers can catch, and the exit codes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+PASSED, FAILED, COULD_NOT_TELL = 0, 1, 2
+
+
+class SnapshotError(Exception):
+    """The tool could not tell: bad input, a missing engine, a crashed rank. The commands exit with 2."""
+
+
+class MismatchError(AssertionError):
+    """A model differs from its baseline. The message is the whole text report."""
+
+    def __init__(self, report: Any) -> None:
+        super().__init__(report)
+        self.report = report

@@ -1,0 +1,113 @@
+"""Text and JSON files: read as people really save them, with errors that name the place, and written atomically."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from snapshot.core.errors import SnapshotError
+
+MAX_TEXT_BYTES = 1 << 30
+LFS_POINTER = b"version https://git-lfs"
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CONFLICT_MARKER = re.compile(r"^(<{7}( |$)|={7}\s*$|>{7}( |$))", re.MULTILINE)
+
+
+def read_text(path: Path, *, allow_empty: bool = False) -> str:
+    """The file's text with `\\n` line ends, whatever its Unicode encoding."""
+    try:
+        with path.open("rb") as file:
+            # A pipe has no size, so the read is bounded too.
+            too_large = path.stat().st_size > MAX_TEXT_BYTES
+            data = b"" if too_large else file.read(MAX_TEXT_BYTES + 1)
+    except OSError as error:
+        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
+    if too_large or len(data) > MAX_TEXT_BYTES:
+        raise SnapshotError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB for a text or JSON file")
+    if data.startswith(LFS_POINTER):
+        raise SnapshotError(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
+    text = _decode(data, path)
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if not allow_empty and (not text or text.isspace()):
+        raise SnapshotError(f"{path}: the file is empty")
+    return text
+
+
+def _decode(data: bytes, path: Path) -> str:
+    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), None)
+    if encoding is None and len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding or "utf-8").lstrip("\ufeff")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        cause = "the file is cut off" if error.end == len(data) else "save it as UTF-8"
+        raise SnapshotError(f"{path}, line {line}: not {error.encoding.upper()} text; {cause}") from error
+
+
+def refuse_conflict_markers(text: str, path: Path) -> None:
+    if marker := _CONFLICT_MARKER.search(text):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise SnapshotError(f"{path}, line {line}: a merge-conflict marker; resolve the conflict first")
+
+
+def parse_json(text: str, path: Path, *, check_duplicates: bool = True) -> Any:
+    """Parse JSON. A key given twice with different values is refused, where `json` would keep the last silently."""
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = dict(pairs)
+        if len(result) < len(pairs):
+            for key, value in pairs:
+                if result[key] != value:
+                    line = text.count("\n", 0, max(text.rfind(json.dumps(key, ensure_ascii=False)), 0)) + 1
+                    raise SnapshotError(f"{path}, line {line}: duplicate key {key!r}, with conflicting values")
+        return result
+
+    try:
+        return json.loads(text, object_pairs_hook=unique if check_duplicates else None)
+    except json.JSONDecodeError as error:
+        refuse_conflict_markers(text, path)
+        cut_off = not text.rstrip().endswith(("}", "]")) or error.pos >= len(text.rstrip())
+        cause = "the file is cut off, or is not JSON" if cut_off else "not valid JSON"
+        raise SnapshotError(f"{path}, line {error.lineno}, column {error.colno}: {cause} ({error.msg})") from error
+    except (RecursionError, ValueError) as error:
+        raise SnapshotError(f"{path}: not usable JSON: nested too deeply, or a number is too long") from error
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A kill or a full disk leaves the old content or the new, whole."""
+    data = text.encode()
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)  # a pipe or a device must not be replaced by a file
+        else:
+            _replace(path.resolve(), data)
+    except OSError as error:
+        raise SnapshotError(f"{path}: cannot be written: {error.strerror}") from error
+
+
+def _replace(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, temporary)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)

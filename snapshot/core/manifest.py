@@ -1,0 +1,166 @@
+"""The data model: what each rank of a model holds, and where that knowledge came from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+from operator import attrgetter
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+from snapshot.core.errors import SnapshotError
+
+Shape = tuple[int, ...]
+TrainingNames = str | tuple[str, ...]
+
+# What a source can know beside its keys. "shapes" covers dtypes too.
+Facet = Literal["shapes", "mapping", "ties", "digests"]
+
+REPLICATED = "replicated"
+
+
+def split_on(axis: int) -> str:
+    """The placement of a tensor of which each rank holds a slice along `axis`."""
+    return f"split:{axis}"
+
+
+def names_in(training_names: TrainingNames | None) -> tuple[str, ...]:
+    """A mapping's value as a tuple, whether it has no name, one, or a list."""
+    if training_names is None:
+        return ()
+    return (training_names,) if isinstance(training_names, str) else training_names
+
+
+class Parameter(NamedTuple):
+    """One state-dict tensor as one rank sees it. A field that the source cannot know is None."""
+
+    shape: Shape | None = None
+    dtype: str | None = None
+    placement: str | None = None  # REPLICATED or split_on(axis)
+    global_shape: Shape | None = None  # only where the framework itself states it
+    same_as: str | None = None  # of the keys that share one tensor, all but the first in sort order name the first
+    digest: str | None = None
+
+
+class View(NamedTuple):
+    """What one rank holds. Ranks that hold the same may share one View, so never change one."""
+
+    parameters: Mapping[str, Parameter]
+    mapping: Mapping[str, TrainingNames]
+
+    def ties(self) -> dict[str, frozenset[str]]:
+        """For each key that shares its tensor, all the keys of that tensor."""
+        groups: dict[str, set[str]] = {}
+        for key in compress(self.parameters, map(attrgetter("same_as"), self.parameters.values())):
+            first = self.parameters[key].same_as or key
+            groups.setdefault(first, {first}).add(key)
+        return {key: group for group in map(frozenset, groups.values()) for key in group}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to build a model again without its folder."""
+
+    config: Mapping[str, Any]  # config.json
+    settings: Mapping[str, Any]  # always tensor_parallel_size; the rest only where the user gave them
+    environment: Mapping[str, str] = field(default_factory=dict)  # the allow-listed variables that change layout
+
+    @property
+    def architecture(self) -> str | None:
+        architectures = self.config.get("architectures")
+        return str(architectures[0]) if isinstance(architectures, list) and architectures else None
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a manifest came from. It is shown as context and is no part of equality."""
+
+    engine: str  # fastdeploy, predict, paddleformers, live, checkpoint, text or digests
+    versions: Mapping[str, str] = field(default_factory=dict)
+    recipe: Recipe | None = None
+    notes: tuple[str, ...] = ()  # what a reader must know, such as the unconfirmed parts of a prediction
+    # The caller named engine="predict" in this process. It is never stored: a file cannot consent for its reader.
+    prediction_requested: bool = False
+
+
+class Manifest:
+    """A model's keys, tensors and training names on every rank. Immutable."""
+
+    def __init__(self, views: Iterable[View], holds: Iterable[Facet], provenance: Provenance) -> None:
+        self._views = tuple(views)
+        self._holds = frozenset(holds)
+        self._provenance = provenance
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        """One view for each rank, in rank order."""
+        return self._views
+
+    @property
+    def holds(self) -> frozenset[Facet]:
+        return self._holds
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance
+
+    @property
+    def predicted(self) -> bool:
+        """True when no model was built: the layout was computed from the config."""
+        return self._provenance.engine == "predict"
+
+    @property
+    def parameters(self) -> Mapping[str, Parameter]:
+        """Every key of any rank, as the lowest rank that holds it sees it."""
+        return MappingProxyType(self.union.parameters)
+
+    @property
+    def mapping(self) -> Mapping[str, TrainingNames]:
+        """Rollout key to training name, or to the ordered names of a stack."""
+        return MappingProxyType(self.union.mapping)
+
+    @cached_property
+    def uniform(self) -> bool:
+        """True when every rank holds the same."""
+        first = self._views[0]
+        return all(view is first or view == first for view in self._views)
+
+    @property
+    def distinct_views(self) -> tuple[View, ...]:
+        """One view when every rank holds the same, else each rank's."""
+        return self._views[:1] if self.uniform else self._views
+
+    @cached_property
+    def union(self) -> View:
+        if self.uniform:
+            return self._views[0]
+        parameters: dict[str, Parameter] = {}
+        mapping: dict[str, TrainingNames] = {}
+        for view in reversed(self._views):
+            parameters.update(view.parameters)
+            mapping.update(view.mapping)
+        return View(parameters, mapping)
+
+    def rank(self, rank: int) -> Manifest:
+        """That rank's view, as a manifest."""
+        if not 0 <= rank < len(self._views):
+            raise SnapshotError(f"there is no rank {rank}: the manifest holds {len(self._views)} rank(s)")
+        return Manifest([self._views[rank]], self._holds, self._provenance)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON, or upstream's text format when the name ends in .txt. The write is atomic."""
+        from snapshot.formats.saving import save_manifest  # formats import this module
+
+        save_manifest(self, path)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Manifest):
+            return NotImplemented
+        return self._holds == other._holds and self._views == other._views
+
+    def __repr__(self) -> str:
+        engine = "predicted" if self.predicted else self._provenance.engine
+        return f"<Manifest: {len(self.parameters)} keys, {len(self._views)} rank(s), {engine}>"

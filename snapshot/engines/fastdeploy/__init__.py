@@ -1,0 +1,1 @@
+"""FastDeploy's rollout model: built for real, or predicted from the config."""

@@ -1,0 +1,115 @@
+"""FastDeploy's own RolloutModel, across the 2.x signatures."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Manifest, Recipe
+from snapshot.engines.fastdeploy.fd_config import configured, loader_of
+from snapshot.engines.fleet import has_accelerator, start_fleet
+from snapshot.engines.live import rank_manifest
+from snapshot.engines.mapping import Answer, ask_twice
+from snapshot.engines.recipes import rank_count
+from snapshot.launch.group import explain
+
+# A capture depends on these: without dynamic loading, FastDeploy builds another class and reads the weights.
+_FIXED = ("model_name_or_path", "local_rank", "dynamic_load_weight")
+_RANKS_ON_A_NODE = 8
+_ABOUT_HARDWARE = re.compile(r"cuda|gpu|device|platform|nccl", re.IGNORECASE)
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """What can be refused before a process is started."""
+    from snapshot.engines.fastdeploy.predictor import check_parallelism
+
+    if fixed := [name for name in _FIXED if name in recipe.settings]:
+        raise SnapshotError(f"{fixed[0]} cannot be set: the capture decides it")
+    check_parallelism(recipe)
+
+
+def capture_rank(recipe: Recipe, folder: str) -> Manifest:
+    config_class, model_class = _import_classes()
+    accepted = inspect.signature(config_class).parameters
+    arguments = _arguments(recipe.settings, folder, accepted)
+    try:
+        rank = start_fleet()
+        if "local_rank" in accepted:  # FastDeploy does not ask fleet, and without this every rank is rank 0
+            arguments["local_rank"] = rank
+        model = model_class(config_class(**arguments))
+    except Exception as error:
+        _diagnose(error, recipe)
+        raise
+    fd_config = getattr(model, "fd_config", None)
+    asked, built = arguments["tensor_parallel_size"], configured(fd_config, "parallel_config.tensor_parallel_size")
+    if built not in (None, asked):
+        raise SnapshotError(f"tensor_parallel_size={asked} was not applied: FastDeploy built the model at size {built}")
+    mapping, notes = ask_twice(model, recipe.settings.get("trainer_degree"))
+    return rank_manifest(model, Answer(mapping, (*notes, *_overruled(recipe, model, fd_config))))
+
+
+def _import_classes() -> tuple[Any, Any]:
+    try:
+        from fastdeploy.rl.rollout_config import RolloutModelConfig
+        from fastdeploy.rl.rollout_model import RolloutModel
+    except Exception as error:
+        raise SnapshotError(
+            f"FastDeploy is installed, but importing it failed: {explain(error)}. Repair the installation: its Paddle "
+            "and PaddleFormers must be the releases that it was built for, and a GPU build needs its driver. "
+            '`python -c "import fastdeploy.rl.rollout_model"` shows the whole error'
+        ) from error
+    return RolloutModelConfig, RolloutModel
+
+
+def _arguments(settings: Mapping[str, Any], folder: str, accepted: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "model_name_or_path": folder,
+        "max_model_len": 32768,
+        "dynamic_load_weight": True,
+        # With any other strategy, FastDeploy asserts that the ranks fit on the nodes it was told of, which is one.
+        "load_strategy": "ipc_snapshot" if rank_count(settings) <= _RANKS_ON_A_NODE else "meta",
+    }
+    given = {name: value for name, value in settings.items() if name != "trainer_degree"}
+    if given.pop("enable_speculative_decoding", False):
+        if "num_nextn_predict_layers" not in accepted:
+            raise SnapshotError("this FastDeploy is too old to build the draft layer of --enable_speculative_decoding")
+        arguments |= {"speculative_method": "mtp", "num_nextn_predict_layers": 1}
+        if getattr(accepted.get("speculative_model_name_or_path"), "default", None) == "":
+            arguments["speculative_model_name_or_path"] = folder
+    if "enable_mm" not in accepted:  # later releases take it from the architecture
+        given.pop("enable_mm", None)
+    for name in given:
+        if name not in accepted:
+            hint = "".join(f"; did you mean {match}?" for match in get_close_matches(name, list(accepted), 1))
+            raise SnapshotError(f"this FastDeploy's RolloutModelConfig has no setting {name!r}{hint}")
+    return arguments | given
+
+
+def _diagnose(error: Exception, recipe: Recipe) -> None:
+    """Raise with a remedy where the cause of a failed build is known."""
+    if "not registered" in str(error):
+        raise SnapshotError(
+            f"this FastDeploy has no RL class for the architecture {recipe.architecture}, so it cannot be a rollout "
+            f"model: {explain(error)}"
+        ) from error
+    if not has_accelerator() and (isinstance(error, NotImplementedError) or _ABOUT_HARDWARE.search(str(error))):
+        raise SnapshotError(
+            f"FastDeploy could not build the model ({explain(error).rstrip(': ')}), and Paddle sees no GPU or other "
+            "accelerator. Run this on a machine with one, with Paddle's build for it and CUDA_VISIBLE_DEVICES not "
+            "empty, or compute the layout from the config with --engine predict"
+        ) from error
+
+
+def _overruled(recipe: Recipe, model: Any, fd_config: Any) -> Iterator[str]:
+    """The settings that FastDeploy has set aside without a word."""
+    settings = recipe.settings
+    if "quantization" in settings and recipe.config.get("quantization_config"):
+        yield f"quantization={settings['quantization']} had no effect: the config's quantization_config wins"
+    if (loader := loader_of(fd_config)) and loader != settings.get("load_choices", loader):
+        yield f"load_choices={settings['load_choices']} had no effect: FastDeploy chose the loader {loader!r}"
+    if settings.get("enable_speculative_decoding") and not any("mtp" in key for key in model.state_dict()):
+        yield "enable_speculative_decoding had no effect: this model has no draft layer"

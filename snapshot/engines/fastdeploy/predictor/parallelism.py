@@ -1,0 +1,70 @@
+"""Can this model be built on this many ranks?"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Recipe
+from snapshot.core.roles import QKV, Role, rank_shape
+from snapshot.engines.fastdeploy.predictor.config import Config
+from snapshot.engines.fastdeploy.predictor.families import FAMILIES, WITHOUT_RL_CLASS
+from snapshot.engines.fastdeploy.predictor.options import MAX_RANKS, require_in_range
+
+_KV_HEADS = "num_key_value_heads"
+
+
+def check_parallelism(recipe: Recipe) -> None:
+    """Refuse what any FastDeploy would, before a model is built. What is in doubt is left to FastDeploy."""
+    if recipe.architecture in WITHOUT_RL_CLASS:
+        raise no_rl_class(recipe.architecture)
+    size = recipe.settings.get("tensor_parallel_size", 1)
+    require_in_range("tensor_parallel_size", size)
+    config = Config.of_model(recipe.config)
+    shared = {"num_attention_heads": config.get("num_attention_heads")}
+    if recipe.architecture in FAMILIES:
+        shared[_KV_HEADS] = config.get(_KV_HEADS)
+        if isinstance(vision := config.get("vision_config"), Mapping):
+            shared["vision_config.num_heads"] = vision.get("num_heads")
+    for name, heads in shared.items():
+        if not _fits(name, heads, size):
+            sizes = [n for n in range(1, MAX_RANKS + 1) if all(_fits(*field, n) for field in shared.items())]
+            fault = "neither divides nor is a multiple of" if name == _KV_HEADS else "does not divide"
+            raise SnapshotError(
+                f'config.json: tensor-parallel size {size} {fault} the {heads} heads of "{name}". '
+                f"The heads allow these sizes: {', '.join(map(str, sizes))}"
+            )
+
+
+def no_rl_class(architecture: str | None) -> SnapshotError:
+    return SnapshotError(
+        f"config.json: FastDeploy has no RL class for the architecture {architecture}, as far as this release knows. "
+        f"It has one for {', '.join(FAMILIES)}"
+    )
+
+
+def check_even_shares(roles: Mapping[str, Role], size: int) -> None:
+    """Refuse a tensor that does not divide. FastDeploy fails on most, and silently drops the rest of an expert."""
+    for key, role in roles.items():
+        if role.experts is not None and role.experts % role.expert_parallel_size:
+            raise SnapshotError(
+                f"config.json: expert-parallel size {role.expert_parallel_size} (data_parallel_size times "
+                f"tensor_parallel_size) does not divide the {role.experts} experts of {key}"
+            )
+        if role.quantization == "wint4" and role.kind == "scale" and rank_shape(role, size)[-1] % 2:
+            raise SnapshotError(f"config.json: wint4 packs outputs in pairs, but {role.weight_key} has an odd number")
+        if role.split_axis is None or isinstance(role.fused, QKV):
+            continue
+        length = role.padded_to or role.whole_shape[role.split_axis] // (2 if role.fused else 1)
+        if length % size:
+            what = "padded vocabulary" if role.padded_to else "width"
+            raise SnapshotError(
+                f"config.json: tensor-parallel size {size} does not divide {length}, the {what} of {key}"
+            )
+
+
+def _fits(name: str, heads: Any, size: int) -> bool:
+    if type(heads) is not int or heads < 1:
+        return True
+    return heads % size == 0 or (name == _KV_HEADS and size % heads == 0)  # then they are replicated

@@ -1,0 +1,94 @@
+"""A manifest to JSON: sorted, one entry on each line, the same bytes for the same manifest."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from snapshot.core.manifest import Manifest, Parameter, Provenance, TrainingNames
+from snapshot.core.patterns import format_ids, split_indices
+from snapshot.formats.model_config import without_local_paths
+
+FORMAT_VERSION = 1
+
+
+def to_json(manifest: Manifest) -> str:
+    provenance = json.dumps(_provenance(manifest.provenance), indent=2, sort_keys=True)
+    entries = ",\n".join(f"    {json.dumps(entry)}" for entry in _entries(manifest))
+    return (
+        "{\n"
+        f'  "format_version": {FORMAT_VERSION},\n'
+        f'  "predicted": {json.dumps(manifest.predicted)},\n'
+        f'  "ranks": {len(manifest.views)},\n'
+        f'  "holds": {json.dumps(sorted(manifest.holds))},\n'
+        f'  "provenance": {textwrap.indent(provenance, "  ").lstrip()},\n'
+        f'  "entries": [\n{entries}\n  ]\n'
+        "}\n"
+    )
+
+
+def _provenance(provenance: Provenance) -> dict[str, Any]:
+    result: dict[str, Any] = {"engine": provenance.engine, "versions": dict(provenance.versions)}
+    if provenance.notes:
+        result["notes"] = list(provenance.notes)
+    if recipe := provenance.recipe:
+        result["recipe"] = {
+            "config": without_local_paths(dict(recipe.config)),
+            "settings": without_local_paths(dict(recipe.settings)),
+            "environment": dict(recipe.environment),
+        }
+    return result
+
+
+def _entries(manifest: Manifest) -> Iterator[dict[str, Any]]:
+    union = manifest.union
+    views = manifest.distinct_views
+    for key in sorted(union.parameters.keys() | union.mapping.keys()):
+        ranks_by_content: dict[tuple[Parameter | None, TrainingNames | None], list[int]] = {}
+        for rank, view in enumerate(views):
+            ranks_by_content.setdefault((view.parameters.get(key), view.mapping.get(key)), []).append(rank)
+        for (parameter, names), ranks in ranks_by_content.items():
+            if parameter is None and names is None:
+                continue
+            entry: dict[str, Any] = {"key": key}
+            if len(ranks) < len(views):
+                entry["ranks"] = format_ids(ranks)
+            if parameter is None:
+                entry["tensor"] = False
+            else:
+                entry.update((name, value) for name, value in parameter._asdict().items() if value is not None)
+            if names is not None:
+                entry["maps_to"] = names if isinstance(names, str) else _compact(names)
+            yield entry
+
+
+def _compact(names: tuple[str, ...]) -> list[str | list[str]]:
+    """Neighbours that differ in one index become `[prefix, ids, suffix]`. Any other name stays as it is."""
+    items: list[str | list[str]] = []
+    position = 0
+    while position < len(names):
+        prefix, ids, suffix = _run_at(names, position)
+        items.append([prefix, format_ids(ids), suffix] if ids else names[position])
+        position += len(ids) or 1
+    return items
+
+
+def _run_at(names: tuple[str, ...], start: int) -> tuple[str, list[int], str]:
+    if start + 1 == len(names):
+        return "", [], ""
+    (template, indices), (next_template, next_indices) = map(split_indices, names[start : start + 2])
+    differing = [slot for slot, pair in enumerate(zip(indices, next_indices, strict=False)) if pair[0] != pair[1]]
+    if template != next_template or len(differing) != 1:
+        return "", [], ""
+    slot = differing[0]
+    prefix = "".join(f"{text}{index}" for text, index in zip(template, indices[:slot], strict=False)) + template[slot]
+    suffix = names[start][len(prefix) + len(str(indices[slot])) :]
+    ids = []
+    for position in range(start, len(names)):
+        found = split_indices(names[position])[1][slot : slot + 1]
+        if not found or names[position] != f"{prefix}{found[0]}{suffix}":
+            break
+        ids.append(found[0])
+    return prefix, ids, suffix

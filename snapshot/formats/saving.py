@@ -1,0 +1,30 @@
+"""A manifest to a file, in the format that its name asks for."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import write_atomically
+from snapshot.core.manifest import Manifest
+from snapshot.formats.manifest_writer import to_json
+from snapshot.formats.upstream_text import to_text
+
+
+def save_manifest(manifest: Manifest, path: str | os.PathLike[str]) -> None:
+    target = Path(path)
+    folder = target.resolve().parent
+    if any(
+        (owner / "log.jsonl").is_file() and (owner / "manifest.json").is_file() for owner in (folder, folder.parent)
+    ):
+        raise SnapshotError(f"{target}: inside a stored baseline, which only `snapshot accept` writes")
+    if target.suffix.lower() != ".txt":
+        write_atomically(target, to_json(manifest))
+    elif manifest.predicted and not manifest.provenance.prediction_requested:
+        raise SnapshotError(
+            f"{target}: the text format cannot say that this manifest is predicted, so it would pass for a real "
+            "capture. Write JSON, or ask for the prediction by name with --engine predict"
+        )
+    else:
+        write_atomically(target, to_text(manifest))

@@ -1,0 +1,166 @@
+"""The line between rank 0 and a launcher's other ranks.
+
+It is not one of Paddle's collectives, because it must still work when a rank has crashed or hangs inside one.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from snapshot.core.errors import SnapshotError
+from snapshot.launch.group import by_rank, launcher_place, name_ranks
+
+LOOPBACK = "127.0.0.1"
+POLL_SECONDS = 0.05
+
+_PATIENCE = 120.0
+_GREETING = {"rollout-snapshot": 1}
+_GONE = {"error": "its process has gone"}
+
+Message = dict[str, Any]
+
+
+class Dismissed(BaseException):
+    """Rank 0 has given the exit code."""
+
+    def __init__(self, code: int) -> None:
+        self.code = code
+
+
+class Meeting:
+    def __init__(self, rank: int, size: int, host: str, port: int) -> None:
+        self.rank, self.size, self.host, self.port = rank, size, host, port
+        self.leads = rank == 0
+        self._lines: dict[int, Connection] = {}
+        self._opened = size == 1
+
+    def wait_for_all(self, seconds: float = _PATIENCE) -> None:
+        """Rank 0 returns once every rank has come this far, and raises if one has failed instead."""
+        deadline = time.monotonic() + seconds
+        self._open(deadline)
+        if not self.leads:
+            self.send({})
+            return
+        heard: dict[int, Message] = {}
+        while len(heard) < self.size - 1 and time.monotonic() < deadline:
+            heard.update(self.poll(skip=set(heard)))
+        silent = {"error": f"no answer within {seconds:g} s"}
+        messages = {rank: heard.get(rank, silent) for rank in range(1, self.size)}
+        if errors := {rank: message["error"] for rank, message in messages.items() if "error" in message}:
+            raise SnapshotError(by_rank(errors))
+
+    def send(self, message: Message) -> None:
+        """From rank 0 to all others, or from another rank to rank 0. A broken line shows on the next read."""
+        for line in self._lines.values():
+            _write(line, message)
+
+    def poll(self, skip: set[int] | None = None) -> dict[int, Message]:
+        """What arrives within a moment, by sender."""
+        senders = {line: rank for rank, line in self._lines.items() if rank not in (skip or ())}
+        ready = wait(list(senders), POLL_SECONDS)
+        messages = {rank: _read(line) for line, rank in senders.items() if line in ready}
+        if "exit" in messages.get(0, ()):
+            raise Dismissed(messages[0]["exit"])
+        if "error" in messages.get(0, ()):
+            self._lines.clear()
+            raise SnapshotError(f"rank 0: {messages[0]['error']}")
+        return messages
+
+    def receive(self) -> Message:
+        """Rank 0's next message. Rank 0 keeps the time, and its line closes if it dies."""
+        while not (messages := self.poll()):
+            pass
+        return messages[0]
+
+    def hand_over(self, error: str) -> None:
+        """Have rank 0 report this rank's error and dismiss it. Returns only when rank 0 cannot be reached."""
+        with suppress(SnapshotError):
+            self._open(time.monotonic() + _PATIENCE)
+            self.send({"error": error})
+            while self._lines:
+                self.receive()
+
+    def dismiss(self, code: int) -> None:
+        if self.leads:
+            with suppress(SnapshotError):
+                self._open(time.monotonic() + 10)  # when rank 0 fails early, the others are still on their way
+            self.send({"exit": code})
+
+    def absences(self) -> str:
+        """Words on the ranks that have gone, which is why a launcher stops the rest."""
+        self._opened = True
+        gone = [rank for rank, line in self._lines.items() if line.poll() and _read(line) == _GONE]
+        return f", after {name_ranks(sorted(gone))} had gone" if gone else ""
+
+    def _open(self, deadline: float) -> None:
+        if not self._opened:
+            self._opened = True
+            (self._admit if self.leads else self._call)(deadline)
+
+    def _admit(self, deadline: float) -> None:
+        try:
+            server = socket.create_server((self.host, self.port), backlog=self.size)
+        except OSError as error:
+            raise SnapshotError(
+                f"rank 0 cannot listen on the launcher's address, {self.host}:{self.port}: {error.strerror}"
+            ) from error
+        with server:
+            while missing := [rank for rank in range(1, self.size) if rank not in self._lines]:
+                if not wait([server], max(0, deadline - time.monotonic())):
+                    raise SnapshotError(f"{name_ranks(missing)} of {self.size} did not start in time")
+                line = Connection(server.accept()[0].detach())
+                _write(line, _GREETING)
+                if line.poll(5) and (rank := _read(line).get("rank")) in missing:
+                    self._lines[rank] = line
+
+    def _call(self, deadline: float) -> None:
+        while (left := deadline - time.monotonic()) > 0:
+            with suppress(OSError):
+                caller = socket.create_connection((self.host, self.port), left)
+                caller.setblocking(True)
+                line = Connection(caller.detach())
+                # Nothing is sent until the other end has shown itself to be rank 0.
+                if line.poll(left) and _read(line) == _GREETING:
+                    _write(line, {"rank": self.rank})
+                    self._lines[0] = line
+                    return
+            time.sleep(POLL_SECONDS)
+        raise SnapshotError(f"rank 0 did not answer in time at {self.host}:{self.port}")
+
+
+@cache
+def launcher_meeting() -> Meeting:
+    """The meeting of the ranks that Paddle's launcher has started, at the address that it set aside for them."""
+    rank, size = launcher_place() or (0, 1)
+    endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
+    host, _, port = (os.environ.get("PADDLE_MASTER") or endpoints[0]).rpartition(":")
+    if size > 1 and not port.isdecimal():
+        raise SnapshotError(f"this is rank {rank} of {size}, but PADDLE_MASTER does not give rank 0's HOST:PORT")
+    return Meeting(rank, size, LOOPBACK if on_one_node() else host, int(port) if size > 1 else 0)
+
+
+def on_one_node() -> bool:
+    if nodes := os.environ.get("PADDLE_NNODES"):
+        return nodes == "1"
+    endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
+    return len({endpoint.rpartition(":")[0] for endpoint in endpoints}) == 1
+
+
+def _write(line: Connection, message: Message) -> None:
+    with suppress(OSError):
+        line.send_bytes(json.dumps(message).encode())
+
+
+def _read(line: Connection) -> Message:
+    try:
+        message = json.loads(line.recv_bytes())
+    except (OSError, EOFError, ValueError):
+        return _GONE
+    return message if isinstance(message, dict) else _GONE

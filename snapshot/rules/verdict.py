@@ -1,0 +1,64 @@
+"""Whether a check passes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from snapshot.core.changes import KINDS
+from snapshot.core.errors import COULD_NOT_TELL, FAILED, PASSED
+from snapshot.core.findings import Finding, Outcome
+from snapshot.core.patterns import natural_key
+from snapshot.core.settings import Known
+from snapshot.core.verdict import Judged, check_fail_on
+
+
+class JudgedCheck(Judged):
+    def __init__(
+        self,
+        source_name: str,
+        outcomes: Mapping[str, Outcome],
+        *,
+        predicted: bool = False,
+        notices: Sequence[str] = (),
+        partial: Sequence[str] = (),
+        undecided: Sequence[str] = (),
+        fail_on: str = "error",
+        allow_partial: bool = False,
+        known: Sequence[Known] = (),
+        source_file: Path | None = None,
+    ) -> None:
+        """`outcomes` are by what each stage counts. `partial` is what was skipped, `undecided` a lack of results."""
+        self.fail_on = check_fail_on(fail_on, ("error", "warning"))
+        self.source, self.source_file, self.predicted = source_name, source_file, predicted
+        self.outcomes = outcomes
+        self.notices = [*(notice for outcome in outcomes.values() for notice in outcome.notices), *notices]
+        self.declared = [declared for declared in known if declared.kind not in KINDS]
+        self.hidden = Counter()
+        shown = (self._shown_part(finding) for outcome in outcomes.values() for finding in outcome.findings)
+        self.findings: list[Finding] = sorted(filter(None, shown), key=lambda finding: finding.level != "error")
+        errors = any(finding.level == "error" for finding in self.findings)
+        failed = any(map(self.fails, self.findings))
+        self.undecided = [] if errors else list(undecided)
+        if failed or allow_partial:
+            self.notices += partial
+        else:
+            self.undecided += [f"{what}; pass --allow_partial to succeed all the same" for what in partial]
+        if errors:
+            self.notices += undecided
+        self.exit_code = COULD_NOT_TELL if self.undecided else FAILED if failed else PASSED
+
+    def fails(self, finding: Finding) -> bool:
+        return self.fail_on == "warning" or finding.level == "error"
+
+    def _shown_part(self, finding: Finding) -> Finding | None:
+        declarations = [declared for declared in self.declared if declared.kind == finding.rule]
+        keys = []
+        for key in finding.keys:
+            matching = [declared for declared in declarations if declared.matches(key)]
+            self.hidden.update(matching)
+            if not matching:
+                keys.append(key)
+        return replace(finding, keys=tuple(sorted(keys, key=natural_key))) if keys or not finding.keys else None

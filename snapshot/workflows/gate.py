@@ -1,0 +1,131 @@
+"""The CI gate: capture a baseline's model again, compare, and leave what differs for `accept`."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from snapshot.compare.comparison import Comparison, compare
+from snapshot.compare.coverage import losses
+from snapshot.core import progress
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Manifest
+from snapshot.store.baseline import Baseline, stored_baselines, stray_sources
+from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits
+from snapshot.workflows.sources import Source, open_baseline
+
+_NO_RECIPE = "it has no recipe to capture it again, as an imported text file or a table of digests has none"
+
+
+def gate_engine(requested: str) -> str:
+    """The engine for a gate, which never predicts unless asked to by name."""
+    from snapshot.engines.choice import choose_engine
+
+    engine = choose_engine(requested)
+    if engine == "predict" and requested != "predict":
+        raise SnapshotError(
+            "FastDeploy is not installed, and a prediction cannot catch a change in FastDeploy. "
+            "Run this where FastDeploy is installed, or pass --engine predict to compare with a prediction"
+        )
+    return engine
+
+
+def compare_sources(old: Source, new: Source, default_root: Path) -> Comparison:
+    comparison = _compare(old, new.manifest, new.name)
+    if old.baseline is None or not comparison.changes:
+        return comparison
+    command = _accept_command(old.baseline, old.manifest, new.manifest, default_root, new.name)
+    return replace(comparison, accept_command=command)
+
+
+def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Comparison:
+    """Compare a fresh capture. One that differs from a stored baseline is left where `accept` finds it."""
+    comparison = _compare(old, capture, "capture")
+    if old.baseline is None:
+        return comparison
+    if capture.predicted and real_capture_waits(old.baseline, old.fingerprint):
+        waiting = f"a real capture is waiting for `snapshot accept {old.baseline.name}`, and was left as it is"
+        return replace(comparison, notices=[*comparison.notices, waiting])
+    try:
+        if not comparison.changes:
+            discard_pending(old.baseline)
+            return comparison
+        progress.notice(f"the capture is kept at {leave_pending(old.baseline, capture, old.fingerprint)}")
+    except SnapshotError as error:
+        progress.notice(str(error))  # a read-only checkout still gets its verdict
+        return comparison
+    return replace(comparison, accept_command=_accept_command(old.baseline, old.manifest, capture, default_root))
+
+
+def capture_again(old: Source, requested: str, model_path: Path | None, timeout: float | None) -> Manifest:
+    from snapshot.formats.model_config import find_model_folder, read_config
+    from snapshot.workflows.capture import build, make_recipe
+
+    recorded = old.manifest.provenance.recipe
+    folder = find_model_folder(model_path) if model_path else None
+    if folder is not None and recorded is not None:
+        recipe = replace(recorded, config=read_config(folder))
+    elif folder is not None:
+        progress.notice(
+            f"{old.name} records no settings, so the defaults apply; `capture --baseline_path` takes others"
+        )
+        recipe = make_recipe(folder, {})
+    elif recorded is not None:
+        recipe = recorded
+    else:
+        raise SnapshotError(
+            f"{old.name} cannot be checked alone: {_NO_RECIPE}. "
+            "Give NEW too, or run `snapshot capture --model_path DIR --baseline_path` on it"
+        )
+    # A trainer's layout is neither FastDeploy's nor predictable, so only its own engine builds it.
+    engine = gate_engine("paddleformers" if old.manifest.provenance.engine == "paddleformers" else requested)
+    return as_requested(build(recipe, engine, folder=folder, timeout=timeout), requested)
+
+
+def as_requested(manifest: Manifest, requested: str) -> Manifest:
+    """Mark a prediction that the caller asked for by name, and may therefore compare and export."""
+    if not manifest.predicted or requested != "predict":
+        return manifest
+    return Manifest(manifest.views, manifest.holds, replace(manifest.provenance, prediction_requested=True))
+
+
+def compare_store(
+    root: Path, default_root: Path, requested: str, model_path: Path | None, timeout: float | None
+) -> list[Comparison]:
+    """Capture every stored baseline again. One that fails does not hide the others."""
+    baselines = stored_baselines(root)
+    if not baselines:
+        raise SnapshotError(
+            f"nothing to compare: there is no baseline in {root}. Store one with `snapshot accept NAME SOURCE`, "
+            "or give OLD and NEW"
+        )
+    if model_path and len(baselines) > 1:
+        raise SnapshotError("--model_path is one model's folder, so name its baseline: snapshot diff NAME")
+    comparisons = []
+    for number, baseline in enumerate(baselines, 1):
+        progress.notice(f"[{number}/{len(baselines)}] {baseline.name}")
+        try:
+            old = open_baseline(baseline)
+            if old.manifest.provenance.recipe is None and model_path is None:
+                comparisons.append(Comparison.skipped(old.name, _NO_RECIPE))
+            else:
+                comparisons.append(
+                    compare_capture(old, capture_again(old, requested, model_path, timeout), default_root)
+                )
+        except SnapshotError as error:
+            comparisons.append(Comparison.failed(baseline.name, str(error)))
+        except Exception as error:
+            comparisons.append(Comparison.failed(baseline.name, f"a bug in rollout-snapshot: {error!r}"))
+    not_stored = "not a stored baseline; `snapshot accept NAME SOURCE` makes one"
+    return comparisons + [Comparison.skipped(str(path), not_stored) for path in stray_sources(root)]
+
+
+def _compare(old: Source, new: Manifest, new_name: str) -> Comparison:
+    return replace(compare(old.manifest, new, old_name=old.name, new_name=new_name), old_file=old.file)
+
+
+def _accept_command(baseline: Baseline, old: Manifest, new: Manifest, default_root: Path, *source: str) -> str:
+    options = [] if baseline.root == default_root else ["--baselines_dir", str(baseline.root)]
+    options += ["--allow_partial"] if losses(new, old) else []
+    return shlex.join(["snapshot", "accept", baseline.name, *source, *options]) + ' --reason "..."'

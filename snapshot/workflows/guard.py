@@ -1,0 +1,50 @@
+"""The trainer's guard: a live model against a baseline, with one verdict for all ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from snapshot.compare.comparison import compare
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Manifest
+from snapshot.core.settings import Settings
+from snapshot.engines.live import capture_model
+from snapshot.launch.group import local_rank, on_every_rank
+from snapshot.report.reports import DiffReport
+from snapshot.workflows.sources import Source, as_source
+
+
+def guard_report(
+    model: Any,
+    baseline: Any,
+    read_settings: Callable[[], Settings],
+    *,
+    trainer_degree: int | None,
+    group: Any,
+    fail_on: str,
+    allow_partial: bool,
+) -> DiffReport:
+    def read() -> tuple[Source, Settings, str, bool]:
+        settings = read_settings()
+        return as_source(baseline, settings.baselines_dir, "baseline"), settings, fail_on, allow_partial
+
+    if group is None:
+        source, settings, *_ = read()
+    else:
+        # A file that one node lacks must stop every rank, and all must then judge by the same terms.
+        terms = on_every_rank(read, group)
+        source, settings, fail_on, allow_partial = terms[0]
+        if others := [rank for rank, (other, *_) in enumerate(terms) if other.manifest != source.manifest]:
+            raise SnapshotError(f"rank {others[0]} read another baseline than rank 0 did, as {source.name}")
+    expected, name = source.manifest, source.name
+    if group is None and len(expected.views) > 1:
+        rank = local_rank(model, len(expected.views))
+        expected, name = expected.rank(rank), f"{name} (rank {rank})"
+    if isinstance(model, Manifest):
+        actual = model
+    else:
+        digests = "digests" in expected.holds
+        actual = capture_model(model, trainer_degree=trainer_degree, digests=digests, group=group, refuse_stale=True)
+    comparison = compare(expected, actual, old_name=name, new_name="model")
+    return DiffReport([comparison], fail_on=fail_on, allow_partial=allow_partial, known=settings.known)

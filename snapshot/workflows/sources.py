@@ -1,0 +1,71 @@
+"""A SOURCE, which is a file, a checkpoint folder or a stored baseline, to its manifest."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Manifest
+from snapshot.formats.loading import load_file
+from snapshot.store.baseline import LOG_FILE, NAME, Baseline, stored_baselines
+
+_STORED = re.compile(rf"(?P<name>{NAME.pattern})(?:@(?P<version>[0-9]{{1,9}}))?")
+
+
+class Source(NamedTuple):
+    name: str  # what reports call it
+    manifest: Manifest
+    file: Path | None = None
+    baseline: Baseline | None = None  # set when this is the current version of a stored baseline
+    fingerprint: str = ""  # of that version
+
+
+def as_source(value: Any, baselines_dir: Path, name: str) -> Source:
+    """What the library takes: a manifest, a SOURCE, or a live model. `name` stands for one that has no name."""
+    if isinstance(value, Manifest):
+        return Source(name, value)
+    if isinstance(value, str | os.PathLike):
+        return open_source(value, baselines_dir)
+    from snapshot.engines.live import capture_model
+
+    return Source(name, capture_model(value))
+
+
+def open_source(source: str | os.PathLike[str], baselines_dir: Path) -> Source:
+    """Text may be a path or a baseline's name. A path object is always a path."""
+    word = os.fspath(source)
+    if not word:
+        raise SnapshotError("the source is an empty word; is a variable unset?")
+    path = Path(os.path.expanduser(word))
+    stored = _STORED.fullmatch(word) if isinstance(source, str) else None
+    try:
+        if stored and (baseline := Baseline(baselines_dir, stored["name"])).exists():
+            if path.exists() and not path.samefile(baseline.folder):
+                raise SnapshotError(
+                    f"{word} is both a path and a baseline in {baselines_dir}. "
+                    f"Write ./{word} for the path, or {baseline.folder} for the baseline"
+                )
+            return open_baseline(baseline, int(stored["version"]) if stored["version"] else None)
+        if (path / LOG_FILE).is_file() and (path / "manifest.json").is_file() and NAME.fullmatch(path.name):
+            return open_baseline(Baseline(path.parent, path.name))
+        if not path.exists():
+            raise SnapshotError(_not_found(word, baselines_dir if stored else None))
+        return Source(word, load_file(path), path if path.is_file() else None)
+    except OSError as error:
+        raise SnapshotError(f"{word}: cannot be read: {error.strerror}") from error
+
+
+def open_baseline(baseline: Baseline, version: int | None = None) -> Source:
+    found = baseline.read(version)
+    name = f"{baseline.name}@{found.entry.version}"
+    return Source(name, found.manifest, found.file, baseline if found.is_current else None, found.entry.sha256)
+
+
+def _not_found(word: str, baselines_dir: Path | None) -> str:
+    if baselines_dir is None:
+        return f"{word}: no such file or folder"
+    names = ", ".join(baseline.name for baseline in stored_baselines(baselines_dir)) or "none"
+    return f"{word}: no such file or folder, and no baseline of that name (stored in {baselines_dir}: {names})"
