@@ -47,6 +47,9 @@ class Role:
     weight_key: str | None = None  # of a scale
     dtype: str | None = None  # as the rollout model stores it
     same_as: str | None = None  # the key whose tensor this is a second name for
+    divided: bool = False  # each rank holds the whole tensor times 1/size: a bias that is added before the all-reduce
+    tower: bool = False  # of a vision tower, whose qkv is three blocks in every trainer
+    trainer_out_in: bool = False  # PaddleFormers holds it as [out, in], unlike its linears
 
 
 _VOCABULARY_MULTIPLE = 64
