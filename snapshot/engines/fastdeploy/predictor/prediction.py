@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from snapshot.core.manifest import Manifest, Parameter, Provenance, Recipe, View
+from snapshot.core.manifest import Manifest, Parameter, Provenance, Recipe, TrainingNames, View
 from snapshot.core.roles import Role, placement, rank_shape
 from snapshot.engines.fastdeploy.predictor.families import FAMILIES, Family
 from snapshot.engines.fastdeploy.predictor.layout import Layout
@@ -35,6 +35,12 @@ def describe(recipe: Recipe) -> dict[str, Role]:
     """What each parameter is. A real capture may be of an older FastDeploy, so older names are described too."""
     roles = _lay_out(recipe)[1].roles
     return roles | {key.replace(".qk_norm.", "."): role for key, role in roles.items() if ".qk_norm." in key}
+
+
+def training_names(recipe: Recipe) -> dict[str, TrainingNames]:
+    """The family's own mapping, by which a description is found after its key was renamed."""
+    family, layout = _lay_out(recipe)
+    return family.mapping(layout)
 
 
 def _lay_out(recipe: Recipe) -> tuple[Family, Layout]:

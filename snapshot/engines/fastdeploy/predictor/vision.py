@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from snapshot.core.roles import QKV, Role
 from snapshot.engines.fastdeploy.predictor.config import MAX_LAYERS
@@ -59,4 +60,4 @@ class Tower:
             yield f"{block}.mlp"
 
     def _add(self, name: str, role: Role) -> None:
-        self._layout.add(f"{self._root}.{name}", role)
+        self._layout.add(f"{self._root}.{name}", replace(role, tower=True))

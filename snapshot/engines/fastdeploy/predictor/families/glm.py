@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from snapshot.core.errors import SnapshotError
 from snapshot.core.roles import Role
 from snapshot.engines.fastdeploy.predictor import blocks
@@ -37,7 +39,7 @@ def _layer(layout: Layout, layer: str, *, moe: bool) -> None:
         blocks.mlp(layout, mlp)
         return
     experts, width = _experts(layout), config.integer("moe_intermediate_size")
-    layout.add_matrix(f"{mlp}.gate.weight", blocks.router(layout, experts))
+    layout.add_matrix(f"{mlp}.gate.weight", replace(blocks.router(layout, experts), trainer_out_in=True))
     layout.add(f"{mlp}.{_BIAS_ALIAS}", blocks.correction_bias(experts))
     layout.add(f"{mlp}.{_BIAS}", blocks.correction_bias(experts, same_as=f"{mlp}.{_BIAS_ALIAS}"))
     blocks.routed_experts(layout, mlp, experts, width)
