@@ -31,8 +31,8 @@ def view(tensors, mapping=None):
     return View(parameters, {key: key for key in tensors} if mapping is None else mapping)
 
 
-def manifest_of(*views, holds=("shapes", "mapping", "ties"), engine="live", **provenance):
-    return Manifest(views, holds, Provenance(engine, **provenance))
+def manifest_of(*views, holds=("shapes", "mapping", "ties"), engine="live", recipe=None, **provenance):
+    return Manifest(views, holds, Provenance(engine, **provenance), recipe)
 
 
 def run(*arguments, cwd=None, env=None, timeout=120):

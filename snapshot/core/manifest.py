@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from operator import attrgetter
@@ -20,6 +20,7 @@ TrainingNames = str | tuple[str, ...]
 Facet = Literal["shapes", "mapping", "ties", "digests"]
 
 REPLICATED = "replicated"
+MAX_RANKS = 1024  # that a recipe may ask for
 
 
 def split_on(axis: int) -> str:
@@ -73,6 +74,22 @@ class Recipe:
         architectures = self.config.get("architectures")
         return str(architectures[0]) if isinstance(architectures, list) and architectures else None
 
+    @property
+    def replicas(self) -> int:
+        """Data-parallel replicas hold the same tensors, and count as one, unless experts are spread over them."""
+        return self._count("data_parallel_size") if self.settings.get("enable_expert_parallel") else 1
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks the model is built on. A manifest may hold fewer."""
+        return self._count("tensor_parallel_size") * self.replicas
+
+    def _count(self, name: str) -> int:
+        count = self.settings.get(name, 1)
+        if type(count) is not int or count < 1:
+            raise SnapshotError(f"the recipe's {name} must be a whole number from 1, found {count!r}")
+        return count
+
 
 @dataclass(frozen=True)
 class Provenance:
@@ -84,15 +101,19 @@ class Provenance:
     notes: tuple[str, ...] = ()  # what a reader must know, such as the unconfirmed parts of a prediction
     # The caller named engine="predict" in this process. It is never stored: a file cannot consent for its reader.
     prediction_requested: bool = False
+    fallback: bool = False  # a prediction that nobody asked for: a real engine was wanted, and none was installed
 
 
 class Manifest:
     """A model's keys, tensors and training names on every rank. Immutable."""
 
-    def __init__(self, views: Iterable[View], holds: Iterable[Facet], provenance: Provenance) -> None:
+    def __init__(
+        self, views: Iterable[View], holds: Iterable[Facet], provenance: Provenance, recipe: Recipe | None = None
+    ) -> None:
         self._views = tuple(views)
         self._holds = frozenset(holds)
-        self._provenance = provenance
+        self._recipe = recipe or provenance.recipe
+        self._provenance = replace(provenance, recipe=self._recipe)
 
     @property
     def views(self) -> tuple[View, ...]:
@@ -106,6 +127,11 @@ class Manifest:
     @property
     def provenance(self) -> Provenance:
         return self._provenance
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """How the model was built, where that is known. Checks read its config and settings."""
+        return self._recipe
 
     @property
     def predicted(self) -> bool:
@@ -148,13 +174,16 @@ class Manifest:
         """That rank's view, as a manifest."""
         if not 0 <= rank < len(self._views):
             raise SnapshotError(f"there is no rank {rank}: the manifest holds {len(self._views)} rank(s)")
-        return Manifest([self._views[rank]], self._holds, self._provenance)
+        return type(self)([self._views[rank]], self._holds, self._provenance, self._recipe)
+
+    def with_provenance(self, **fields: Any) -> Manifest:
+        return type(self)(self._views, self._holds, replace(self._provenance, **fields), self._recipe)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON, or upstream's text format when the name ends in .txt. The write is atomic."""
         from snapshot.formats.saving import save_manifest  # formats import this module
 
-        save_manifest(self, path)
+        save_manifest(self, path, allow_prediction=isinstance(self, RequestedPrediction))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Manifest):
@@ -164,3 +193,8 @@ class Manifest:
     def __repr__(self) -> str:
         engine = "predicted" if self.predicted else self._provenance.engine
         return f"<Manifest: {len(self.parameters)} keys, {len(self._views)} rank(s), {engine}>"
+
+
+class RequestedPrediction(Manifest):
+    """What the library returns for engine="predict". Its caller has consented to a prediction, so the library passes
+    `allow_prediction` wherever it is handed one. No file loads as one: a file cannot consent for its reader."""

@@ -12,7 +12,7 @@ from snapshot.formats.manifest_writer import to_json
 from snapshot.formats.upstream_text import to_text
 
 
-def save_manifest(manifest: Manifest, path: str | os.PathLike[str]) -> None:
+def save_manifest(manifest: Manifest, path: str | os.PathLike[str], *, allow_prediction: bool = False) -> None:
     target = Path(path)
     folder = target.resolve().parent
     if any(
@@ -21,7 +21,7 @@ def save_manifest(manifest: Manifest, path: str | os.PathLike[str]) -> None:
         raise SnapshotError(f"{target}: inside a stored baseline, which only `snapshot accept` writes")
     if target.suffix.lower() != ".txt":
         write_atomically(target, to_json(manifest))
-    elif manifest.predicted and not manifest.provenance.prediction_requested:
+    elif manifest.predicted and not allow_prediction:
         raise SnapshotError(
             f"{target}: the text format cannot say that this manifest is predicted, so it would pass for a real "
             "capture. Write JSON, or ask for the prediction by name with --engine predict"

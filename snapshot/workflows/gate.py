@@ -10,7 +10,7 @@ from snapshot.compare.comparison import Comparison, compare
 from snapshot.compare.coverage import losses
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest
+from snapshot.core.manifest import Manifest, RequestedPrediction
 from snapshot.store.baseline import Baseline, stored_baselines, stray_sources
 from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits
 from snapshot.workflows.sources import Source, open_baseline
@@ -87,7 +87,7 @@ def as_requested(manifest: Manifest, requested: str) -> Manifest:
     """Mark a prediction that the caller asked for by name, and may therefore compare and export."""
     if not manifest.predicted or requested != "predict":
         return manifest
-    return Manifest(manifest.views, manifest.holds, replace(manifest.provenance, prediction_requested=True))
+    return RequestedPrediction(manifest.views, manifest.holds, replace(manifest.provenance, prediction_requested=True))
 
 
 def compare_store(
