@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from snapshot.cli import baseline_commands, capture_command, report_commands
+from snapshot.cli import capture_command, commands
 from snapshot.cli.exits import with_exit_code
 from snapshot.version import __version__
 
@@ -22,11 +22,11 @@ app = typer.Typer(
     },
 )
 app.command()(with_exit_code(capture_command.capture))
-app.command()(with_exit_code(report_commands.show))
-app.command()(with_exit_code(report_commands.diff))
-app.command()(with_exit_code(report_commands.check))
-app.command()(with_exit_code(baseline_commands.accept))
-app.command()(with_exit_code(baseline_commands.baselines))
+app.command()(with_exit_code(commands.show))
+app.command()(with_exit_code(commands.diff))
+app.command()(with_exit_code(commands.check))
+app.command()(with_exit_code(commands.accept))
+app.command()(with_exit_code(commands.baselines))
 
 
 def _print_version(asked: bool) -> None:

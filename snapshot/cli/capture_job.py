@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snapshot.cli.options import Format, project_settings
-from snapshot.cli.output import print_report
+from snapshot.cli.options import Format, print_report, project_settings
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest

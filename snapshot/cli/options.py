@@ -1,7 +1,9 @@
-"""Options that several commands share."""
+"""Options that several commands share, and printing a report as they ask."""
 
 from __future__ import annotations
 
+import os
+import sys
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -9,7 +11,10 @@ from typing import Annotated
 
 import typer
 
+from snapshot.core import progress
 from snapshot.core.settings import Settings, find_settings
+from snapshot.core.verdict import Judged
+from snapshot.report.reports import render, write
 
 
 class Engine(str, Enum):
@@ -59,3 +64,16 @@ def project_settings(baselines_dir: Path | None) -> tuple[Settings, Path]:
     """The settings in force, and the store that a command without --baselines_dir would use."""
     found = find_settings()
     return found if baselines_dir is None else replace(found, baselines_dir=baselines_dir), found.baselines_dir
+
+
+def print_report(report: Judged, output_format: Format) -> int:
+    """Print the report, and return its exit code."""
+    write(report, output_format.value, sys.stdout)
+    # One run gives the annotations and the job summary, since capturing twice would build every model twice.
+    if output_format is Format.github and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+        try:
+            with open(summary, "a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(render(report, "markdown") + "\n")
+        except OSError as error:
+            progress.notice(f"the job summary cannot be written: {error}")
+    return report.exit_code

@@ -1,20 +1,73 @@
-"""Causes that each explain many changes."""
+"""What explains changes and is never one itself: how the config, settings and versions differ, and shared causes."""
 
 from __future__ import annotations
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from snapshot.compare.context import ContextChange
-from snapshot.compare.scales import weights_of_scales
+from snapshot.compare.fields import REWRITTEN
+from snapshot.compare.pairing import weights_of_scales
 from snapshot.compare.sides import Side
-from snapshot.compare.training_names import REWRITTEN
 from snapshot.core.changes import Change
 from snapshot.core.edits import changed_part
+from snapshot.core.manifest import Provenance
 from snapshot.core.patterns import show_ids, split_names
+from snapshot.formats.model_config import without_local_paths
 
 _FEWEST_FOR_A_PREFIX = 3
 _LENGTH_FIELDS = {"layers": ("num_hidden_layers", "remove_tail_layer"), "blocks": ("depth",)}
+
+
+class ContextChange(NamedTuple):
+    field: str  # such as `config.num_hidden_layers`
+    old: str | None  # as JSON; None where it is not set
+    new: str | None
+
+    def __str__(self) -> str:
+        return f"{self.field} {self.old or 'unset'} -> {self.new or 'unset'}"
+
+
+def context_changes(old: Provenance, new: Provenance) -> list[ContextChange]:
+    before, after = _tables(old, new), _tables(new, old)
+    if before == after:
+        return []
+    from deepdiff import DeepDiff  # slow to import, so only once something differs
+    from deepdiff.helper import NotPresent
+
+    changes = []
+    # The threshold keeps DeepDiff from giving two tables with few keys in common as one change.
+    for levels in DeepDiff(before, after, view="tree", threshold_to_diff_deeper=0).values():
+        for level in levels:
+            values = (None if isinstance(value, NotPresent) else _text(value) for value in (level.t1, level.t2))
+            changes.append(ContextChange(".".join(level.path(output_format="list")), *values))
+    return sorted(changes, key=lambda change: change.field)
+
+
+def _tables(own: Provenance, other: Provenance) -> dict[str, Any]:
+    """What `own` records, as far as `other` records such things too."""
+    tables: dict[str, Any] = {}
+    if own.versions and other.versions:
+        tables |= {"engine": own.engine, "versions": dict(own.versions)}
+    if own.recipe and other.recipe:
+        recipe = own.recipe
+        parts = {"config": recipe.config, "settings": recipe.settings, "environment": recipe.environment}
+        tables |= {name: without_local_paths(dict(part)) for name, part in parts.items()}
+    return dict(_leaves_as_text(tables))
+
+
+def _leaves_as_text(value: Any) -> Any:
+    """A list is one value: a change within it reads better whole, and NaN equals itself as text."""
+    if isinstance(value, dict):
+        return {str(key): _leaves_as_text(item) for key, item in value.items()}
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)}: {_text(item)}" for key, item in sorted(value.items())) + "}"
+    return str(value)
 
 
 def find_causes(changes: Sequence[Change], old: Side, new: Side, context: Sequence[ContextChange]) -> list[str]:

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snapshot.compare.causes import find_causes
-from snapshot.compare.context import ContextChange, context_changes
+from snapshot.compare.causes import ContextChange, context_changes, find_causes
 from snapshot.compare.coverage import OTHER_RANKS, lacks
 from snapshot.compare.join import find_changes
 from snapshot.compare.sides import Side

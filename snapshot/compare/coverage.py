@@ -29,7 +29,7 @@ def losses(manifest: Manifest, baseline: Manifest) -> list[str]:
     """What a baseline would lose if `manifest` replaced it."""
     lost = lacks(manifest, baseline)
     if manifest.predicted and not baseline.predicted:
-        lost.append("the standing of a real capture")
+        lost.append("a real capture, in exchange for a prediction")
     if manifest.provenance.recipe is None and baseline.provenance.recipe is not None:
         lost.append("the recipe to capture it again")
     return lost

@@ -1,18 +1,23 @@
-"""The changes within an entry that exists on both sides, under the same key or a new one."""
+"""The changes within an entry that exists on both sides: its tensor, its training names, and its ties.
+
+Details are worded alike for every layer, so that they fold.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from operator import ne
 from typing import Any, NamedTuple
 
-from snapshot.compare.sides import Entry, Side
-from snapshot.compare.training_names import describe_names
+from snapshot.compare.sides import Entry, Pairing, Side
 from snapshot.core.changes import NO_TENSOR, Change
-from snapshot.core.manifest import Parameter
-from snapshot.core.patterns import show_ids
+from snapshot.core.edits import changed_part
+from snapshot.core.manifest import Parameter, TrainingNames, View, names_in
+from snapshot.core.patterns import fill, fold, show_ids, split_indices
 
-REASONS = {
+_REASONS = {
     "remapped": "it is fed from other trainer tensors",
     "reordered": "the same tensors land in other slots",
     "reshaped": "the receiver rejects another shape",
@@ -23,9 +28,11 @@ REASONS = {
 }
 _KINDS = {"shape": "reshaped", "global_shape": "reshaped", "dtype": "retyped", "placement": "resharded"}
 _NOTHING = Entry(None, None)
+FOLLOWS_KEY = "the training names changed as the key did"
+REWRITTEN = "training names: "
 
 
-class Difference(NamedTuple):
+class FieldChange(NamedTuple):
     kind: str
     detail: str
     old: Any
@@ -34,7 +41,7 @@ class Difference(NamedTuple):
 
 def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Change]:
     """One change for each kind, over all ranks. Ties are not looked at here, as they involve other keys."""
-    found: dict[str, tuple[Difference, list[int]]] = {}
+    found: dict[str, tuple[FieldChange, list[int]]] = {}
     keys = old_key, new_key
     if old.uniform and new.uniform:
         before, after = (
@@ -50,14 +57,14 @@ def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Chan
             moved = (old_key in old.missing_on_some_ranks) != (new_key in new.missing_on_some_ranks)
         if moved and all(holders):
             texts = map(_holders_text, holders, (old.ranks, new.ranks))
-            found["resharded"] = Difference("resharded", f"held by {' -> '.join(texts)}", *holders), []
+            found["resharded"] = FieldChange("resharded", f"held by {' -> '.join(texts)}", *holders), []
         for ranks, difference in _rank_differences(*entries, keys):
             found.setdefault(difference.kind, (difference, []))[1].extend(ranks)
     tensor = old_key in old.parameters or new_key in new.parameters
     return [
         Change(
             kind,
-            *(("breaking", REASONS[kind]) if tensor else NO_TENSOR),
+            *(("breaking", _REASONS[kind]) if tensor else NO_TENSOR),
             (old_key,),
             (new_key,),
             *difference[1:],
@@ -69,7 +76,7 @@ def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Chan
 
 def _rank_differences(
     old: list[Entry], new: list[Entry], keys: tuple[str, str]
-) -> Iterator[tuple[list[int], Difference]]:
+) -> Iterator[tuple[list[int], FieldChange]]:
     if len(old) != len(new):
         # No rank corresponds to another, so each distinct entry is held against the other side's first.
         before, after = (list(dict.fromkeys(_held(entries))) for entries in (old, new))
@@ -98,33 +105,130 @@ def _held(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.parameter] or [entry for entry in entries if entry != _NOTHING]
 
 
-def _differences(old: Entry, new: Entry, keys: tuple[str, str]) -> Iterator[Difference]:
+def _differences(old: Entry, new: Entry, keys: tuple[str, str]) -> Iterator[FieldChange]:
     if old.names != new.names:
-        yield Difference(*describe_names(old.names, new.names, keys), old.names, new.names)
+        yield FieldChange(*_describe_names(old.names, new.names, keys), old.names, new.names)
     if old.parameter and new.parameter and old.parameter != new.parameter:
         yield from _layout_differences(old.parameter[:4], new.parameter[:4])
         if old.parameter.digest != new.parameter.digest:
-            yield Difference("revalued", "", old.parameter.digest, new.parameter.digest)
+            yield FieldChange("revalued", "", old.parameter.digest, new.parameter.digest)
 
 
 @lru_cache(maxsize=4096)  # every layer differs in the same way
-def _layout_differences(old: tuple[Any, ...], new: tuple[Any, ...]) -> list[Difference]:
+def _layout_differences(old: tuple[Any, ...], new: tuple[Any, ...]) -> list[FieldChange]:
     # A field that either side does not know is never a change.
     known = {name: pair for name, *pair in zip(Parameter._fields, old, new, strict=False) if None not in pair}
-    if all(before == after for before, after in known.values()):
-        return []
-    from deepdiff import DeepDiff  # slow to import, so only once something differs
-
-    texts = [{name: _text(pair[side]) for name, pair in known.items()} for side in (0, 1)]
-    levels = DeepDiff(texts[0], texts[1], view="tree")["values_changed"]
-    changed = {level.path(output_format="list")[0]: f"{level.t1} -> {level.t2}" for level in levels}
-    differences: dict[str, Difference] = {}
+    differences: dict[str, FieldChange] = {}
     for name, kind in _KINDS.items():
-        if name in changed:
-            detail = f"global shape {changed[name]}" if name == "global_shape" else changed[name]
-            differences.setdefault(kind, Difference(kind, detail, *known[name]))
+        if name in known and ne(*known[name]):
+            detail = "global shape " * (name == "global_shape") + " -> ".join(map(_text, known[name]))
+            differences.setdefault(kind, FieldChange(kind, detail, *known[name]))
     return list(differences.values())
 
 
 def _text(value: Any) -> str:
     return str(list(value)) if isinstance(value, tuple) else str(value)
+
+
+def _describe_names(old: TrainingNames | None, new: TrainingNames | None, keys: tuple[str, str]) -> tuple[str, str]:
+    """The kind of change, and its detail."""
+    if (old, new) == keys:
+        return "remapped", FOLLOWS_KEY
+    before, after = names_in(old), names_in(new)
+    if isinstance(old, tuple) and isinstance(new, tuple) and Counter(old) == Counter(new):
+        return "reordered", _first_difference(old, new, keys[1])
+    if type(old) is type(new) and len(before) == len(after):
+        rewrites = {_rewrite(*names, keys) for names in zip(before, after, strict=True)}
+        if len(rewrites) == 1:
+            follows = keys[0] != keys[1] and rewrites == {_rewrite(*keys, keys)}
+            return "remapped", FOLLOWS_KEY if follows else REWRITTEN + rewrites.pop()
+    if not (isinstance(old, tuple) and isinstance(new, tuple)):
+        return "remapped", f"training name: {_whole(old, keys[0])} -> {_whole(new, keys[1])}"
+    lost, gained = set(old) - set(new), set(new) - set(old)
+    parts = [f"{verb} {_folded(list(names), keys[1])}" for verb, names in (("loses", lost), ("gains", gained)) if names]
+    return "remapped", f"a list of {len(old)} -> {len(new)} names: {'; '.join(parts) or 'only repeats differ'}"
+
+
+def _relative(name: str, key: str) -> str:
+    """The name with its layer written as `n`, or `n+1`, where `n` is the key's."""
+    (template, indices), key_indices = split_indices(name), split_indices(key)[1]
+    if not indices or not key_indices or template[0].endswith("experts."):
+        return name
+    offset = indices[0] - key_indices[0]
+    rest = (
+        "m" if place < len(key_indices) and index == key_indices[place] else str(index)
+        for place, index in enumerate(indices[1:], 1)
+    )
+    return fill(template, (f"n{offset:+}" if offset else "n", *rest))
+
+
+def _rewrite(old: str, new: str, keys: tuple[str, str]) -> str:
+    before, was, now, after = changed_part(_relative(old, keys[1]), _relative(new, keys[1]))
+    if was == "n" or now == "n":
+        was, now = (f"{before[:-1].rpartition('.')[2]}.{part}" for part in (was, now))
+    return f"{'...' * bool(before)}{{{was} -> {now}}}{'...' * bool(after)}"
+
+
+def _whole(names: TrainingNames | None, key: str) -> str:
+    if names is None:
+        return "none"
+    if names == key:
+        return "its own key"
+    return _relative(names, key) if isinstance(names, str) else f"[{_folded(names, key)}]"
+
+
+def _folded(names: Sequence[str], key: str) -> str:
+    return ", ".join(pattern.text for pattern in fold([_relative(name, key) for name in names]))
+
+
+def _first_difference(old: tuple[str, ...], new: tuple[str, ...], key: str) -> str:
+    place = next(place for place, names in enumerate(zip(old, new, strict=True)) if names[0] != names[1])
+    before, was, now, _ = changed_part(_relative(old[place], key), _relative(new[place], key))
+    parent = f"{before[:-1].rpartition('.')[2]}." if before else ""
+    detail = f"first difference at position {place}: {parent}{was} -> {parent}{now}"
+    for label, names in (("are now", new), ("were", old)):
+        ids = [indices[-1] for _, indices in map(split_indices, names) if indices]
+        if ids != sorted(ids) and ids == sorted(ids, key=str):
+            return f"{detail}; the ids {label} sorted as text"
+    return detail
+
+
+def tie_changes(old: Side, new: Side, pairings: Iterable[Pairing]) -> list[Change]:
+    """Only keys that both sides have count: a second name that comes or goes is reported as added or removed."""
+    if old.uniform and new.uniform:
+        views = [(old.views[0], new.views[0])]
+    elif old.ranks == new.ranks:
+        views = list(zip(old.views, new.views, strict=True))
+    else:
+        views = [(view, new.views[0]) for view in old.views] + [(old.views[0], view) for view in new.views]
+    changes: dict[str, Change] = {}
+    new_names: dict[str, str] | None = None
+    for before, after in views:
+        old_ties, new_ties = before.ties(), after.ties()
+        if old_ties or new_ties:
+            if new_names is None:
+                new_names = {one.old_keys[0]: one.new_keys[0] for one in pairings if len(one[0]) == len(one[1])}
+            for change in _view_tie_changes(before, after, old_ties, new_ties, new_names):
+                changes.setdefault(change.new_keys[0], change)
+    return list(changes.values())
+
+
+def _view_tie_changes(
+    before: View,
+    after: View,
+    old_ties: dict[str, frozenset[str]],
+    new_ties: dict[str, frozenset[str]],
+    new_names: dict[str, str],
+) -> Iterable[Change]:
+    old_names = {new_key: old_key for old_key, new_key in new_names.items()}
+    tied = {new_names.get(key, key) for key in old_ties} | new_ties.keys()
+    kept = {key for key in tied if key in after.parameters and old_names.get(key, key) in before.parameters}
+    for key in kept:
+        old_key = old_names.get(key, key)
+        was = sorted({new_names.get(other, other) for other in old_ties.get(old_key, ())} & kept - {key})
+        now = sorted(new_ties.get(key, frozenset()) & kept - {key})
+        if was != now:
+            texts = [", ".join(_relative(other, key) for other in others) or "nothing" for others in (was, now)]
+            detail = f"shares its tensor with {texts[0]} -> {texts[1]}"
+            old_others = tuple(sorted(old_names.get(other, other) for other in was))
+            yield Change("retied", "breaking", _REASONS["retied"], (old_key,), (key,), detail, old_others, tuple(now))

@@ -7,11 +7,9 @@ from collections.abc import Iterable, Iterator
 from itertools import compress
 from operator import attrgetter, ne, not_
 
-from snapshot.compare.by_names import SAME_NAME
-from snapshot.compare.fields import entry_changes
-from snapshot.compare.pairing import Paired, pair
+from snapshot.compare.fields import entry_changes, tie_changes
+from snapshot.compare.pairing import SAME_NAME, Paired, pair
 from snapshot.compare.sides import Pairing, Side
-from snapshot.compare.ties import tie_changes
 from snapshot.core.changes import KINDS, NO_TENSOR, Change, Judgement
 from snapshot.core.manifest import Parameter, TrainingNames
 from snapshot.core.patterns import natural_key

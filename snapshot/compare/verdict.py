@@ -14,7 +14,7 @@ from snapshot.core.settings import Known
 from snapshot.core.verdict import Judged, check_fail_on
 
 
-class Verdict(NamedTuple):
+class JudgedComparison(NamedTuple):
     comparison: Comparison  # without the declared changes
     exit_code: int
     undecided: Sequence[str]  # why it could not tell
@@ -48,7 +48,7 @@ class JudgedDiff(Judged):
     def fails(self, change: Change) -> bool:
         return self.fail_on == "any" or change.impact == "breaking"
 
-    def _judge(self, comparison: Comparison) -> Verdict:
+    def _judge(self, comparison: Comparison) -> JudgedComparison:
         found = len(comparison.changes)
         if self.declared:
             comparison = replace(comparison, changes=[one for one in comparison.changes if not self._hide(one)])
@@ -72,7 +72,7 @@ class JudgedDiff(Judged):
         exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
         if undecided or not comparison.changes:
             comparison = replace(comparison, accept_command=None)
-        return Verdict(comparison, exit_code, undecided, found - len(comparison.changes))
+        return JudgedComparison(comparison, exit_code, undecided, found - len(comparison.changes))
 
     def _hide(self, change: Change) -> bool:
         sides = [keys for keys in (change.old_keys, change.new_keys) if keys]

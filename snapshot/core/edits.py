@@ -1,13 +1,27 @@
-"""How one name differs from another, in words: `a.gate_weight` has the words a, gate and weight."""
+"""How one name differs from another, for the diff's renames and for the names that a trainer lacks.
+
+Names are compared in words: `a.gate_weight` has the words a, gate and weight.
+"""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 Words = tuple[str, ...]
+Named = TypeVar("Named")
+
+FUSIONS = {
+    ("q_proj", "k_proj", "v_proj"): ("qkv_proj",),
+    ("gate_proj", "up_proj"): ("up_gate_proj", "gate_up_fused_proj", "gate_up_proj"),
+}
+# Past this many pairs of patterns, only those that end in the same words are held against each other.
+_MOST_PAIRS = 10_000
+_MOST_PAIRS_THAT_END_ALIKE = 36
 
 _SEGMENT = re.compile(r"(?:\{[^{}]*\}|[^.])*\.")
 _INITIALS = {"q": ("query",), "k": ("key",), "v": ("value",), "o": ("out", "output"), "ln": ("layernorm",)}
@@ -25,6 +39,11 @@ class Edit(NamedTuple):
         if not old or not new or sorted(old) == sorted(new) or "".join(old) == "".join(new):
             return True
         return len(old) == len(new) and all(_abbreviates(*sorted(pair, key=len)) for pair in zip(old, new, strict=True))
+
+    @property
+    def cost(self) -> int:
+        """Coarse on purpose: two names that are both a respelling away are equally near, and so neither wins."""
+        return 4 if self.is_respelling else 6 + len(self.old) + len(self.new)
 
 
 def _abbreviates(short: str, long: str) -> bool:
@@ -64,6 +83,22 @@ def _edits(old: Words, new: Words) -> tuple[Edit, ...]:
         return (Edit(old, new),)
     opcodes = SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
     return tuple(Edit(old[a:b], new[c:d]) for action, a, b, c, d in opcodes if action != "equal")
+
+
+def rivals(
+    old: Sequence[Named], new: Sequence[Named], words: Callable[[Named], Words], depth: int = 0
+) -> Iterator[tuple[Named, Named]]:
+    """The pairs that are worth holding against each other: all of them, or of very many those that end alike."""
+    if len(old) * len(new) <= (_MOST_PAIRS_THAT_END_ALIKE if depth else _MOST_PAIRS):
+        yield from ((before, after) for before in old for after in new)
+        return
+    by_word: dict[str, tuple[list[Named], list[Named]]] = defaultdict(lambda: ([], []))
+    for side, names in enumerate((old, new)):
+        for name in names:
+            if depth < min(len(words(name)), 64):
+                by_word[words(name)[-1 - depth]][side].append(name)
+    for old_part, new_part in by_word.values():
+        yield from rivals(old_part, new_part, words, depth + 1)
 
 
 def changed_part(old: str, new: str) -> tuple[str, str, str, str]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
 
-Item = TypeVar("Item")
+T = TypeVar("T")
 
 _shown: ContextVar[bool] = ContextVar("shown", default=False)
 
@@ -27,13 +27,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
 def notice(text: str) -> None:
     if _shown.get():
         # Each line has the prefix, so that no name or log line starts one and reads as a CI command.
         print("\n".join(f"snapshot: {line}" for line in printable(text).split("\n")), file=sys.stderr, flush=True)
 
 
-def track(items: Iterable[Item], label: str, total: int | None = None) -> Iterable[Item]:
+def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     """The items, with a progress bar when standard error is a terminal."""
     if not (_shown.get() and sys.stderr.isatty()):
         return items

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from snapshot.report.columns import one_line
+from snapshot.compare.comparison import Comparison
+from snapshot.compare.fields import FOLLOWS_KEY
+from snapshot.compare.verdict import JudgedComparison, JudgedDiff
+from snapshot.core.changes import PAIRED_KINDS, Change, Impact, summarize
+from snapshot.core.findings import Finding
+from snapshot.core.patterns import fold, show_ids, split_indices
+from snapshot.core.progress import one_line
+from snapshot.core.verdict import Judged
+from snapshot.report.folding import Row, key_rows, one_pattern, regrouping_rows, rename_rows
+from snapshot.rules.verdict import JudgedCheck
 
 Status = Literal["passed", "failed", "could not tell", "skipped"]
 STATUS_OF_EXIT_CODE: tuple[Status, ...] = ("passed", "failed", "could not tell")
-
-# Marks around the old and the new part of a name. No escaped text can hold them.
-OLD, NEW, END = "\x01", "\x02", "\x03"
-
-
-def unmarked(text: str) -> str:
-    return text.replace(OLD, "").replace(NEW, "").replace(END, "")
-
-
-class Row(NamedTuple):
-    size: int | None  # None for a row that continues the one above
-    text: str
+_LONGEST_CONTEXT = 160
+_MOST_CONTEXT_LINES = 12
+_PREDICTED = "this holds for a predicted layout: it was computed from the config, and no model was built"
+_SHORT_DETAIL = ("reshaped", "retyped", "resharded")
 
 
 class Fact(NamedTuple):
@@ -34,7 +36,7 @@ def fact(label: str, text: str) -> Fact:
     return Fact(label, [one_line(line) for line in text.split("\n")])
 
 
-class Item(NamedTuple):
+class Listing(NamedTuple):
     """Keys to which the same thing happened."""
 
     rows: Sequence[Row]
@@ -48,7 +50,7 @@ class Group(NamedTuple):
     label: str
     heading: str
     fails: bool
-    items: Sequence[Item]
+    items: Sequence[Listing]
 
 
 @dataclass
@@ -75,3 +77,166 @@ class Document(NamedTuple):
     status: Status
     conclusion: str
     next_steps: Sequence[str] = ()  # commands to run
+
+
+def document_of(report: Judged) -> Document:
+    if isinstance(report, JudgedDiff):
+        return _diff_document(report)
+    assert isinstance(report, JudgedCheck)
+    return _check_document(report)
+
+
+def _diff_document(report: JudgedDiff) -> Document:
+    sections = [_verdict_section(verdict, report) for verdict in report.verdicts]
+    counts = Counter(section.status for section in sections)
+    if counts["skipped"] == len(sections):
+        conclusion = "nothing was compared"
+    elif len(sections) > 1:
+        conclusion = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+    else:
+        conclusion = "no change is breaking" if report.ok and report.changes else ""
+    if any(verdict.comparison.new_predicted for verdict in report.verdicts):
+        conclusion += "; " * bool(conclusion) + "compared with a predicted layout, not with FastDeploy itself"
+    commands = [one_line(comparison.accept_command) for comparison, *_ in report.verdicts if comparison.accept_command]
+    status = STATUS_OF_EXIT_CODE[report.exit_code]
+    return Document("snapshot diff", sections, list(_declared_facts(report)), status, conclusion, commands)
+
+
+def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
+    comparison = verdict.comparison
+    if comparison.skip_reason is not None:
+        return Section(one_line(comparison.old), f"skipped: {one_line(comparison.skip_reason)}", "skipped")
+    problems = [fact("error", why) for why in verdict.undecided]
+    if comparison.error is not None:
+        return Section(one_line(comparison.old), "not compared", "could not tell", after=problems)
+    section = comparison_section(comparison, report.fails)
+    section.status = STATUS_OF_EXIT_CODE[verdict.exit_code]
+    section.after += problems
+    if verdict.hidden:
+        section.summary += f", apart from {verdict.hidden:,} declared as known"
+    return section
+
+
+def comparison_section(comparison: Comparison, fails: Callable[[Change], bool]) -> Section:
+    sides = (comparison.old, comparison.old_predicted), (comparison.new, comparison.new_predicted)
+    title = " -> ".join(one_line(name) + " (predicted)" * predicted for name, predicted in sides)
+    summary = summarize(comparison.changes) or f"no change in {comparison.compared:,} keys"
+    section = Section(title, summary, "passed", file=comparison.old_file)
+    if comparison.changes:
+        section.before += [fact("cause", one_line(cause)) for cause in comparison.causes]
+        section.groups = _change_groups(comparison, fails)
+    if comparison.context:
+        section.before.append(Fact("context", _context_lines(comparison)))
+    if comparison.lacking:
+        section.after.append(fact("notice", one_line(lacking_notice(comparison))))
+    section.after += [fact("notice", one_line(notice)) for notice in comparison.notices]
+    return section
+
+
+def lacking_notice(comparison: Comparison) -> str:
+    return f"not compared, since {comparison.new} lacks them: {', '.join(comparison.lacking)}"
+
+
+def _context_lines(comparison: Comparison) -> list[str]:
+    lines = [one_line(str(change)) for change in comparison.context[:_MOST_CONTEXT_LINES]]
+    rest = "--format json has"
+    lines = [
+        line if len(line) <= _LONGEST_CONTEXT else f"{line[:_LONGEST_CONTEXT]}... ({rest} the rest)" for line in lines
+    ]
+    left_out = len(comparison.context) - len(lines)
+    return [*lines, f"and {left_out:,} more, which {rest}"] if left_out else lines
+
+
+def _declared_facts(report: Judged) -> Iterator[Fact]:
+    for declared in report.declared:
+        count = report.hidden[declared]
+        effect = f"hides {count:,}" if count else "matches nothing"
+        yield fact("known", one_line(f"{declared.kind} {declared.keys} {effect}: {declared.reason}"))
+
+
+def _check_document(report: JudgedCheck) -> Document:
+    keys_by_level: dict[str, set[str]] = {"error": set(), "warning": set()}
+    for finding in report.findings:
+        keys_by_level[finding.level].update(finding.keys)
+    summary = ", ".join(f"{level}s on {len(keys):,} key(s)" for level, keys in keys_by_level.items() if keys)
+    status = STATUS_OF_EXIT_CODE[report.exit_code]
+    title = one_line(report.source) + " (predicted)" * report.predicted
+    section = Section(title, summary or "no finding", status, file=report.source_file)
+    section.groups = [_finding_group(finding, report) for finding in report.findings]
+    conversions = [item for outcome in report.outcomes.values() for item in outcome.conversions.items()]
+    if conversions:
+        lines = [one_line(f"{what} ({len(keys):,} key{'s' * (len(keys) != 1)})") for what, keys in conversions]
+        section.after.append(Fact("convert", lines))
+    counts = (f"{stage} {outcome.compared:,}" for stage, outcome in report.outcomes.items())
+    section.after.append(fact("compared", ", ".join(counts)))
+    if report.predicted:
+        section.after.append(fact("notice", _PREDICTED))
+    section.after += [fact("notice", one_line(notice)) for notice in report.notices]
+    section.after += [fact("error", why) for why in report.undecided]
+    conclusion = "with warnings" if report.ok and report.findings else ""
+    return Document("snapshot check", [section], list(_declared_facts(report)), status, conclusion)
+
+
+def _finding_group(finding: Finding, report: JudgedCheck) -> Group:
+    ranks = f" on rank {show_ids(finding.ranks)}" if finding.ranks else ""
+    heading = f"{len(finding.keys):,}, {finding.level}{ranks}: {one_line(finding.message)}"
+    item = Listing(key_rows(finding.keys), [], finding.keys[0] if finding.keys else "")
+    return Group(finding.rule, heading, report.fails(finding), [item])
+
+
+def _change_groups(comparison: Comparison, fails: Callable[[Change], bool]) -> list[Group]:
+    alike: dict[tuple[str, Impact, str, str, tuple[int, ...], bool], list[Change]] = defaultdict(list)
+    for one in comparison.changes:
+        alike[one.kind, one.impact, one.reason, one.detail, one.ranks, bool(one.candidates)].append(one)
+    by_judgement: dict[tuple[str, Impact, str], list[list[Change]]] = defaultdict(list)
+    for (kind, impact, reason, *_), members in alike.items():
+        by_judgement[kind, impact, reason].append(members)
+    groups = []
+    for (kind, impact, reason), parts in by_judgement.items():
+        count = sum(map(len, parts))
+        amount = f"{count:,}"
+        if kind == "revalued":
+            amount += f" of {sum(comparison.digests_compared.values()):,} differ"
+        items = [_listing(members, comparison) for members in parts]
+        groups.append(Group(kind, f"{amount}, {impact}: {reason}", fails(parts[0][0]), items))
+    return groups
+
+
+def _listing(changes: Sequence[Change], comparison: Comparison) -> Listing:
+    first = changes[0]
+    notes = [one_line(first.detail)] if first.detail else []
+    if first.kind in PAIRED_KINDS:
+        rows = rename_rows(changes) if first.kind == "renamed" else regrouping_rows(changes)
+        # The name itself is shown where it adds one short line.
+        if sum(row.size is not None for row in rows) == 1 and all(isinstance(one.old, str) for one in changes):
+            notes[0] += f": {one_pattern({change.old for change in changes})}"
+    elif first.kind == "revalued":
+        rows = _revalued_rows(changes, comparison)
+        notes.append(one_line(f"first: {first.new_keys[0]}, MD5 {first.old} -> {first.new}"))
+    elif first.detail == FOLLOWS_KEY and _all_listed_as_renamed(changes, comparison):
+        rows, notes = [Row(len(changes), f"of the renamed keys: {FOLLOWS_KEY}")], []
+    else:
+        rows = key_rows([(change.new_keys or change.old_keys)[0] for change in changes])
+    if first.kind in _SHORT_DETAIL:
+        rows, notes = [Row(row.size, f"{row.text}  {notes[0]}") for row in rows], []
+    if first.ranks:
+        notes.append(f"only on rank {show_ids(first.ranks)}")
+    if first.candidates:
+        others = {key for candidates in {change.candidates for change in changes} for key in candidates}
+        verb = "become" if first.kind == "removed" else "been"
+        notes.append(f"not paired, but may have {verb}: {one_pattern(others)}")
+    return Listing(rows, notes, (first.old_keys or first.new_keys)[0])
+
+
+def _all_listed_as_renamed(changes: Sequence[Change], comparison: Comparison) -> bool:
+    renamed = {change.old_keys for change in comparison.changes if change.kind == "renamed"}
+    return all(change.old_keys in renamed for change in changes)
+
+
+def _revalued_rows(changes: Sequence[Change], comparison: Comparison) -> list[Row]:
+    rows = []
+    for pattern in fold([change.new_keys[0] for change in changes]):
+        total = comparison.digests_compared.get(split_indices(pattern.first)[0], 0)
+        share = f"  ({pattern.size:,} of {total:,})" if total > 1 else ""
+        rows.append(Row(pattern.size, one_line(pattern.text) + share))
+    return rows

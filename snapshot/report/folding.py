@@ -4,15 +4,27 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from snapshot.core.changes import Change
 from snapshot.core.edits import changed_part, common_ends, segments_of
 from snapshot.core.patterns import Indices, Template, fold, fold_template, natural_key, split_names
-from snapshot.report.columns import one_line
-from snapshot.report.document import END, NEW, OLD, Row
+from snapshot.core.progress import one_line
 
 _MOST_ROWS_APART = 8  # up to here a row is one pattern, which a reader can search for
 _LONGEST_ALTERNATIVES = 60
+
+# Marks around the old and the new part of a name. No escaped text can hold them.
+OLD, NEW, END = "\x01", "\x02", "\x03"
+
+
+def unmarked(text: str) -> str:
+    return text.replace(OLD, "").replace(NEW, "").replace(END, "")
+
+
+class Row(NamedTuple):
+    size: int | None  # None for a row that continues the one above
+    text: str
 
 
 def key_rows(keys: Collection[str]) -> list[Row]:

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import read_text
-from snapshot.report.document import Document, Fact, Section, unmarked
+from snapshot.formats.loading import is_checkpoint
+from snapshot.report.document import Document, Fact, Section
+from snapshot.report.folding import unmarked
 
 _JSON_KEY = re.compile(r'(?:"key":\s*|^\s*(?="(?:[^"\\]|\\.)*":\s*"[0-9a-fA-F]{32}"))("(?:[^"\\]|\\.)*")')
 
@@ -52,8 +54,6 @@ def _in_workspace(file: Path) -> str:
 
 def _key_lines(file: Path) -> list[tuple[str, int]]:
     """Each key in a manifest, a text baseline or a table, with its line, sorted. A checkpoint has no lines."""
-    from snapshot.formats.loading import is_checkpoint
-
     try:
         text = "" if is_checkpoint(file) else read_text(file)
     except SnapshotError:

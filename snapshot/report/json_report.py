@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from snapshot.compare.verdict import JudgedDiff, Verdict
+from snapshot.compare.verdict import JudgedComparison, JudgedDiff
 from snapshot.core.changes import PAIRED_KINDS, Change
 from snapshot.core.verdict import Judged
-from snapshot.report.document import STATUS_OF_EXIT_CODE
-from snapshot.report.documents import lacking_notice
+from snapshot.report.document import STATUS_OF_EXIT_CODE, lacking_notice
 from snapshot.rules.verdict import JudgedCheck
 
 FORMAT_VERSION = 1
@@ -29,7 +28,7 @@ def to_json(report: Judged) -> str:
     return json.dumps(result)
 
 
-def _comparison(verdict: Verdict) -> dict[str, Any]:
+def _comparison(verdict: JudgedComparison) -> dict[str, Any]:
     comparison = verdict.comparison
     skipped = comparison.skip_reason is not None
     notices = [comparison.skip_reason] * skipped + [lacking_notice(comparison)] * bool(comparison.lacking)

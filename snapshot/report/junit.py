@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from snapshot.report.document import Document, Section, unmarked
+from snapshot.report.document import Document, Section
+from snapshot.report.folding import unmarked
 from snapshot.report.text import fact_lines
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}

@@ -1,10 +1,31 @@
-"""The reports that callers get: a result that has been judged, and that prints as text."""
+"""The reports that callers get: a result that has been judged, and its formats by name."""
 
 from __future__ import annotations
 
+from typing import TextIO
+
 from snapshot.compare.verdict import JudgedDiff
-from snapshot.report.rendering import render
+from snapshot.core.verdict import Judged
+from snapshot.report.document import document_of
+from snapshot.report.github import to_annotations
+from snapshot.report.json_report import to_json
+from snapshot.report.junit import to_junit
+from snapshot.report.markdown import to_markdown
+from snapshot.report.text import print_document, to_text
 from snapshot.rules.verdict import JudgedCheck
+
+_FROM_DOCUMENT = {"text": to_text, "markdown": to_markdown, "github": to_annotations, "junit": to_junit}
+
+
+def render(report: Judged, output_format: str) -> str:
+    return to_json(report) if output_format == "json" else _FROM_DOCUMENT[output_format](document_of(report))
+
+
+def write(report: Judged, output_format: str, stream: TextIO) -> None:
+    if output_format == "text" and stream.isatty():
+        print_document(document_of(report), stream)
+    else:
+        stream.write(render(report, output_format) + "\n")
 
 
 class DiffReport(JudgedDiff):

@@ -1,15 +1,26 @@
-"""A document as lines of text, for a pipe or a terminal."""
+"""A document as lines of text: plain for a pipe, and wrapped and in colour for a terminal."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TextIO
 
-from snapshot.report.document import Document, Fact, Group, Section, unmarked
+from snapshot.core.progress import one_line
+from snapshot.report.document import Document, Fact, Group, Section
+from snapshot.report.folding import END, NEW, OLD, unmarked
+
+if TYPE_CHECKING:
+    from rich.text import Text
 
 _LABEL_WIDTH = 10
 _STATUS_STYLES = {"passed": "bold green", "failed": "bold red", "could not tell": "bold yellow", "skipped": "bold dim"}
 _FACT_STYLES = {"error": "bold red", "cause": "bold cyan"}
+_MARKED = re.compile(f"([{OLD}{NEW}])([^{END}]*){END}")
+# A line may break after a blank, or after a name's dot or comma.
+_PIECE = re.compile(r".+?(?: +|(?<!\.)\.(?!\.)|,(?! )|$)")
+_NARROWEST = 30
 
 
 class Line(NamedTuple):
@@ -79,5 +90,50 @@ def _group_lines(group: Group) -> Iterator[Line]:
             yield Line("|  ".rjust(_LABEL_WIDTH), note, "dim", "cyan")
 
 
+def align(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
+
+
 def _style(part: Document | Section) -> str:
     return _STATUS_STYLES[part.status]
+
+
+def print_document(document: Document, stream: TextIO) -> None:
+    from rich.console import Console
+
+    # rich keeps bold and dim under NO_COLOR; who sets it wants no escape codes at all.
+    console = Console(file=stream, highlight=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
+    for line in document_lines(document):
+        for text in _wrapped(line, console.width, console.encoding):
+            console.print(text, soft_wrap=True)
+
+
+def _wrapped(line: Line, width: int, encoding: str) -> Iterator[Text]:
+    from rich.cells import cell_len
+    from rich.text import Text
+
+    body = _highlighted(line.body.encode(encoding, "backslashreplace").decode(encoding), line.body_style)
+    room = max(width - cell_len(line.lead), _NARROWEST)
+    breaks = []
+    used = 0
+    for piece in _PIECE.finditer(body.plain):
+        if used and used + cell_len(piece[0].rstrip()) > room:
+            breaks.append(piece.start())
+            used = 2
+        used += cell_len(piece[0])
+    for place, part in enumerate(body.divide(breaks)):
+        part.rstrip()
+        lead = Text(" " * (len(line.lead) + 2)) if place else Text(line.lead, line.lead_style)
+        yield Text.assemble(lead, part)
+
+
+def _highlighted(body: str, style: str) -> Text:
+    from rich.text import Text
+
+    plain, *rest = _MARKED.split(body)
+    text = Text(plain, style)
+    for mark, part, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        text.append(part, "bold red" if mark == OLD else "bold green").append(after)
+    return text

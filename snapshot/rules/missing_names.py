@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from snapshot.compare.by_fusion import FUSIONS
+from snapshot.core.edits import FUSIONS, Edit, common_ends, edits_between, rivals, words_of
 from snapshot.core.patterns import split_indices
 
 Segments = tuple[str, ...]  # of a name, with INDEX for each layer or expert number
@@ -15,7 +14,6 @@ Segments = tuple[str, ...]  # of a name, with INDEX for each layer or expert num
 INDEX = "{n}"
 _WRAPPERS = {"module", "_orig_mod", "_layers", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _LORA_WRAPPERS = {"base_model", "base_layer"}
-_MOST_PAIRS = 20_000  # past this many, only patterns that end alike are held against each other
 
 
 class Candidate(NamedTuple):
@@ -26,31 +24,26 @@ class Candidate(NamedTuple):
     parts: Segments = ()
 
 
-class Edit(NamedTuple):
-    mapping: Segments
-    trainer: Segments
-    after: str  # the segment before the edit; empty at the start of the name
-
-
 def explain_missing(
     missing: Iterable[str], unused: Iterable[str], *, some_found: bool
 ) -> tuple[dict[str, list[str]], set[str]]:
     """The causes for each missing name that has any, and the unused names that those causes point to."""
     wanted, offered = _by_pattern(missing), _by_pattern(unused)
     pairs = _pair(wanted, offered)
-    edits = {pattern: _edits(pattern, candidate.segments) for pattern, candidate in pairs.items()}
-    support = Counter(edit[:2] for found in edits.values() for edit in found)
+    edits = {pattern: edits_between(pattern, candidate.segments) for pattern, candidate in pairs.items()}
+    support = Counter(edit for found in edits.values() for edit in found)
     # A prefix that only some names need must be declared with the segment that follows it.
     roots = {edit: pattern[0] for pattern in sorted(edits, reverse=True) for edit in edits[pattern]}
-    only_some = {edit for edit in roots if some_found or support[edit[:2]] < len(edits)}
+    only_some = {edit for edit in roots if some_found or support[edit] < len(edits)}
     causes: dict[str, list[str]] = {}
     suggested: set[str] = set()
     for pattern, candidate in pairs.items():
-        restacked = pattern.count(INDEX) != candidate.segments.count(INDEX)
-        if restacked:
+        at_start = common_ends(pattern, candidate.segments)[0] == 0
+        placed = [(edit, at_start and place == 0) for place, edit in enumerate(edits[pattern])]
+        if pattern.count(INDEX) != candidate.segments.count(INDEX):
             messages = [_stacking_message(pattern, candidate.segments)]
-        elif all(support[edit[:2]] > 1 or _plausible(edit) for edit in edits[pattern]):
-            messages = [_edit_message(edit, roots[edit] if edit in only_some else "") for edit in edits[pattern]]
+        elif all(support[edit] > 1 or _plausible(edit, first) for edit, first in placed):
+            messages = [_edit_message(edit, first, roots[edit] if edit in only_some else "") for edit, first in placed]
         else:
             continue
         if candidate.parts:
@@ -95,19 +88,13 @@ def _replaced(pattern: Segments, old: str, new: str) -> Segments:
 
 def _pair(wanted: dict[Segments, list[str]], offered: dict[Segments, list[str]]) -> dict[Segments, Candidate]:
     """The most alike first, each trainer pattern once."""
-    candidates = _candidates(offered)
-    ending = slice(-2, None) if len(wanted) * len(candidates) > _MOST_PAIRS else slice(0)
-    by_ending: dict[Segments, list[Candidate]] = defaultdict(list)
-    for candidate in candidates:
-        by_ending[candidate.segments[ending]].append(candidate)
-    offered_layers = {pattern: set(map(_layer, names)) for pattern, names in offered.items()}
-    scored = []
-    for pattern, names in wanted.items():
-        layers = set(map(_layer, names))
-        rivals = by_ending[pattern[ending]]
-        for candidate in rivals if len(rivals) * len(wanted) <= _MOST_PAIRS * 10 else ():
-            if _may_pair(pattern, candidate) and not layers.isdisjoint(offered_layers[candidate.patterns[0]]):
-                scored.append((_distance(pattern, candidate.segments), pattern, candidate))
+    layers = [{pattern: set(map(_layer, names)) for pattern, names in side.items()} for side in (wanted, offered)]
+    own = [Candidate(pattern, (pattern,)) for pattern in wanted]
+    scored = [
+        (_distance(pattern, candidate.segments), pattern, candidate)
+        for (pattern, *_), candidate in rivals(own, _candidates(offered), lambda one: one.segments)
+        if _may_pair(pattern, candidate) and not layers[0][pattern].isdisjoint(layers[1][candidate.patterns[0]])
+    ]
     pairs: dict[Segments, Candidate] = {}
     taken: set[Segments] = set()
     for _, pattern, candidate in sorted(scored):
@@ -126,52 +113,31 @@ def _may_pair(pattern: Segments, candidate: Candidate) -> bool:
     return True
 
 
-def _edits(pattern: Segments, other: Segments) -> list[Edit]:
-    # Matched from the end, so that `model.x` within `base_model.model.model.x` leaves one prefix.
-    opcodes = SequenceMatcher(None, pattern[::-1], other[::-1], autojunk=False).get_opcodes()
-    edits = []
-    for action, start, end, other_start, other_end in reversed(opcodes):
-        if action != "equal":
-            first = len(pattern) - end
-            old, new = pattern[first : len(pattern) - start], other[len(other) - other_end : len(other) - other_start]
-            edits.append(Edit(old, new, pattern[first - 1] if first else ""))
-    return edits
+def _distance(pattern: Segments, other: Segments) -> tuple[int, int]:
+    edits = edits_between(words_of(".".join(pattern)), words_of(".".join(other)))
+    return sum(edit.cost for edit in edits), sum(len(edit.old + edit.new) for edit in edits)
 
 
-def _likeness(edit: Edit) -> float:
-    return SequenceMatcher(None, ".".join(edit.mapping), ".".join(edit.trainer)).ratio()
-
-
-def _distance(pattern: Segments, other: Segments) -> float:
-    """Whole segments that differ count in full, less the likeness of their spelling. Insertions are cheap."""
-    return sum(
-        min(len(edit.mapping), len(edit.trainer)) * (1.5 - _likeness(edit))
-        + 0.2 * abs(len(edit.mapping) - len(edit.trainer))
-        for edit in _edits(pattern, other)
-    )
-
-
-def _plausible(edit: Edit) -> bool:
-    """Whether one pair is evidence enough: a part put in or left out, another root, or a similar spelling."""
-    if not edit.mapping or not edit.trainer:
+def _plausible(edit: Edit, at_start: bool) -> bool:
+    """Whether one pair is evidence enough: a part put in or left out, a respelling, or another root."""
+    if not all(edit) or (at_start and len(edit.old) == len(edit.new) == 1 and "model" in edit.old + edit.new):
         return True
-    return _likeness(edit) >= 0.6 or (
-        not edit.after and len(edit.mapping) == len(edit.trainer) == 1 and ("model" in edit.mapping + edit.trainer)
-    )
+    old, new = (words_of(".".join(segments)) for segments in edit)
+    return {*old} <= {*new} or {*new} <= {*old} or all(one.is_respelling for one in edits_between(old, new))
 
 
-def _edit_message(edit: Edit, root: str) -> str:
-    old, new = ".".join(edit.mapping), ".".join(edit.trainer)
-    dot = "" if edit.after and old and new else "."
+def _edit_message(edit: Edit, at_start: bool, root: str) -> str:
+    old, new = ".".join(edit.old), ".".join(edit.new)
+    dot = "" if not at_start and old and new else "."
     if old and new:
         cause = f"the trainer has `{new}{dot}` where the mapping says `{old}{dot}`"
     elif old:
         cause = f"the mapping has `{old}.` where the trainer has nothing"
     else:
-        origin = " (LoRA's wrapper)" if _LORA_WRAPPERS.intersection(edit.trainer) else ""
-        origin = origin or (" (a wrapper)" if _WRAPPERS.intersection(edit.trainer) else "")
+        origin = " (LoRA's wrapper)" if _LORA_WRAPPERS.intersection(edit.new) else ""
+        origin = origin or (" (a wrapper)" if _WRAPPERS.intersection(edit.new) else "")
         cause = f"the trainer's names have an extra `{new}.`{origin}"
-        if edit.after:
+        if not at_start:
             return f"{cause}. Mend the mapping, or declare a rewrite for each module that has it"
         if root:
             old, new = root, f"{new}.{root}"

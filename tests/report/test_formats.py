@@ -14,7 +14,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import snapshot
-from snapshot.report.rendering import render
+from snapshot.report.reports import render
 from support import manifest_of, run, view
 
 SCHEMA = json.loads(resources.files("snapshot.report").joinpath("schema.json").read_text())

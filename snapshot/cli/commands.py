@@ -1,4 +1,4 @@
-"""`snapshot show`, `snapshot diff` and `snapshot check`."""
+"""`snapshot show`, `diff`, `check`, `accept` and `baselines`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,15 @@ from typing import Annotated
 import typer
 
 from snapshot.cli import options
-from snapshot.cli.options import Engine, FailingChanges, FailingFindings, Format, project_settings
-from snapshot.cli.output import print_report
-from snapshot.core.errors import SnapshotError
+from snapshot.cli.options import Engine, FailingChanges, FailingFindings, Format, print_report, project_settings
+from snapshot.core import progress
+from snapshot.core.errors import COULD_NOT_TELL, SnapshotError
+from snapshot.report.overview import describe_acceptance, describe_baselines, describe_log, overview
+from snapshot.report.reports import DiffReport
+from snapshot.store.accepting import accept_version
+from snapshot.store.baseline import Baseline, stored_baselines
+from snapshot.store.pending import discard_pending, read_pending
+from snapshot.workflows import gate
 from snapshot.workflows.sources import open_source
 
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=options.SOURCE_HELP)]
@@ -18,8 +24,6 @@ SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=options.SO
 
 def show(source: SourceArgument, baselines_dir: options.BaselinesDir = None) -> int:
     """Give an overview of a manifest: model, engine, size and key patterns."""
-    from snapshot.report.overview import overview
-
     settings, _ = project_settings(baselines_dir)
     opened = open_source(source, settings.baselines_dir)
     print(overview(opened.name, opened.manifest))
@@ -43,9 +47,6 @@ def diff(
 
     Without NEW, OLD's model is captured again. Without either, every stored baseline's is.
     """
-    from snapshot.report.reports import DiffReport
-    from snapshot.workflows import gate
-
     settings, default_root = project_settings(baselines_dir)
     root = settings.baselines_dir
     if old is None:
@@ -100,3 +101,47 @@ def check(
         allow_partial=allow_partial,
     )
     return print_report(report, output_format)
+
+
+def accept(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The baseline's name.")],
+    reason: Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why it changes, for the log.")],
+    source: Annotated[
+        str | None, typer.Argument(metavar="[SOURCE]", help="If left out, the capture that `diff` left waiting.")
+    ] = None,
+    allow_partial: Annotated[
+        bool, typer.Option("--allow_partial", help="Replace a baseline even with a prediction, or with less.")
+    ] = False,
+    baselines_dir: options.BaselinesDir = None,
+) -> int:
+    """Store SOURCE as the next version of the baseline NAME."""
+    baseline = Baseline(project_settings(baselines_dir)[0].baselines_dir, name)
+    manifest, base = read_pending(baseline) if source is None else (open_source(source, baseline.root).manifest, None)
+    acceptance = accept_version(baseline, manifest, reason, allow_partial=allow_partial, base=base)
+    print(describe_acceptance(name, acceptance.entry, acceptance.added, acceptance.comparison))
+    if source is None:
+        discard_pending(baseline)
+    return 0
+
+
+def baselines(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show this baseline's log.")] = None,
+    baselines_dir: options.BaselinesDir = None,
+) -> int:
+    """List the stored baselines, or one's log."""
+    root = project_settings(baselines_dir)[0].baselines_dir
+    if name is not None:
+        print(describe_log(name, Baseline(root, name).log()))
+        return 0
+    stored = stored_baselines(root)
+    current = {}
+    for baseline in stored:
+        try:
+            current[baseline.name] = baseline.read().entry
+        except SnapshotError as error:
+            progress.notice(f"error: {error}")
+    if current:
+        print(describe_baselines(current))
+    elif not stored:
+        progress.notice(f"there is no baseline in {root}; `snapshot accept NAME SOURCE --reason TEXT` stores one")
+    return 0 if len(current) == len(stored) else COULD_NOT_TELL

@@ -1,0 +1,223 @@
+"""Pairing keys whose training names do not tell: by index set, shape, and a rewrite that other keys share.
+
+Two patterns are paired only when each is the other's one nearest, and something beside nearness speaks for it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+
+from snapshot.compare.sides import Candidates, Pairing, Side
+from snapshot.core.edits import Edit, Words, edits_between, rivals, words_of
+from snapshot.core.manifest import names_in
+from snapshot.core.patterns import Indices, Template, by_template, split_names
+
+
+@dataclass(eq=False)
+class KeyPattern:
+    """The keys of one side that differ only in their indices."""
+
+    template: Template
+    words: Words
+    keys: dict[Indices, str]
+
+
+@dataclass(eq=False)
+class Proposal:
+    """That the keys of one pattern became those of another."""
+
+    old: KeyPattern
+    new: KeyPattern
+    edits: tuple[Edit, ...]
+    same_shape: bool | None  # None where the sources hold no shapes
+    same_names: bool
+    names_conflict: bool  # each has training names of its own, and the edits do not explain their difference
+
+    def pairs(self) -> Iterator[tuple[str, str]]:
+        new_keys = self.new.keys
+        return ((key, new_keys[indices]) for indices, key in self.old.keys.items() if indices in new_keys)
+
+    def spans_segments(self, edit: Edit) -> bool:
+        """True when the edit takes whole segments, as `self_attn` to `attention` does and `q_norm` to `q_proj` not."""
+        return all(
+            not words or re.search(rf"\.{'[._]+'.join(map(re.escape, words))}\.", f".{'#'.join(group.template)}.")
+            for words, group in zip(edit, (self.old, self.new), strict=True)
+        )
+
+    def distance(self, trusted: Collection[Edit]) -> tuple[bool, int, bool]:
+        cost = sum(1 if edit in trusted else edit.cost for edit in self.edits)
+        return not self.same_names, cost, self.same_shape is False
+
+
+def _words(template: Template) -> Words:
+    return words_of("#".join(template))
+
+
+def _proposals(removed: Collection[str], added: Collection[str], old: Side, new: Side) -> list[Proposal]:
+    old_groups, new_groups = (
+        [KeyPattern(template, _words(template), keys) for template, keys in by_template(side).items()]
+        for side in (removed, added)
+    )
+    proposals = (_propose(*groups, old, new) for groups in rivals(old_groups, new_groups, attrgetter("words")))
+    return [proposal for proposal in proposals if proposal is not None]
+
+
+def _propose(before: KeyPattern, after: KeyPattern, old: Side, new: Side) -> Proposal | None:
+    if len(before.template) != len(after.template) or before.keys.keys().isdisjoint(after.keys):
+        return None
+    if any((word in before.words) != (word in after.words) for word in ("bias", "scale")):
+        return None
+    edits = edits_between(before.words, after.words)
+    # One pair of keys speaks for the pattern; each pair's own differences are reported once it is paired.
+    sample = min(before.keys)
+    if sample not in after.keys:
+        sample = min(before.keys.keys() & after.keys.keys())
+    old_key, new_key = before.keys[sample], after.keys[sample]
+    old_shape, new_shape = old.shape(old_key), new.shape(new_key)
+    old_names, new_names = names_in(old.mapping.get(old_key)), names_in(new.mapping.get(new_key))
+    same_names = not set(old_names).isdisjoint(new_names)
+    own_names = old_names not in ((), (old_key,)) and new_names not in ((), (new_key,))
+    conflict = (
+        own_names
+        and not same_names
+        and not set(edits_between(words_of(min(old_names)), words_of(min(new_names)))) <= set(edits)
+    )
+    return Proposal(before, after, edits, None if old_shape is None else old_shape == new_shape, same_names, conflict)
+
+
+def pair_by_rewrite(
+    removed: Collection[str],
+    added: Collection[str],
+    old: Side,
+    new: Side,
+    paired: Iterable[Pairing],
+    candidates: Candidates,
+) -> list[Pairing]:
+    """`paired` are the pairings so far, whose rewrites are trusted. What stays in doubt is put in `candidates`."""
+    proposals = _proposals(removed, added, old, new)
+    if not proposals:
+        return []
+    proven = _edits_of(paired)
+    trusted = set(proven)
+    pairings: list[Pairing] = []
+    while True:
+        nearest = _nearest(proposals, trusted)
+        mutual = [proposal for proposal in proposals if nearest[proposal.old] == nearest[proposal.new] == [proposal]]
+        shared = trusted | _shared_edits(mutual)
+        accepted = {proposal: why for proposal in mutual if (why := _evidence(proposal, shared, proven, old, new))}
+        if not accepted:
+            break
+        for proposal, evidence in accepted.items():
+            pairings += [Pairing((old_key,), (new_key,), evidence) for old_key, new_key in proposal.pairs()]
+            trusted.update(proposal.edits)
+        taken = {group for proposal in accepted for group in (proposal.old, proposal.new)}
+        proposals = [proposal for proposal in proposals if proposal.old not in taken and proposal.new not in taken]
+    _add_candidates(proposals, nearest, candidates)
+    return pairings
+
+
+def _edits_of(pairings: Iterable[Pairing]) -> set[Edit]:
+    renames = [pairing for pairing in pairings if len(pairing.old_keys) == len(pairing.new_keys)]
+    old_parts, new_parts = (split_names(pairing[side][0] for pairing in renames) for side in (0, 1))
+    templates = {(before[::2], after[::2]) for before, after in zip(old_parts, new_parts, strict=True)}
+    return {edit for before, after in templates for edit in edits_between(*map(_words, (before, after)))}
+
+
+def _nearest(proposals: list[Proposal], trusted: set[Edit]) -> dict[KeyPattern, list[Proposal]]:
+    """Each group's nearest proposals: more than one when they are equally near."""
+    best: dict[KeyPattern, tuple[bool, int, bool]] = {}
+    nearest: dict[KeyPattern, list[Proposal]] = {}
+    for proposal in proposals:
+        distance = proposal.distance(trusted)
+        for group in (proposal.old, proposal.new):
+            if group not in best or distance < best[group]:
+                best[group], nearest[group] = distance, [proposal]
+            elif distance == best[group]:
+                nearest[group].append(proposal)
+    return nearest
+
+
+def _shared_edits(proposals: list[Proposal]) -> set[Edit]:
+    """The edits of several modules, of which one at least keeps its shape. A weight and its bias are one module."""
+    modules: dict[Edit, set[tuple[str, str]]] = defaultdict(set)
+    shape_kept, likely = set(), set()
+    for proposal in proposals:
+        for edit in () if proposal.names_conflict else proposal.edits:
+            modules[edit].add((_module(proposal.old), _module(proposal.new)))
+            if proposal.same_shape is not False:
+                shape_kept.add(edit)
+            if edit not in likely and (edit.is_respelling or proposal.spans_segments(edit)):
+                likely.add(edit)
+    # Siblings such as `q_norm` and `k_norm` come and go together, so two do not vouch for unrelated words.
+    return {
+        edit
+        for edit in shape_kept
+        if min(len(set(side)) for side in zip(*modules[edit], strict=True)) >= (2 if edit in likely else 3)
+    }
+
+
+def _module(group: KeyPattern) -> str:
+    return "#".join(group.template).removesuffix(".weight").removesuffix(".bias")
+
+
+def _evidence(proposal: Proposal, shared: set[Edit], proven: set[Edit], old: Side, new: Side) -> str | None:
+    unshared = [edit for edit in proposal.edits if edit not in shared]
+    indices = proposal.old.keys.keys(), proposal.new.keys.keys()
+    same_indices = len(indices[0]) > 1 and indices[0] == indices[1]
+    several = min(map(len, indices)) > 1
+    if proposal.names_conflict and not proven.issuperset(proposal.edits):
+        return None
+    # A dense layer that becomes a mixture loses `mlp.down_proj` and gains `mlp.shared_experts.down_proj`, as the
+    # other layers have had all along. That is no rename.
+    if not (proposal.same_shape or proposal.same_names) and (
+        proposal.old.template in new.templates or proposal.new.template in old.templates
+    ):
+        return None
+    if not proposal.edits:
+        why = "the same words, with other separators"
+    elif not unshared:
+        why = "a rewrite that other keys share"
+    elif all(edit.is_respelling for edit in unshared):
+        # Without shapes, words put into a segment are too little: `shared_expert_gate` is not `gate`.
+        plain = all(all(edit) or proposal.spans_segments(edit) for edit in unshared)
+        if not (proposal.same_names or proposal.same_shape or (proposal.same_shape is None and several and plain)):
+            return None
+        why = "a respelling of the name"
+    elif (
+        proposal.same_shape
+        and same_indices
+        and len(proposal.edits) == 1
+        and _in_place_with_own_shape(proposal, old, new)
+    ):
+        why = "the only keys of this shape, in the same place"
+    else:
+        return None
+    facts = {"same training name": proposal.same_names, "same shape": proposal.same_shape, "same indices": same_indices}
+    return ", ".join([why, *(fact for fact, holds in facts.items() if holds)])
+
+
+def _in_place_with_own_shape(proposal: Proposal, old: Side, new: Side) -> bool:
+    before, after = ("#".join(group.template).split(".") for group in (proposal.old, proposal.new))
+    if len(before) != len(after) or before[-1] != after[-1] or sum(map(str.__ne__, before, after)) != 1:
+        return False
+    shape = old.shape(next(proposal.pairs())[0])
+    counts = [sum(parameter.shape == shape for parameter in side.parameters.values()) for side in (old, new)]
+    return len(shape or ()) > 1 and counts == [len(proposal.old.keys)] * 2
+
+
+def _add_candidates(
+    proposals: list[Proposal], nearest: dict[KeyPattern, list[Proposal]], candidates: Candidates
+) -> None:
+    found: dict[str, list[str]] = defaultdict(list)
+    for proposal in proposals:
+        close = len(proposal.edits) <= 1 and proposal.same_shape is not False and not proposal.names_conflict
+        if close and (proposal in nearest[proposal.old] and proposal in nearest[proposal.new]):
+            for old_key, new_key in proposal.pairs():
+                found[old_key].append(new_key)
+                found[new_key].append(old_key)
+    for key, others in found.items():
+        candidates.setdefault(key, tuple(others))
