@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from snapshot.core.manifest import Shape
@@ -33,3 +34,23 @@ def box_shape(box: Box) -> Shape:
 
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(start, stop) for start, stop in box)
+
+
+def uncovered(shape: Shape, boxes: Iterable[Box]) -> list[Box]:
+    """The parts of a tensor that lie in none of the boxes."""
+    left = [] if 0 in shape else [whole_box(shape)]
+    for box in sorted(set(boxes)):
+        left = [part for rest in left for part in _without(rest, box)]
+    return left
+
+
+def _without(box: Box, hole: Box) -> list[Box]:
+    common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, hole, strict=True))
+    if any(start >= stop for start, stop in common):
+        return [box]
+    return [
+        (*common[:axis], side, *box[axis + 1 :])
+        for axis, (start, stop) in enumerate(box)
+        for side in ((start, common[axis][0]), (common[axis][1], stop))
+        if side[0] < side[1]
+    ]

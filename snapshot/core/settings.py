@@ -1,67 +1,142 @@
-"""`[tool.snapshot]`: known differences, the trainer's conventions, and where baselines are kept."""
+"""`[tool.snapshot]`: known differences, how the trainer and the rollout model hold their tensors, and the store."""
 
 from __future__ import annotations
 
 import os
 import re
 import sys
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, structs
 
 from snapshot.core.changes import KINDS
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import read_text
+from snapshot.core.findings import LEVELS
+from snapshot.core.validation import checked
 
 SettingsSource = Mapping[str, Any] | str | os.PathLike[str] | None
+Orientation = Literal["in_out", "out_in"]
 
 
-@dataclass(frozen=True)
-class Known:
+class _Scoped(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    baselines: Annotated[str, Meta(min_length=1)] | None = None  # a pattern of names; without one, it holds for all
+
+    def holds_for(self, baseline: str | None) -> bool:
+        """`baseline` is a stored baseline's name, or None for any other source."""
+        return self.baselines is None or (baseline is not None and fnmatchcase(baseline, self.baselines))
+
+
+class Known(_Scoped, frozen=True):
     """A declared difference: changes of one kind, or findings of one rule, on keys that match a pattern."""
 
     kind: str
     keys: str
     reason: str
 
-    @cached_property
-    def _regex(self) -> re.Pattern[str]:
-        segments = (
-            r"(?:\.[^.]*)*" if segment == "**" else r"\." + "[^.]*".join(map(re.escape, segment.split("*")))
-            for segment in self.keys.split(".")
-        )
-        return re.compile("".join(segments) + r"\.")
+    def __post_init__(self) -> None:
+        _require_text(keys=self.keys, reason=self.reason)
+        if self.kind not in (*KINDS, *LEVELS):
+            raise ValueError(f"kind is {self.kind!r}, but must be one of {', '.join((*KINDS, *LEVELS))}")
 
     def matches(self, key: str) -> bool:
-        """True when the pattern matches a run of whole segments anywhere in the key."""
-        return self._regex.search(f".{key}.") is not None
+        return _matches(self.keys, key)
 
 
-@dataclass(frozen=True)
-class Conventions:
-    """How the trainer lays out and names its tensors. The defaults are PaddleFormers'."""
+class KeyLayout(_Scoped, frozen=True):
+    """How the rollout model holds the tensors whose keys match. What is left out stays as the family has it."""
 
-    qkv_order: str = "grouped"  # or "blocks": all of q, then k, then v
-    orientation: str = "in_out"  # of linear weights; or "out_in"
-    head_orientation: str = "out_in"  # [vocabulary, hidden]
-    router_orientation: str | None = None  # None: as PaddleFormers has it for the family
-    rewrites: tuple[tuple[str, str], ...] = ()  # (segments in the mapping's name, what the trainer has instead)
+    keys: str
+    kind: Literal["plain", "linear", "router", "embedding", "head"] | None = None
+    split: Literal["none", "inputs", "outputs"] | None = None
+    fused: Literal["none", "qkv", "gate_up"] | None = None
+    orientation: Orientation | None = None
+    quantization: Literal["wint8", "wint4", "block_wise_fp8"] | None = None
+
+    def __post_init__(self) -> None:
+        _require_text(keys=self.keys)
+
+    def matches(self, key: str) -> bool:
+        return _matches(self.keys, key)
+
+
+class Rewrite(Struct, frozen=True, forbid_unknown_fields=True):
+    """Segments of the mapping's training names, and what the trainer has instead."""
+
+    mapping: str
+    trainer: str
+
+    def __post_init__(self) -> None:
+        if not (self.mapping + self.trainer).strip("."):
+            raise ValueError('write each as { mapping = "qwen2", trainer = "model" }')
+
+    def apply(self, name: str) -> str:
+        old, new = self.mapping.strip("."), self.trainer.strip(".")
+        if not old:
+            return f"{new}.{name}"
+        return f".{name}.".replace(f".{old}.", f".{new}." if new else ".", 1)[1:-1]
+
+
+class Conventions(_Scoped, frozen=True):
+    """What the user declares about the trainer. What is left out is as the trainer's format has it."""
+
+    format: str | None = None
+    qkv_order: Literal["grouped", "blocks"] | None = None  # by KV head; or all of q, then k, then v
+    orientation: Orientation | None = None  # of linear weights
+    head_orientation: Orientation | None = None
+    router_orientation: Orientation | None = None
+    lora_scaling: Annotated[float, Meta(gt=0)] | None = None
+    rewrites: tuple[Rewrite, ...] = ()
 
     def trainer_name(self, name: str) -> str:
         """The trainer's own name for a training name of the mapping. Each rewrite applies once, in order."""
-        for old, new in self.rewrites:
-            replacement = f".{new}." if new else "."
-            name = f"{new}.{name}" if not old else f".{name}.".replace(f".{old}.", replacement, 1)[1:-1]
+        for rewrite in self.rewrites:
+            name = rewrite.apply(name)
         return name
+
+
+class _Table(Struct, forbid_unknown_fields=True):
+    baselines_dir: str | None = None
+    known: tuple[Known, ...] = ()
+    trainer: Conventions | tuple[Conventions, ...] = ()
+    layout: tuple[KeyLayout, ...] = ()
+    families: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        if self.baselines_dir is not None:
+            _require_text(baselines_dir=self.baselines_dir)
 
 
 @dataclass(frozen=True)
 class Settings:
     baselines_dir: Path = Path("baselines")
     known: tuple[Known, ...] = ()
-    trainer: Conventions = field(default_factory=Conventions)
+    trainers: tuple[Conventions, ...] = ()
+    layout: tuple[KeyLayout, ...] = ()
+    families: Mapping[str, str] = field(default_factory=dict)  # an architecture -> the known one that it is laid out as
+
+    def for_baseline(self, name: str | None) -> Settings:
+        """Without what is scoped to other baselines. `name` is None for a source that is not a stored baseline."""
+        return replace(
+            self,
+            known=tuple(one for one in self.known if one.holds_for(name)),
+            trainers=tuple(one for one in self.trainers if one.holds_for(name)),
+            layout=tuple(one for one in self.layout if one.holds_for(name)),
+        )
+
+    @property
+    def trainer(self) -> Conventions:
+        """The trainer tables as one: a later value replaces an earlier one, and rewrites follow each other."""
+        given = {
+            name: value for one in self.trainers for name, value in structs.asdict(one).items() if value is not None
+        }
+        given["rewrites"] = tuple(rewrite for one in self.trainers for rewrite in one.rewrites)
+        return Conventions(**given)
 
 
 def read_settings(source: SettingsSource) -> Settings:
@@ -70,7 +145,7 @@ def read_settings(source: SettingsSource) -> Settings:
         return Settings()
     if isinstance(source, Mapping):
         return _parse(source, "settings", Path())
-    path = Path(source)
+    path = Path(source).expanduser()
     return _parse(_read_table(path), f"{path}: [tool.snapshot]", path.parent)
 
 
@@ -100,69 +175,30 @@ def _read_table(path: Path) -> Any:
     return tool.get("snapshot", {}) if isinstance(tool, dict) else {}
 
 
-def _parse(table: Any, where: str, folder: Path) -> Settings:
-    _check_table(table, ("baselines_dir", "known", "trainer"), where)
-    return Settings(
-        folder / _text(table, "baselines_dir", where) if "baselines_dir" in table else Settings.baselines_dir,
-        tuple(_known(item, f"{where} known #{n}") for n, item in enumerate(_items(table, "known", where), 1)),
-        _conventions(table.get("trainer", {}), f"{where} trainer"),
+def _parse(values: Any, where: str, folder: Path) -> Settings:
+    table = checked(values, _Table, where)
+    store = Settings.baselines_dir
+    if table.baselines_dir is not None:
+        store = folder / os.path.expanduser(table.baselines_dir.strip())
+    trainers = (table.trainer,) if isinstance(table.trainer, Conventions) else table.trainer
+    return Settings(store, table.known, trainers, table.layout, table.families)
+
+
+def _require_text(**fields: str) -> None:
+    for name, text in fields.items():
+        if not text.strip():
+            raise ValueError(f"{name} is required, as text that is not empty")
+
+
+def _matches(pattern: str, key: str) -> bool:
+    """True when the pattern matches a run of whole segments anywhere in the key."""
+    return _regex(pattern).search(f".{key}.") is not None
+
+
+@cache
+def _regex(pattern: str) -> re.Pattern[str]:
+    segments = (
+        r"(?:\.[^.]*)*" if segment == "**" else r"\." + "[^.]*".join(map(re.escape, segment.split("*")))
+        for segment in pattern.strip().strip(".").split(".")
     )
-
-
-def _known(table: Any, where: str) -> Known:
-    from snapshot.core.findings import LEVELS
-
-    _check_table(table, ("kind", "keys", "reason"), where)
-    kind = _choice(table, "kind", (*KINDS, *LEVELS), where)
-    return Known(kind, _text(table, "keys", where).strip("."), _text(table, "reason", where))
-
-
-def _conventions(table: Any, where: str) -> Conventions:
-    sides = ("in_out", "out_in")
-    choices = {
-        "qkv_order": ("grouped", "blocks"),
-        "orientation": sides,
-        "head_orientation": sides,
-        "router_orientation": sides,
-    }
-    _check_table(table, (*choices, "rewrites"), where)
-    declared = {name: _choice(table, name, allowed, where) for name, allowed in choices.items() if name in table}
-    rewrites = tuple(_rewrite(item, f"{where} rewrites") for item in _items(table, "rewrites", where))
-    return Conventions(**declared, rewrites=rewrites)
-
-
-def _rewrite(table: Any, where: str) -> tuple[str, str]:
-    _check_table(table, ("mapping", "trainer"), where)
-    old, new = table.get("mapping"), table.get("trainer")
-    if not isinstance(old, str) or not isinstance(new, str) or not (old + new).strip("."):
-        raise SnapshotError(f'{where}: write each as {{ mapping = "qwen2", trainer = "model" }}')
-    return old.strip("."), new.strip(".")
-
-
-def _check_table(table: Any, names: Collection[str], where: str) -> None:
-    if not isinstance(table, Mapping):
-        raise SnapshotError(f"{where}: expected a table with {', '.join(names)}")
-    for name in table:
-        if name not in names:
-            raise SnapshotError(f"{where}: unknown setting {name!r}; the settings here are {', '.join(names)}")
-
-
-def _items(table: Mapping[str, Any], name: str, where: str) -> list[Any]:
-    items = table.get(name, [])
-    if not isinstance(items, list | tuple):
-        raise SnapshotError(f"{where}: {name} must be a list of tables")
-    return list(items)
-
-
-def _text(table: Mapping[str, Any], name: str, where: str) -> str:
-    value = table.get(name)
-    if not isinstance(value, str) or not value.strip():
-        raise SnapshotError(f"{where}: {name} is required, as text that is not empty")
-    return value.strip()
-
-
-def _choice(table: Mapping[str, Any], name: str, allowed: Collection[str], where: str) -> str:
-    value = _text(table, name, where)
-    if value not in allowed:
-        raise SnapshotError(f"{where}: {name} is {value!r}, but must be one of {', '.join(allowed)}")
-    return value
+    return re.compile("".join(segments) + r"\.")

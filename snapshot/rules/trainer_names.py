@@ -85,6 +85,6 @@ def _rewrite_notices(manifest: Manifest, conventions: Conventions) -> list[str]:
         rewritten = list(map(Conventions(rewrites=(rewrite,)).trainer_name, names))
         count = sum(before != after for before, after in zip(names, rewritten, strict=True))
         effect = f"renames {count} training name(s)" if count else "matches no training name"
-        notices.append(f"the declared rewrite `{rewrite[0]}` -> `{rewrite[1]}` {effect}")
+        notices.append(f"the declared rewrite `{rewrite.mapping}` -> `{rewrite.trainer}` {effect}")
         names = rewritten
     return notices

@@ -89,10 +89,10 @@ def test_warnings_fail_only_on_request():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"known": [{"kind": "added", "keys": "a"}]}, "reason is required"),
+        ({"known": [{"kind": "added", "keys": "a"}]}, "'reason' is missing"),
         (known("add", "a"), "kind is 'add'"),
-        ({"ignore": []}, "unknown setting 'ignore'"),
-        ({"trainer": {"qkv_order": "auto"}}, "grouped, blocks"),
+        ({"ignore": []}, "unknown field 'ignore'"),
+        ({"trainer": {"qkv_order": "auto"}}, "qkv_order: must be one of .*'blocks'"),
     ],
 )
 def test_bad_settings_name_the_cause(settings, cause):

@@ -44,7 +44,7 @@ class Storage:
             return False
         declared: str | None = getattr(self.conventions, ORIENTATION_SETTINGS[role.kind])
         # Only routers have no default: PaddleFormers holds GLM's as [experts, hidden], and the others' as linears.
-        return self._is_glm if declared is None else declared == "out_in"
+        return role.trainer_out_in or role.kind == "head" if declared is None else declared == "out_in"
 
     def trainer_shape(self, role: Role) -> Shape:
         return role.whole_shape[::-1] if self.trainer_transposes(role) else role.whole_shape
@@ -58,7 +58,7 @@ class Storage:
 
     def trainer_groups_qkv(self, key: str) -> bool:
         """Vision towers, whose layer is `attn.qkv`, hold three blocks whatever the language model does."""
-        return self.conventions.qkv_order == "grouped" and ".attn.qkv." not in key
+        return self.conventions.qkv_order != "blocks" and ".attn.qkv." not in key
 
 
 def vocabulary_axis(role: Role) -> int | None:

@@ -132,7 +132,7 @@ class Pairing:
             raise CannotCompare(f"{_UNDESCRIBED}, and it is not a plain copy on one rank")
         both_names = f"{key} {names[0]}"
         conventions = self.storage.conventions
-        if conventions.qkv_order == "grouped" and _FUSED_ATTENTION.search(both_names):
+        if conventions.qkv_order != "blocks" and _FUSED_ATTENTION.search(both_names):
             raise CannotCompare(f"{_UNDESCRIBED}, and a fused qkv cannot be regrouped without its head counts")
         if _shard_count(self.trainer[names[0]], -1) > 1:
             raise CannotCompare(f"{_UNDESCRIBED} to say how the trainer's shards join")
