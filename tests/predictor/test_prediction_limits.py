@@ -71,15 +71,15 @@ def test_bad_config(models, family, config, message):
         ("qwen3", 6, {"num_attention_heads": 6}, {}, "1024, the padded vocabulary"),
         ("qwen3_moe", 8, {}, EXPERT_PARALLEL, "does not divide the 12 experts"),
         ("qwen3", 1, {"hidden_size": 47}, {"quantization": "wint4"}, "wint4 packs outputs in pairs"),
-        ("qwen3", 0, {}, {}, "tensor_parallel_size is 0"),
-        ("qwen3", "2", {}, {}, 'tensor_parallel_size is "2"'),
-        ("qwen3", 10**9, {}, {}, "from 1 to 1,024"),
+        ("qwen3", 0, {}, {}, "tensor_parallel_size: must be a whole number of at least 1, not 0"),
+        ("qwen3", "2", {}, {}, "tensor_parallel_size: must be a whole number, not '2'"),
+        ("qwen3", 10**9, {}, {}, "tensor_parallel_size: must be a whole number of at most 1024"),
         ("qwen3", 8, {}, {**EXPERT_PARALLEL, "data_parallel_size": 1000}, "8,000 ranks"),
         ("qwen3", 1, {}, {"lm_head_fp23": True}, "did you mean lm_head_fp32?"),
         ("qwen3", 1, {}, {"colour": 1}, "unknown setting 'colour'"),
         ("qwen3", 1, {}, {"lm_head_fp32": "yes"}, "must be true or false"),
         ("qwen3", 1, {}, {"max_model_len": "long"}, "must be a whole number"),
-        ("qwen3", 1, {}, {"dtype": "int8"}, 'dtype is "int8"'),
+        ("qwen3", 1, {}, {"dtype": "int8"}, "dtype: must be one of 'bfloat16', 'float16', 'float32', not 'int8'"),
         ("qwen3", 1, {}, {"quantization": "w4a8"}, "only for wint8, wint4, block_wise_fp8"),
         ("qwen3", 1, {}, {"quantization": "{oops"}, 'quantization is "{oops"'),
         ("qwen3", 1, {}, {"dynamic_load_weight": False}, "can be predicted only for true"),
@@ -116,7 +116,7 @@ def test_settings_that_cannot_change_a_layout_are_accepted_and_recorded(models):
     settings = {"max_model_len": 8192, "kv_cache_ratio": 0.5, "splitwise_role": "prefill", "enable_mm": True}
     manifest = models.predict("glm", 2, **settings)
     assert manifest == models.predict("glm", 2)
-    assert manifest.provenance.recipe.settings == {"tensor_parallel_size": 2, **settings}
+    assert manifest.recipe.settings == {"tensor_parallel_size": 2, **settings}
 
 
 def test_the_manifest_says_that_it_is_predicted_and_of_what(models):

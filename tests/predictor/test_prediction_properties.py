@@ -98,7 +98,7 @@ def test_quantization_adds_unmapped_scales_and_keeps_every_value(cases, family, 
 def test_every_tensor_is_described_and_mapped_and_no_name_is_used_twice(cases):
     for config, size in cases:
         manifest = at(config, size)
-        assert describe(manifest.provenance.recipe).keys() >= manifest.parameters.keys()
+        assert describe(manifest.recipe).keys() >= manifest.parameters.keys()
         assert manifest.parameters.keys() - manifest.mapping.keys() <= manifest.union.ties().keys()
         assert manifest.mapping.keys() <= manifest.parameters.keys()
         names = []

@@ -1,34 +1,50 @@
-"""One model's layout while a family describes it."""
+"""What a family is written with: the blocks that add its tensors, and those of its mapping to training names."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from snapshot.core.manifest import Recipe
-from snapshot.core.roles import Role
-from snapshot.engines.fastdeploy.predictor.config import MAX_LAYERS, Config, is_torch_format
-from snapshot.engines.fastdeploy.predictor.options import read_options
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Recipe, TrainingNames
+from snapshot.core.roles import QKV, GateUp, Role, padded_vocabulary
+from snapshot.core.validation import checked
+from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS_IN_MODEL, MAX_LAYERS, Config, is_torch_format
+from snapshot.engines.fastdeploy.predictor.options import Options, forces_old_loader, forces_torch_format
 from snapshot.engines.fastdeploy.predictor.quantization import choose_scheme
-from snapshot.engines.fastdeploy.predictor.variables import forces_old_loader, forces_torch_format
+
+Names = dict[str, TrainingNames]
+
+
+class Family(NamedTuple):
+    tensors: Callable[[Layout], None]  # adds every tensor to the layout
+    mapping: Callable[[Layout], Names]  # the training names of a layout that has its tensors
+    has_baseline: bool = False  # the tests hold its names against a baseline that FastDeploy recorded
+    wint4_experts_only: bool = False  # the setting wint4 leaves its linears wint8
+    twins: tuple[tuple[str, str], ...] = ()  # how two keys of one tensor end: the unmapped one, then the mapped one
+    draft_modules: tuple[str, ...] = ()  # the modules of its draft layer for speculative decoding, if it builds one
 
 
 class Layout:
-    """The facts that all blocks share, and the roles that they have added so far."""
+    """One model while its family describes it. Each block adds its tensors under a prefix."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, family: Family) -> None:
+        self.family = family
         self.roles: dict[str, Role] = {}
+        self.older_keys: dict[str, str] = {}  # what an older FastDeploy calls a key -> the key
+        self.unnamed: set[str] = set()  # modules that FastDeploy leaves out when it names the layers in them
         self.notes: list[str] = []
         self.config = config = Config.of_model(recipe.config)
-        self.options = read_options(recipe.settings)
-        self.size = self.options.tensor_parallel_size
+        self.options = options = checked(dict(recipe.settings), Options, "settings")
+        self.size = options.tensor_parallel_size
+        self.expert_parallel_size = recipe.ranks if options.enable_expert_parallel else 1
         self.hidden = config.integer("hidden_size")
         self.layers = _layer_count(config)
         # Torch-format matrices are created as [out, in], and only the v1 loader turns them back.
         torch_format = is_torch_format(config) or forces_torch_format(recipe.environment)
-        old_loader = self.options.load_choices == "default" or forces_old_loader(recipe.environment)
-        self._out_in = torch_format and old_loader
-        is_ernie = (recipe.architecture or "").startswith("Ernie")
-        self._scheme = choose_scheme(config, self.options.quantization, is_ernie=is_ernie, notes=self.notes)
+        self._out_in = torch_format and (options.load_choices == "default" or forces_old_loader(recipe.environment))
+        self._scheme = choose_scheme(config, options.quantization, family.wint4_experts_only, self.notes)
 
     def add(self, key: str, role: Role) -> None:
         """A tensor that is stored as it is described."""
@@ -37,12 +53,170 @@ class Layout:
     def add_matrix(self, key: str, role: Role) -> None:
         """A weight of FastDeploy's own linear or expert layers, which the format and the quantization act on."""
         role = replace(role, dtype=role.dtype or self.options.dtype, transposed=self._out_in)
-        method = self._scheme.method_for(key, role)
+        method = self._scheme.method_for([part for part in key.split(".")[:-1] if part not in self.unnamed], role)
         self.roles.update(self._scheme.store(key, role, method) if method else {key: role})
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def decoder(self, root: str) -> Iterator[tuple[int, str]]:
+        """Add what surrounds the layers, and give each layer's index and prefix."""
+        vocabulary = self.config.integer("vocab_size")
+        padded = padded_vocabulary(vocabulary)
+        embedding = Role("embedding", (vocabulary, self.hidden), split_axis=0, padded_to=padded)
+        self.add(f"{root}.embed_tokens.embeddings.weight", embedding)
+        for index in range(self.layers):
+            yield index, f"{root}.layers.{index}"
+        self.norm(f"{root}.norm")
+        # Tying copies the embedding while a checkpoint loads, so a tied head is still a tensor of its own.
+        head = Role(
+            "head",
+            (self.hidden, vocabulary),
+            split_axis=1,
+            padded_to=padded if vocabulary % self.size else None,
+            dtype="float32" if self.config.flag("lm_head_fp32", self.options.lm_head_fp32) else None,
+        )
+        self.add("lm_head.linear.weight", head)
+
+    def norm(self, prefix: str, width: int | None = None) -> None:
+        self.add(f"{prefix}.weight", Role("plain", (width or self.hidden,)))
+
+    def attention(self, layer: str, *, bias: bool = False, qk_norm: bool = False, square: bool = False) -> None:
+        """A layer's attention and its two norms. A `square` output projection ignores `head_dim`, as Qwen2's does."""
+        config, hidden = self.config, self.hidden
+        heads = config.integer("num_attention_heads")
+        qkv = QKV(heads, config.integer("num_key_value_heads"), config.integer("head_dim", hidden // heads or None))
+        width = (heads + 2 * qkv.kv_heads) * qkv.head_dim
+        self.add_matrix(f"{layer}.self_attn.qkv_proj.weight", Role("linear", (hidden, width), split_axis=1, fused=qkv))
+        if bias:
+            self.add(f"{layer}.self_attn.qkv_proj.bias", Role("plain", (width,), split_axis=0, fused=qkv))
+        inputs = hidden if square else heads * qkv.head_dim
+        self.add_matrix(f"{layer}.self_attn.o_proj.weight", Role("linear", (inputs, hidden), split_axis=0))
+        for name in ("q_norm", "k_norm") if qk_norm else ():
+            self.norm(f"{layer}.self_attn.qk_norm.{name}", qkv.head_dim)
+            self.older_keys[f"{layer}.self_attn.{name}.weight"] = f"{layer}.self_attn.qk_norm.{name}.weight"
+        self.norm(f"{layer}.input_layernorm")
+        self.norm(f"{layer}.post_attention_layernorm")
+
+    def mlp(self, prefix: str, width: int | None = None) -> None:
+        hidden, width = self.hidden, width or self.config.integer("intermediate_size")
+        up_gate = Role("linear", (hidden, 2 * width), split_axis=1, fused=GateUp())
+        self.add_matrix(f"{prefix}.up_gate_proj.weight", up_gate)
+        self.add_matrix(f"{prefix}.down_proj.weight", Role("linear", (width, hidden), split_axis=0))
+
+    def shared_experts(self, prefix: str, count: int, width: int) -> None:
+        if count:
+            self.mlp(f"{prefix}.shared_experts", count * width)
+
+    def router(self, count: int) -> Role:
+        return Role("router", (self.hidden, count), dtype="float32")
+
+    def routed_experts(self, prefix: str, count: int, width: int) -> None:
+        """Two stacks. Expert parallelism gives each rank whole experts; otherwise each rank has a slice of all."""
+        hidden, groups = self.hidden, self.expert_parallel_size
+        for name, shape, axis, fused in (
+            ("up_gate_proj", (hidden, 2 * width), 1, GateUp()),
+            ("down_proj", (width, hidden), 0, None),
+        ):
+            split = axis if groups == 1 else None
+            role = Role("linear", shape, split, fused, experts=count, expert_parallel_size=groups)
+            self.add_matrix(f"{prefix}.experts.{name}_weight", role)
+
+    def correction_bias(self, key: str, count: int, rows: int = 1, same_as: str | None = None) -> None:
+        self.add(key, Role("plain", (rows, count), dtype="float32", same_as=same_as))
+
+
+class Tower:
+    """Adds a vision tower under one root attribute: Paddle's own layers, so [in, out] and never quantized."""
+
+    def __init__(self, layout: Layout, root: str) -> None:
+        self.config = layout.config.section("vision_config")
+        self._layout = layout
+        self._root = root
+        if layout.options.dtype != "bfloat16":
+            layout.notes.append(
+                f"The vision dtype, {layout.options.dtype}, is unconfirmed: FastDeploy asks Paddle for a cast to "
+                "bfloat16, which leaves lazy tensors as they are on the CPU."
+            )
+
+    def tensor(self, name: str, *shape: int) -> None:
+        self._add(name, Role("plain", shape))
+
+    def rms_norm(self, name: str, width: int) -> None:
+        self.tensor(f"{name}.weight", width)
+
+    def layer_norm(self, name: str, width: int) -> None:
+        self.tensor(f"{name}.weight", width)
+        self.tensor(f"{name}.bias", width)
+
+    def linear(self, name: str, inputs: int, outputs: int, *, bias: bool = True) -> None:
+        self._add(f"{name}.weight", Role("linear", (inputs, outputs)))
+        if bias:
+            self.tensor(f"{name}.bias", outputs)
+
+    def column(self, name: str, inputs: int, outputs: int, fused: QKV | None = None) -> None:
+        self._add(f"{name}.weight", Role("linear", (inputs, outputs), split_axis=1, fused=fused))
+        self._add(f"{name}.bias", Role("plain", (outputs,), split_axis=0, fused=fused))
+
+    def row(self, name: str, inputs: int, outputs: int) -> None:
+        self._add(f"{name}.weight", Role("linear", (inputs, outputs), split_axis=0))
+        self.tensor(f"{name}.bias", outputs)
+
+    def blocks(self, width: int, norm: Callable[[str, int], None]) -> Iterator[str]:
+        """Add each block's norms and attention, and give the prefix of its MLP."""
+        heads = self.config.integer("num_heads")
+        if width % heads:
+            raise self.config.wrong("num_heads", f"a divisor of the tower's width, {width}")
+        for index in range(self.config.integer("depth", most=MAX_LAYERS)):
+            block = f"blocks.{index}"
+            norm(f"{block}.norm1", width)
+            norm(f"{block}.norm2", width)
+            self.column(f"{block}.attn.qkv", width, 3 * width, QKV(heads, heads, width // heads))
+            self.row(f"{block}.attn.proj", width, width)
+            yield f"{block}.mlp"
+
+    def _add(self, name: str, role: Role) -> None:
+        self._layout.add(f"{self._root}.{name}", replace(role, tower=True))
+
+
+def complete(keys: Iterable[str], root: str, renamed: Names) -> Names:
+    """FastDeploy maps every key without a rule to itself, scales aside. Its rules never look at the tensors."""
+    return {
+        **{key: key for key in keys if "_scale" not in key},
+        f"{root}.embed_tokens.embeddings.weight": f"{root}.embed_tokens.weight",
+        "lm_head.linear.weight": "lm_head.weight",
+        **renamed,
+    }
+
+
+def unchanged(prefix: str, *suffixes: str) -> Names:
+    return {f"{prefix}.{suffix}": f"{prefix}.{suffix}" for suffix in suffixes}
+
+
+def expert_lists(stacks: str, trainer: str, ids: Sequence[int]) -> Names:
+    """The two stacks under `stacks`, each to the names of the experts `ids` under `trainer`."""
+    return {
+        f"{stacks}.experts.{name}_weight": tuple(f"{trainer}.experts.{expert}.{name}.weight" for expert in ids)
+        for name in ("up_gate_proj", "down_proj")
+        if ids
+    }
+
+
+def moe_names(root: str, layers: range, experts: int, *, moe_statics: bool = False) -> Names:
+    """For each layer its router and every expert, under expert parallelism too."""
+    limit_experts(len(layers), experts)
+    names: Names = {}
+    for index in layers:
+        mlp = f"{root}.layers.{index}.mlp"
+        names |= unchanged(mlp, "gate.weight") | expert_lists(mlp, mlp, range(experts))
+        if moe_statics:
+            names[f"{mlp}.experts.gate_correction_bias"] = f"{mlp}.moe_statics.e_score_correction_bias"
+    return names
+
+
+def limit_experts(layers: int, experts: int) -> None:
+    if layers * experts > MAX_EXPERTS_IN_MODEL:
+        raise SnapshotError(
+            f"config.json: {layers:,} layers of {experts:,} experts pass the limit of {MAX_EXPERTS_IN_MODEL:,} "
+            "experts in one model"
+        )
 
 
 def _layer_count(config: Config) -> int:

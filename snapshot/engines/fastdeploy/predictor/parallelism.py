@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Recipe
+from snapshot.core.manifest import MAX_RANKS, Recipe
 from snapshot.core.roles import QKV, Role, rank_shape
+from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import Config
 from snapshot.engines.fastdeploy.predictor.families import FAMILIES, WITHOUT_RL_CLASS
-from snapshot.engines.fastdeploy.predictor.options import MAX_RANKS, require_in_range
+from snapshot.engines.fastdeploy.predictor.options import RankCount
 
 _KV_HEADS = "num_key_value_heads"
 
@@ -19,8 +20,7 @@ def check_parallelism(recipe: Recipe) -> None:
     """Refuse what any FastDeploy would, before a model is built. What is in doubt is left to FastDeploy."""
     if recipe.architecture in WITHOUT_RL_CLASS:
         raise no_rl_class(recipe.architecture)
-    size = recipe.settings.get("tensor_parallel_size", 1)
-    require_in_range("tensor_parallel_size", size)
+    size = checked(recipe.settings.get("tensor_parallel_size", 1), RankCount, "settings: tensor_parallel_size")
     config = Config.of_model(recipe.config)
     shared = {"num_attention_heads": config.get("num_attention_heads")}
     if recipe.architecture in FAMILIES:

@@ -26,10 +26,11 @@ class Scheme:
     block: tuple[int, int] = (128, 128)
     spared: frozenset[str] = frozenset()  # modules, or globs, whose linears stay unquantized
 
-    def method_for(self, key: str, role: Role) -> Quantization | None:
+    def method_for(self, path: list[str], role: Role) -> Quantization | None:
+        """`path` is the name that FastDeploy gives the layer, which is not always its key."""
         if role.experts is not None:
             return self.experts
-        if role.kind == "router" or self.linears is None or self._spares(key):
+        if role.kind == "router" or self.linears is None or self._spares(path):
             return None
         return self.linears
 
@@ -47,27 +48,25 @@ class Scheme:
     def _globs(self) -> list[str]:
         return [name for name in self.spared if any(mark in name for mark in "*?[")]
 
-    def _spares(self, key: str) -> bool:
-        # FastDeploy matches the name that it gives the layer, which for GLM's draft lacks `mtp_block`.
-        parts = [part for part in key.split(".")[:-1] if part != "mtp_block"]
-        modules = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+    def _spares(self, path: list[str]) -> bool:
+        modules = [".".join(path[:end]) for end in range(1, len(path) + 1)]
         return not self.spared.isdisjoint(modules) or any(
             fnmatchcase(module, glob) for glob in self._globs for module in modules
         )
 
 
-def choose_scheme(config: Config, setting: Any, *, is_ernie: bool, notes: list[str]) -> Scheme:
+def choose_scheme(config: Config, setting: Any, wint4_experts_only: bool, notes: list[str]) -> Scheme:
     if config.get("quantization_config") is None:
-        return Scheme() if setting is None else _from_setting(setting, is_ernie)
+        return Scheme() if setting is None else _from_setting(setting, wint4_experts_only)
     if setting is not None:
-        _from_setting(setting, is_ernie)  # a slip is refused even where it would have no effect
+        _from_setting(setting, wint4_experts_only)  # a slip is refused even where it would have no effect
         notes.append("The quantization setting has no effect: FastDeploy takes quantization_config from config.json.")
     section = config.section("quantization_config")
     scheme = _from_hugging_face(section) if is_torch_format(config) else _from_table(section)
     return replace(scheme, spared=frozenset(section.strings("modules_to_not_convert")))
 
 
-def _from_setting(setting: Any, is_ernie: bool) -> Scheme:
+def _from_setting(setting: Any, wint4_experts_only: bool) -> Scheme:
     """The setting is a method's name, or a table like Paddle's quantization_config, which may be JSON text."""
     if isinstance(setting, str) and setting.lstrip().startswith("{"):
         with suppress(ValueError, RecursionError):
@@ -82,7 +81,7 @@ def _from_setting(setting: Any, is_ernie: bool) -> Scheme:
             "or without the setting"
         )
     plain_wint4 = (setting["quantization"] if isinstance(setting, Mapping) else setting) == "wint4"
-    return replace(scheme, linears="wint8") if is_ernie and plain_wint4 else scheme
+    return replace(scheme, linears="wint8") if wint4_experts_only and plain_wint4 else scheme
 
 
 def _from_hugging_face(section: Config) -> Scheme:

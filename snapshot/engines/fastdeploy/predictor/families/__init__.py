@@ -1,32 +1,20 @@
 """The model families, by the first name in config.json's `architectures`."""
 
-from __future__ import annotations
+from snapshot.engines.fastdeploy.predictor.families import ernie, glm, qwen
 
-from collections.abc import Callable
-from typing import NamedTuple
+FAMILIES = ernie.FAMILIES | glm.FAMILIES | qwen.FAMILIES
+WITHOUT_RL_CLASS = ernie.WITHOUT_RL_CLASS
 
-from snapshot.engines.fastdeploy.predictor.families import ernie, ernie_vl, glm, qwen, qwen_vl
-from snapshot.engines.fastdeploy.predictor.layout import Layout
-from snapshot.engines.fastdeploy.predictor.names import Names
-
-
-class Family(NamedTuple):
-    tensors: Callable[[Layout], None]  # adds every tensor to the layout
-    mapping: Callable[[Layout], Names]  # the training names of a layout that has its tensors
-    has_baseline: bool = False  # the tests hold its names against a baseline that FastDeploy recorded
+# A text baseline names no family, so these facts are asked of all families at once.
+_TWINS = [pair for family in FAMILIES.values() for pair in family.twins]
+_DRAFT_MARKS = ["mtp", "draft", "nextn", *(f".{name}." for one in FAMILIES.values() for name in one.draft_modules)]
 
 
-FAMILIES = {
-    "Ernie4_5_MoeForCausalLM": Family(ernie.tensors, ernie.mapping),
-    "Ernie4_5_VLMoeForConditionalGeneration": Family(ernie_vl.tensors, ernie_vl.mapping, has_baseline=True),
-    "Glm4MoeForCausalLM": Family(glm.tensors, glm.mapping, has_baseline=True),
-    "Qwen2ForCausalLM": Family(qwen.qwen2, qwen.qwen2_mapping),
-    "Qwen2_5_VLForConditionalGeneration": Family(qwen_vl.qwen2_5_vl, qwen.dense_mapping),
-    "Qwen3ForCausalLM": Family(qwen.qwen3, qwen.dense_mapping),
-    "Qwen3MoeForCausalLM": Family(qwen.qwen3_moe, qwen.moe_mapping),
-    "Qwen3VLForConditionalGeneration": Family(qwen_vl.qwen3_vl, qwen.dense_mapping, has_baseline=True),
-    "Qwen3VLMoeForConditionalGeneration": Family(qwen_vl.qwen3_vl_moe, qwen.moe_mapping),
-}
+def known_twins(key: str) -> list[str]:
+    """The keys that FastDeploy is known to share this one's tensor with, for a source that does not record ties."""
+    return [key.removesuffix(second) + first for second, first in _TWINS if key.endswith(second)]
 
-# FastDeploy serves these, but has no RL class for them.
-WITHOUT_RL_CLASS = ("Ernie4_5_ForCausalLM", "Ernie4_5ForCausalLM")
+
+def is_draft(key: str) -> bool:
+    """Whether the key is of a draft model for speculative decoding, such as an MTP layer."""
+    return any(mark in key for mark in _DRAFT_MARKS)

@@ -6,25 +6,24 @@ from dataclasses import replace
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.roles import Role
-from snapshot.engines.fastdeploy.predictor import blocks
 from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS
-from snapshot.engines.fastdeploy.predictor.layout import Layout
-from snapshot.engines.fastdeploy.predictor.names import Names, complete, moe_names, unchanged
+from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Names, complete, moe_names, unchanged
 
 _BIAS = "gate.e_score_correction_bias"
 _BIAS_ALIAS = "experts.gate_correction_bias"
+_DRAFT_MODULES = ("eh_proj", "enorm", "hnorm", "shared_head", "mtp_block")
 _DRAFT_NAMES = ("eh_proj.weight", "enorm.weight", "hnorm.weight", "shared_head.head.weight", "shared_head.norm.weight")
 
 
-def tensors(layout: Layout) -> None:
+def _tensors(layout: Layout) -> None:
     moe_layers = _moe_layers(layout)
-    for index, layer in blocks.decoder(layout, "model"):
+    for index, layer in layout.decoder("model"):
         _layer(layout, layer, moe=index in moe_layers)
     if layout.options.mtp:
         _draft(layout, "model.layers.0")  # the draft model's keys are merged in with no prefix
 
 
-def mapping(layout: Layout) -> Names:
+def _mapping(layout: Layout) -> Names:
     renamed = _moe_names(layout, _moe_layers(layout))
     if layout.options.mtp:
         # The draft's rules are written for layer 1, whatever the model's depth, though its tensors are in layer 0.
@@ -34,16 +33,16 @@ def mapping(layout: Layout) -> Names:
 
 def _layer(layout: Layout, layer: str, *, moe: bool) -> None:
     config, mlp = layout.config, f"{layer}.mlp"
-    blocks.attention(layout, layer, bias=config.flag("attention_bias"), qk_norm=config.flag("use_qk_norm"))
+    layout.attention(layer, bias=config.flag("attention_bias"), qk_norm=config.flag("use_qk_norm"))
     if not moe:
-        blocks.mlp(layout, mlp)
+        layout.mlp(mlp)
         return
     experts, width = _experts(layout), config.integer("moe_intermediate_size")
-    layout.add_matrix(f"{mlp}.gate.weight", replace(blocks.router(layout, experts), trainer_out_in=True))
-    layout.add(f"{mlp}.{_BIAS_ALIAS}", blocks.correction_bias(experts))
-    layout.add(f"{mlp}.{_BIAS}", blocks.correction_bias(experts, same_as=f"{mlp}.{_BIAS_ALIAS}"))
-    blocks.routed_experts(layout, mlp, experts, width)
-    blocks.shared_experts(layout, mlp, config.integer("n_shared_experts", least=0, most=MAX_EXPERTS), width)
+    layout.add_matrix(f"{mlp}.gate.weight", replace(layout.router(experts), trainer_out_in=True))
+    layout.correction_bias(f"{mlp}.{_BIAS_ALIAS}", experts)
+    layout.correction_bias(f"{mlp}.{_BIAS}", experts, same_as=f"{mlp}.{_BIAS_ALIAS}")
+    layout.routed_experts(mlp, experts, width)
+    layout.shared_experts(mlp, config.integer("n_shared_experts", least=0, most=MAX_EXPERTS), width)
 
 
 def _draft(layout: Layout, layer: str) -> None:
@@ -54,10 +53,13 @@ def _draft(layout: Layout, layer: str) -> None:
     if count != 1:
         source = "config.json" if field in layout.config else "settings"
         raise SnapshotError(f'{source}: "{field}" is {count}, but FastDeploy builds an MTP draft only when it is 1')
-    layout.note("The MTP draft follows upstream's baseline; some FastDeploy versions add a shared_head.head to it.")
+    layout.notes.append(
+        "The MTP draft follows upstream's baseline; some FastDeploy versions add a shared_head.head to it."
+    )
     for name in ("enorm", "hnorm", "shared_head.norm"):
-        blocks.norm(layout, f"{layer}.{name}")
+        layout.norm(f"{layer}.{name}")
     layout.add(f"{layer}.eh_proj.linear.weight", Role("linear", (2 * layout.hidden, layout.hidden), split_axis=1))
+    layout.unnamed.add("mtp_block")
     _layer(layout, f"{layer}.mtp_block", moe=True)
 
 
@@ -74,3 +76,7 @@ def _experts(layout: Layout) -> int:
 
 def _moe_layers(layout: Layout) -> range:
     return range(layout.config.integer("first_k_dense_replace", least=0), layout.layers)
+
+
+_GLM = Family(_tensors, _mapping, has_baseline=True, twins=((_BIAS_ALIAS, _BIAS),), draft_modules=_DRAFT_MODULES)
+FAMILIES = {"Glm4MoeForCausalLM": _GLM}

@@ -1,49 +1,45 @@
-"""Qwen2, Qwen3 and Qwen3-MoE."""
+"""Qwen2, Qwen3 and Qwen3-MoE, each alone or with a vision tower."""
 
 from __future__ import annotations
 
-from snapshot.engines.fastdeploy.predictor import blocks
-from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS
-from snapshot.engines.fastdeploy.predictor.layout import Layout
-from snapshot.engines.fastdeploy.predictor.names import Names, complete, moe_names
+from functools import partial
+
+from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS, MAX_LAYERS
+from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Names, Tower, complete, moe_names
 
 
-def qwen2(layout: Layout, root: str = "qwen2") -> None:
-    for _, layer in blocks.decoder(layout, root):
-        blocks.attention(layout, layer, bias=True, square=True)
-        blocks.mlp(layout, f"{layer}.mlp")
+def _qwen2(layout: Layout, root: str = "qwen2") -> None:
+    for _, layer in layout.decoder(root):
+        layout.attention(layer, bias=True, square=True)
+        layout.mlp(f"{layer}.mlp")
 
 
-def qwen3(layout: Layout) -> None:
-    for _, layer in blocks.decoder(layout, "model"):
-        blocks.attention(layout, layer, qk_norm=True)
-        blocks.mlp(layout, f"{layer}.mlp")
+def _qwen3(layout: Layout) -> None:
+    for _, layer in layout.decoder("model"):
+        layout.attention(layer, qk_norm=True)
+        layout.mlp(f"{layer}.mlp")
 
 
-def qwen3_moe(layout: Layout) -> None:
+def _qwen3_moe(layout: Layout) -> None:
     config = layout.config
     experts, step = _experts(layout), config.integer("decoder_sparse_step")
     dense = set(config.integers("mlp_only_layers") if "mlp_only_layers" in config else ())
-    for index, layer in blocks.decoder(layout, "model"):
-        blocks.attention(layout, layer, qk_norm=True)
+    for index, layer in layout.decoder("model"):
+        layout.attention(layer, qk_norm=True)
         if experts and index not in dense and (index + 1) % step == 0:
-            layout.add_matrix(f"{layer}.mlp.gate.weight", blocks.router(layout, experts))
-            blocks.routed_experts(layout, f"{layer}.mlp", experts, config.integer("moe_intermediate_size"))
+            layout.add_matrix(f"{layer}.mlp.gate.weight", layout.router(experts))
+            layout.routed_experts(f"{layer}.mlp", experts, config.integer("moe_intermediate_size"))
         else:
-            blocks.mlp(layout, f"{layer}.mlp")
+            layout.mlp(f"{layer}.mlp")
 
 
-def dense_mapping(layout: Layout, root: str = "model") -> Names:
+def _dense_mapping(layout: Layout, root: str = "model") -> Names:
     mlps = (f"{root}.layers.{index}.mlp" for index in range(layout.layers))
     renamed: Names = {f"{mlp}.up_gate_proj.weight": f"{mlp}.gate_up_fused_proj.weight" for mlp in mlps}
     return complete(layout.roles, root, renamed)
 
 
-def qwen2_mapping(layout: Layout) -> Names:
-    return dense_mapping(layout, "qwen2")
-
-
-def moe_mapping(layout: Layout) -> Names:
+def _moe_mapping(layout: Layout) -> Names:
     # Dense layers get these entries too, and the model has no correction bias: neither has a tensor behind it.
     aux_free = layout.config.flag("moe_use_aux_free", False)
     renamed = moe_names("model", range(layout.layers), _experts(layout), moe_statics=aux_free)
@@ -52,3 +48,64 @@ def moe_mapping(layout: Layout) -> Names:
 
 def _experts(layout: Layout) -> int:
     return layout.config.integer("num_experts", least=0, most=MAX_EXPERTS)
+
+
+def _qwen2_5_vl(layout: Layout) -> None:
+    _qwen2(layout, "model")
+    tower = Tower(layout, "visual")
+    width, inner = tower.config.integer("hidden_size"), tower.config.integer("intermediate_size")
+    _patches(tower, width, tower.config.integer("in_chans"))
+    for mlp in tower.blocks(width, tower.rms_norm):
+        tower.column(f"{mlp}.gate_proj", width, inner)
+        tower.column(f"{mlp}.up_proj", width, inner)
+        tower.row(f"{mlp}.down_proj", inner, width)
+    merged = 4 * width  # FastDeploy does not pass spatial_merge_size to this merger
+    tower.rms_norm("merger.ln_q", width)
+    tower.linear("merger.mlp.0", merged, merged)
+    tower.linear("merger.mlp.2", merged, tower.config.integer("out_hidden_size"))
+
+
+def _qwen3_vl(layout: Layout) -> None:
+    _qwen3(layout)
+    _qwen3_tower(Tower(layout, "visual"))
+
+
+def _qwen3_vl_moe(layout: Layout) -> None:
+    _qwen3_moe(layout)
+    _qwen3_tower(Tower(layout, "visual"))
+
+
+def _qwen3_tower(tower: Tower) -> None:
+    config = tower.config
+    width, inner = config.integer("hidden_size"), config.integer("intermediate_size")
+    _patches(tower, width, config.integer("in_channels"))
+    tower.tensor("patch_embed.proj.bias", width)
+    tower.tensor("pos_embed.weight", config.integer("num_position_embeddings"), width)
+    for mlp in tower.blocks(width, tower.layer_norm):
+        tower.column(f"{mlp}.linear_fc1", width, inner)
+        tower.row(f"{mlp}.linear_fc2", inner, width)
+    merged = width * config.integer("spatial_merge_size") ** 2
+    deepstack = len(config.integers("deepstack_visual_indexes"))
+    if deepstack > MAX_LAYERS:
+        raise config.wrong("deepstack_visual_indexes", f"a list of at most {MAX_LAYERS:,} blocks")
+    # A deepstack merger normalizes after it has merged patches, the last merger before.
+    norm_widths = {"merger": width} | {f"deepstack_merger_list.{index}": merged for index in range(deepstack)}
+    for merger, norm_width in norm_widths.items():
+        tower.layer_norm(f"{merger}.norm", norm_width)
+        tower.column(f"{merger}.linear_fc1", merged, merged)
+        tower.row(f"{merger}.linear_fc2", merged, config.integer("out_hidden_size"))
+
+
+def _patches(tower: Tower, width: int, channels: int) -> None:
+    frames, side = tower.config.integer("temporal_patch_size"), tower.config.integer("patch_size")
+    tower.tensor("patch_embed.proj.weight", width, channels, frames, side, side)
+
+
+FAMILIES = {
+    "Qwen2ForCausalLM": Family(_qwen2, partial(_dense_mapping, root="qwen2")),
+    "Qwen2_5_VLForConditionalGeneration": Family(_qwen2_5_vl, _dense_mapping),
+    "Qwen3ForCausalLM": Family(_qwen3, _dense_mapping),
+    "Qwen3MoeForCausalLM": Family(_qwen3_moe, _moe_mapping),
+    "Qwen3VLForConditionalGeneration": Family(_qwen3_vl, _dense_mapping, has_baseline=True),
+    "Qwen3VLMoeForConditionalGeneration": Family(_qwen3_vl_moe, _moe_mapping),
+}
