@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snapshot.core.errors import FAILED, MismatchError, SnapshotError
-from snapshot.core.manifest import Manifest
+from snapshot.core.manifest import Manifest, RequestedPrediction
 
 if TYPE_CHECKING:
     from snapshot.core.settings import Settings, SettingsSource
@@ -39,14 +39,11 @@ def capture_path(
 
     `auto` predicts when FastDeploy is not installed; `manifest.predicted` tells.
     """
-    from snapshot.engines.choice import choose_engine
-    from snapshot.formats.model_config import find_model_folder
-    from snapshot.workflows.capture import build, make_recipe
-    from snapshot.workflows.gate import as_requested
+    from snapshot.workflows import capture
 
-    folder = find_model_folder(model_path)
-    recipe = make_recipe(folder, {**settings, "tensor_parallel_size": tensor_parallel_size})
-    return as_requested(build(recipe, choose_engine(engine), folder=folder, timeout=timeout), engine)
+    return capture.capture_path(
+        model_path, engine, {**settings, "tensor_parallel_size": tensor_parallel_size}, timeout=timeout
+    )
 
 
 def load(source: PathLike, *, baselines_dir: PathLike = "baselines") -> Manifest:
@@ -78,7 +75,13 @@ def diff(
     given = _settings(settings, baselines_dir)
     sides = as_source(old, given.baselines_dir, "old"), as_source(new, given.baselines_dir, "new")
     comparison = compare_sources(*sides, default_root=Path("baselines"))
-    return DiffReport([comparison], fail_on=fail_on, allow_partial=allow_partial, known=given.known)
+    return DiffReport(
+        [comparison],
+        fail_on=fail_on,
+        allow_partial=allow_partial,
+        allow_prediction=isinstance(new, RequestedPrediction),
+        known=given.known,
+    )
 
 
 def check(

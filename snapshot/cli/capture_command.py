@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from snapshot.cli import options
-from snapshot.cli.options import Engine, FailingChanges, Format
+from snapshot.cli.options import FailingChanges, Format
+from snapshot.workflows.capture_job import CaptureJob
 
 
 def capture(
@@ -27,7 +28,7 @@ def capture(
     baseline_path: Annotated[
         str | None, typer.Option("--baseline_path", metavar="SOURCE", help="Compare the capture with this baseline.")
     ] = None,
-    engine: options.EngineOption = Engine.auto,
+    engine: options.EngineOption = options.AUTO_ENGINE,
     tensor_parallel_size: Annotated[
         int | None,
         typer.Option("--tensor_parallel_size", metavar="N", help="[default: 1, or the launcher's number of ranks]"),
@@ -57,9 +58,6 @@ def capture(
 
     With neither -o nor --baseline_path, the manifest goes to standard output.
     """
-    from snapshot.cli.capture_job import CaptureJob
-    from snapshot.launch.joining import exit_together, under_launcher
-
     job = CaptureJob(
         model_path=model_path,
         checkpoint=checkpoint,
@@ -78,10 +76,7 @@ def capture(
         timeout=timeout,
         fail_on=fail_on.value,
         allow_partial=allow_partial,
-        output_format=output_format,
-        baselines_dir=baselines_dir,
-        join=under_launcher(),
+        read_project=lambda: options.project_settings(baselines_dir),
+        print_report=lambda report: options.print_report(report, output_format),
     )
-    if job.join:
-        exit_together(job.capture, job.conclude)
-    return job.conclude(job.capture())
+    return job.run()

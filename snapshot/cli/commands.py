@@ -8,11 +8,10 @@ from typing import Annotated
 import typer
 
 from snapshot.cli import options
-from snapshot.cli.options import Engine, FailingChanges, FailingFindings, Format, print_report, project_settings
+from snapshot.cli.options import FailingChanges, FailingFindings, Format, print_report, project_settings
 from snapshot.core import progress
 from snapshot.core.errors import COULD_NOT_TELL, SnapshotError
 from snapshot.report.overview import describe_acceptance, describe_baselines, describe_log, overview
-from snapshot.report.reports import DiffReport
 from snapshot.store.accepting import accept_version
 from snapshot.store.baseline import Baseline, stored_baselines
 from snapshot.store.pending import discard_pending, read_pending
@@ -33,7 +32,7 @@ def show(source: SourceArgument, baselines_dir: options.BaselinesDir = None) -> 
 def diff(
     old: Annotated[str | None, typer.Argument(metavar="[OLD]", help=options.SOURCE_HELP)] = None,
     new: Annotated[str | None, typer.Argument(metavar="[NEW]", help="The same; a fresh capture if left out.")] = None,
-    engine: options.EngineOption = Engine.auto,
+    engine: options.EngineOption = options.AUTO_ENGINE,
     model_path: Annotated[
         Path | None, typer.Option("--model_path", metavar="DIR", help="Use this config, not the recorded one.")
     ] = None,
@@ -48,23 +47,16 @@ def diff(
     Without NEW, OLD's model is captured again. Without either, every stored baseline's is.
     """
     settings, default_root = project_settings(baselines_dir)
-    root = settings.baselines_dir
-    if old is None:
-        comparisons = gate.compare_store(root, default_root, engine.value, model_path, timeout)
-    elif new is None:
-        source = open_source(old, root)
-        capture = gate.capture_again(source, engine.value, model_path, timeout)
-        comparisons = [gate.compare_capture(source, capture, default_root)]
-    elif model_path is None:
-        comparisons = [gate.compare_sources(open_source(old, root), open_source(new, root), default_root)]
-    else:
-        raise SnapshotError("--model_path is for capturing again, but NEW is given; leave one of them out")
-    report = DiffReport(
-        comparisons,
+    report = gate.run_diff(
+        old,
+        new,
+        engine=engine.value,
+        model_path=model_path,
+        timeout=timeout,
+        settings=settings,
+        default_root=default_root,
         fail_on=fail_on.value,
         allow_partial=allow_partial,
-        allow_prediction=engine is Engine.predict,
-        known=settings.known,
     )
     return print_report(report, output_format)
 

@@ -14,14 +14,11 @@ import typer
 from snapshot.core import progress
 from snapshot.core.settings import Settings, find_settings
 from snapshot.core.verdict import Judged
+from snapshot.engines.registry import ENGINES
 from snapshot.report.reports import render, write
 
-
-class Engine(str, Enum):
-    auto = "auto"
-    fastdeploy = "fastdeploy"
-    predict = "predict"
-    paddleformers = "paddleformers"
+Engine = Enum("Engine", {name: name for name in ("auto", *ENGINES)}, type=str)  # type: ignore[misc]
+AUTO_ENGINE = Engine("auto")
 
 
 class Format(str, Enum):

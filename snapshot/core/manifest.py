@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -177,7 +178,14 @@ class Manifest:
         return type(self)([self._views[rank]], self._holds, self._provenance, self._recipe)
 
     def with_provenance(self, **fields: Any) -> Manifest:
-        return type(self)(self._views, self._holds, replace(self._provenance, **fields), self._recipe)
+        changed = copy.copy(self)
+        changed._provenance = replace(self._provenance, **fields)
+        return changed
+
+    def with_recipe(self, recipe: Recipe) -> Manifest:
+        changed = self.with_provenance(recipe=recipe)
+        changed._recipe = recipe
+        return changed
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON, or upstream's text format when the name ends in .txt. The write is atomic."""

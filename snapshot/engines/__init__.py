@@ -1,1 +1,1 @@
-"""Models to manifests. Only here is Paddle imported."""
+"""Models to manifests: a live one, or one that an engine builds. `registry` says what an engine is."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import REPLICATED, Facet, Manifest, Parameter, Provenance, View
+from snapshot.core.manifest import REPLICATED, Facet, Manifest, Parameter, Provenance, Shape, View, split_on
+from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.fd_config import configured_size, recipe_of
-from snapshot.engines.mapping import Answer, ask_gently, has_mapping
-from snapshot.engines.placement import dist_placement, has_fastdeploy_marks, marked_placement
+from snapshot.engines.mapping import ModelMapping, has_mapping, read_mapping
 from snapshot.engines.versions import loaded_versions
 from snapshot.launch.group import explain, on_every_rank
 from snapshot.tensors.metadata import dtype_of, is_dist, shape_of
@@ -31,22 +32,21 @@ def capture_model(
     """
 
     def capture_here() -> Manifest:
-        if trainer_degree is not None and (type(trainer_degree) is not int or trainer_degree < 1):
-            raise SnapshotError(f"trainer_degree must be a whole number from 1, found {trainer_degree!r}")
-        answer = ask_gently(model, trainer_degree, refuse_stale=refuse_stale) if has_mapping(model) else None
+        checked(trainer_degree, Annotated[int, Meta(ge=1)] | None, "trainer_degree")
+        answer = read_mapping(model, trainer_degree, refuse_stale=refuse_stale) if has_mapping(model) else None
         return rank_manifest(model, answer, trainer_degree=trainer_degree, digests=digests)
 
     return capture_here() if group is None else join_ranks(on_every_rank(capture_here, group))
 
 
 def rank_manifest(
-    model: Any, answer: Answer | None, *, trainer_degree: int | None = None, digests: bool = False
+    model: Any, answer: ModelMapping | None, *, trainer_degree: int | None = None, digests: bool = False
 ) -> Manifest:
     """One rank's tensors, with the mapping that the caller has asked the model for."""
     tensors = _tensors_of(model)
     fd_config = getattr(model, "fd_config", None)
-    marks_hold = fd_config is None and not has_fastdeploy_marks(tensors.values())
-    parameters = _parameters(tensors, marks_hold, whole=configured_size(fd_config) == 1)
+    trust_split_axis = fd_config is None and not _has_fastdeploy_layers(tensors.values())
+    parameters = _parameters(tensors, trust_split_axis, whole=configured_size(fd_config) == 1)
     holds: list[Facet] = ["shapes", "ties"]
     if answer is not None:
         holds.append("mapping")
@@ -56,8 +56,8 @@ def rank_manifest(
         holds.append("digests")
         parameters = {key: parameters[key]._replace(digest=digest) for key, digest in digest_all(tensors).items()}
     recipe = None if fd_config is None else recipe_of(fd_config, parameters, trainer_degree)
-    mapping, notes = answer or Answer({})
-    return Manifest([View(parameters, mapping)], holds, Provenance("live", loaded_versions(), recipe, notes))
+    mapping, notes = answer or ModelMapping({})
+    return Manifest([View(parameters, mapping)], holds, Provenance("live", loaded_versions(), notes=notes), recipe)
 
 
 def join_ranks(parts: Sequence[Manifest]) -> Manifest:
@@ -72,7 +72,7 @@ def join_ranks(parts: Sequence[Manifest]) -> Manifest:
             )
         views.append(first.views[0] if part.views == first.views else part.views[0])
     notes = dict.fromkeys(note for part in parts for note in part.provenance.notes)
-    return Manifest(views, first.holds, replace(first.provenance, notes=tuple(notes)))
+    return Manifest(views, first.holds, first.provenance, first.recipe).with_provenance(notes=tuple(notes))
 
 
 def _tensors_of(model: Any) -> dict[str, Any]:
@@ -96,7 +96,8 @@ def _tensors_of(model: Any) -> dict[str, Any]:
     return tensors
 
 
-def _parameters(tensors: Mapping[str, Any], marks_hold: bool, *, whole: bool) -> dict[str, Parameter]:
+def _parameters(tensors: Mapping[str, Any], trust_split_axis: bool, *, whole: bool) -> dict[str, Parameter]:
+    """A wrong placement would read as a change, so in doubt there is none."""
     parameters: dict[str, Parameter] = {}
     first_keys: dict[int, str] = {}
     shared = cache(Parameter)  # layers repeat, and each new object brings the garbage collector nearer
@@ -107,12 +108,38 @@ def _parameters(tensors: Mapping[str, Any], marks_hold: bool, *, whole: bool) ->
             dist = is_dist(tensor)
             shape, dtype = shape_of(tensor, dist), dtype_of(tensor)
             if dist:
-                placement, global_shape = dist_placement(tensor), tuple(map(int, tensor.shape))
+                placement, global_shape = _dist_placement(tensor), tuple(map(int, tensor.shape))
             elif whole:
                 placement, global_shape = REPLICATED, None
             else:
-                placement, global_shape = marked_placement(tensor, shape) if marks_hold else None, None
+                placement, global_shape = _marked_placement(tensor, shape) if trust_split_axis else None, None
         except Exception as error:
             raise SnapshotError(f"the model's tensor {key!r}: {explain(error)}") from error
         parameters[key] = shared(shape, dtype, placement, global_shape, None if first == key else first)
     return parameters
+
+
+def _has_fastdeploy_layers(tensors: Iterable[Any]) -> bool:
+    """FastDeploy's layers keep `split_axis` as it was when they transpose a weight, or do not split it at all."""
+    return any("output_dim" in (own := getattr(tensor, "__dict__", ())) or "weight_loader" in own for tensor in tensors)
+
+
+def _marked_placement(tensor: Any, shape: Shape) -> str | None:
+    """The split that Paddle's parallel layers mark. Expert weights are marked as distributed with no axis."""
+    axis = getattr(tensor, "split_axis", None)
+    if type(axis) is int and 0 <= axis < len(shape) and getattr(tensor, "is_distributed", False) is True:
+        return split_on(axis)
+    return None
+
+
+def _dist_placement(tensor: Any) -> str | None:
+    """The placement of one of Paddle's distributed tensors, where a single axis or none describes it."""
+    axes = set()
+    for placement, length in zip(tensor.placements, tensor.process_mesh.shape, strict=False):
+        if length > 1 and placement.is_shard():
+            axes.add(placement.get_dim() % len(tensor.shape))
+        elif length > 1 and not placement.is_replicated():
+            return None
+    if len(axes) > 1:
+        return None
+    return split_on(axes.pop()) if axes else REPLICATED

@@ -21,7 +21,7 @@ _BUILT = "_mappings_built"
 _CACHE = "infer_to_train_mapping"
 
 
-class Answer(NamedTuple):
+class ModelMapping(NamedTuple):
     mapping: dict[str, TrainingNames]
     notes: tuple[str, ...] = ()
 
@@ -30,30 +30,32 @@ def has_mapping(model: Any) -> bool:
     return callable(getattr(model, _METHOD, None))
 
 
-def ask_gently(model: Any, trainer_degree: int | None, *, refuse_stale: bool = False) -> Answer:
+def read_mapping(model: Any, trainer_degree: int | None, *, refuse_stale: bool = False) -> ModelMapping:
     """The mapping for `trainer_degree`, or without one the mapping that the model hands out. No cache is touched."""
-    owners = _owners(model)
-    with _borrowed(owners, emptied=False):
+    owners = _cache_owners(model)
+    with _caches_set_aside(owners, emptied=False):
         current = _ask(model, trainer_degree)
     if not any(vars(owner).get(_BUILT) for owner in owners):
         return current
-    with _borrowed(owners, emptied=True):
+    with _caches_set_aside(owners, emptied=True):
         fresh = _ask(model, trainer_degree)
     if fresh.mapping == current.mapping:
         return current
     if trainer_degree is None:
         note = "the mapping is the one that the model had cached, which differs from its default: the recipe lacks "
-        return Answer(current.mapping, (note + "the trainer_degree that it was built for",))
+        return ModelMapping(current.mapping, (note + "the trainer_degree that it was built for",))
     stale = (
         f"the model has cached a mapping other than that of trainer_degree={trainer_degree}, "
         "and hands out the cached one whatever it is asked"
     )
     if refuse_stale:
         raise SnapshotError(f"{stale}. Pass trainer_degree in the first call of {_METHOD}()")
-    return Answer(fresh.mapping, (f"{stale}; this manifest holds the mapping of trainer_degree={trainer_degree}",))
+    return ModelMapping(
+        fresh.mapping, (f"{stale}; this manifest holds the mapping of trainer_degree={trainer_degree}",)
+    )
 
 
-def ask_twice(model: Any, trainer_degree: int | None) -> Answer:
+def stable_mapping(model: Any, trainer_degree: int | None) -> ModelMapping:
     """For a model that we built: a trainer that syncs more than once must get the same answer each time."""
     first, second = _ask(model, trainer_degree), _ask(model, trainer_degree)
     if first.mapping != second.mapping:
@@ -65,7 +67,7 @@ def ask_twice(model: Any, trainer_degree: int | None) -> Answer:
     return first
 
 
-def _ask(model: Any, trainer_degree: int | None) -> Answer:
+def _ask(model: Any, trainer_degree: int | None) -> ModelMapping:
     inner = getattr(model, "rollout_model", model)
     method = getattr(model, _METHOD)
     notes: tuple[str, ...] = ()
@@ -84,9 +86,9 @@ def _ask(model: Any, trainer_degree: int | None) -> Answer:
     except Exception as error:
         # For a model without the method, RolloutModel calls a stand-in that should give {} but takes no argument.
         if isinstance(error, TypeError) and "<lambda>" in str(error) and not has_mapping(inner):
-            return Answer({}, (f"{type(inner).__name__} has no {_METHOD}(), so the mapping is empty",))
+            return ModelMapping({}, (f"{type(inner).__name__} has no {_METHOD}(), so the mapping is empty",))
         raise SnapshotError(f"the model's {_METHOD}() failed: {explain(error)}") from error
-    return Answer(_copied(answer), notes)
+    return ModelMapping(_copied(answer), notes)
 
 
 def _copied(answer: Any) -> dict[str, TrainingNames]:
@@ -107,7 +109,7 @@ def _copied(answer: Any) -> dict[str, TrainingNames]:
     return mapping
 
 
-def _owners(model: Any) -> list[Any]:
+def _cache_owners(model: Any) -> list[Any]:
     """Every object that may keep a cache: the wrapper, the model inside it, and a draft model inside that."""
     owners, seen, pending = [], set(), [model]
     can_map: Callable[[type], bool] = cache(lambda kind: hasattr(kind, _METHOD))  # many layers, few classes
@@ -128,7 +130,7 @@ def _owners(model: Any) -> list[Any]:
 
 
 @contextmanager
-def _borrowed(owners: list[Any], *, emptied: bool) -> Iterator[None]:
+def _caches_set_aside(owners: list[Any], *, emptied: bool) -> Iterator[None]:
     """Inside, the owners work on copies of their caches, or on empty ones. Afterwards all is as it was."""
     saved = [(vars(owner), dict(vars(owner))) for owner in owners]
     try:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Parameter, Recipe
-from snapshot.engines.fleet import start_fleet
+from snapshot.engines.building import build_on_paddle_ranks, start_fleet
 from snapshot.engines.live import rank_manifest
+from snapshot.engines.registry import Engine, Request
 from snapshot.engines.versions import loaded_versions
 from snapshot.launch.group import explain
 
@@ -25,8 +25,16 @@ _UNFUSED = {"fuse_attention_qkv": ".q_proj.", "fuse_attention_ffn": ".up_proj."}
 _VISION_TOWER = re.compile(r"(^|\.)(visual|vision_model|resampler_model)\.")
 
 
-def check_recipe(recipe: Recipe) -> None:
-    """What can be refused before a process is started."""
+def _why_unavailable() -> str | None:
+    if find_spec("paddleformers") is None:
+        return (
+            "PaddleFormers is not installed. Install it beside Paddle: pip install paddleformers==0.4.1 pip setuptools"
+        )
+    return None
+
+
+def _build(request: Request) -> Manifest:
+    recipe = request.recipe
     if foreign := [name for name in _FOR_ROLLOUT_MODELS if name in recipe.settings]:
         raise SnapshotError(f"{foreign[0]} is a setting of the rollout model; the paddleformers engine has none such")
     if (dtype := recipe.settings.get("dtype", _DTYPES[0])) not in _DTYPES:
@@ -36,13 +44,15 @@ def check_recipe(recipe: Recipe) -> None:
     for name in ("num_attention_heads", "num_key_value_heads"):
         if type(heads := config.get(name)) is int and heads % size:
             raise SnapshotError(f"tensor_parallel_size={size} does not divide {name}, which is {heads}")
+    return build_on_paddle_ranks(request, _capture_rank)
 
 
-def capture_rank(recipe: Recipe, folder: str) -> Manifest:
+def _capture_rank(request: Request) -> Manifest:
+    recipe = request.recipe
     settings = {"dtype": _DTYPES[0], **dict.fromkeys(_UNFUSED, True), **recipe.settings}
     size = settings.pop("tensor_parallel_size")
     try:
-        model = _build(recipe, folder, size, dict(settings))
+        model = _model(recipe, str(request.folder), size, dict(settings))
     except SnapshotError:
         raise
     except Exception as error:
@@ -52,10 +62,10 @@ def capture_rank(recipe: Recipe, folder: str) -> Manifest:
     check_applied(manifest.parameters, size, settings)
     built = type(model).__name__
     notes = () if built == recipe.architecture else (f"for {recipe.architecture}, PaddleFormers built its {built}",)
-    return Manifest(manifest.views, manifest.holds, replace(manifest.provenance, notes=notes))
+    return manifest.with_provenance(notes=notes)
 
 
-def _build(recipe: Recipe, folder: str, size: int, settings: dict[str, Any]) -> Any:
+def _model(recipe: Recipe, folder: str, size: int, settings: dict[str, Any]) -> Any:
     import paddle
     from paddleformers.transformers import AutoConfig, AutoModelForCausalLM, AutoModelForConditionalGeneration
 
@@ -118,3 +128,6 @@ def _diagnose(error: BaseException, recipe: Recipe) -> None:
             f"PaddleFormers cannot build {recipe.architecture}: {explain(causes[-1])}. Install what it lacks; "
             "it needs Paddle, and imports pip and setuptools without declaring them"
         ) from error
+
+
+ENGINE = Engine(_build, _why_unavailable)

@@ -1,15 +1,32 @@
-"""A capture's settings: the checks that hold for every engine, and how many ranks they ask for."""
+"""What a recipe may hold, whatever the engine. Which settings exist is for each engine to say."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from typing import Any
+import os
+from typing import Annotated
+
+from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import MAX_RANKS, Recipe
+from snapshot.core.validation import checked
 
-MAX_RANKS = 1024
+# The environment variables that change a layout. Only these are ever recorded: others hold secrets.
+LAYOUT_VARIABLES = (
+    "FD_ATTENTION_BACKEND",
+    "FD_ENABLE_RL",
+    "FD_FOR_TORCH_MODEL_FORMAT",
+    "FD_MOE_BACKEND",
+    "FD_MOE_MXFP4_BACKEND",
+    "FD_NVFP4_LOAD_BLOCKSCALE_LEAVE",
+    "FD_USE_BLACKWELL_GEMM",
+    "FD_USE_DEEP_GEMM",
+    "FD_USE_MACHETE",
+    "FLAGS_weight_only_linear_arch",
+)
 
+Count = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 _COUNTS = ("tensor_parallel_size", "data_parallel_size", "trainer_degree")
 _SWITCHES = (
     *("enable_mm", "enable_speculative_decoding", "enable_expert_parallel", "lm_head_fp32"),
@@ -17,25 +34,23 @@ _SWITCHES = (
 )
 
 
-def check_settings(settings: Mapping[str, Any]) -> None:
-    """Which names exist is for each engine to say."""
-    for name, value in settings.items():
-        if name in _COUNTS and not (type(value) is int and 1 <= value <= MAX_RANKS):
-            raise SnapshotError(f"{name} must be a whole number from 1 to {MAX_RANKS}, found {value!r}")
-        if name in _SWITCHES and type(value) is not bool:
-            raise SnapshotError(f"{name} must be true or false, found {value!r}")
+def layout_environment() -> dict[str, str]:
+    return {name: os.environ[name] for name in LAYOUT_VARIABLES if name in os.environ}
+
+
+def check_recipe(recipe: Recipe) -> None:
+    for name, value in recipe.settings.items():
+        if name in _COUNTS or name in _SWITCHES:
+            checked(value, Count if name in _COUNTS else bool, name)
         try:
             json.dumps(value, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise SnapshotError(f"{name} is recorded in the manifest, so it must be JSON; found {value!r}") from error
-    if rank_count(settings) > MAX_RANKS:
-        raise SnapshotError(f"these settings ask for {rank_count(settings)} ranks; the limit is {MAX_RANKS}")
-
-
-def replica_count(settings: Mapping[str, Any]) -> int:
-    """Data-parallel replicas hold the same tensors, and count as one, unless experts are spread over them."""
-    return int(settings.get("data_parallel_size", 1)) if settings.get("enable_expert_parallel") else 1
-
-
-def rank_count(settings: Mapping[str, Any]) -> int:
-    return int(settings.get("tensor_parallel_size", 1)) * replica_count(settings)
+    if recipe.ranks > MAX_RANKS:
+        raise SnapshotError(f"these settings ask for {recipe.ranks} ranks; the limit is {MAX_RANKS}")
+    # A recipe is read from a file that a pull request can edit, so it must not set PYTHONPATH or the like.
+    if foreign := sorted(recipe.environment.keys() - LAYOUT_VARIABLES):
+        raise SnapshotError(
+            f"the recipe sets {', '.join(foreign)}, which this release does not know to change a layout; "
+            "remove it from the manifest, or upgrade rollout-snapshot"
+        )

@@ -1,1 +1,1 @@
-"""Starting and watching ranks."""
+"""Starting and watching ranks. It is handed a callable, and knows no engine."""

@@ -80,6 +80,16 @@ def launcher_place() -> tuple[int, int] | None:
     return None
 
 
+def under_launcher() -> bool:
+    # Cluster schedulers set the rank and the count for a whole node; the endpoint is the launcher's own.
+    return launcher_place() is not None and "PADDLE_CURRENT_ENDPOINT" in os.environ
+
+
+def launcher_size() -> int:
+    place = launcher_place()
+    return place[1] if place and under_launcher() else 1
+
+
 def local_rank(model: Any, size: int) -> int:
     """Which rank of a `size`-rank baseline this process is. Nothing is initialised, and no other rank is asked."""
     if size == 1:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import pickle
 import runpy
 import signal
 import sys
@@ -12,26 +14,24 @@ from typing import NoReturn
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import write_atomically
-from snapshot.core.manifest import Manifest
-from snapshot.formats.loading import load_file
-from snapshot.launch.job import Job
-from snapshot.launch.joining import exit_together
-from snapshot.launch.meeting import LOOPBACK, POLL_SECONDS, launcher_meeting
+from snapshot.launch.channel import LOOPBACK, POLL_SECONDS, exit_together, launcher_channel
 from snapshot.launch.processes import child_process, how_it_ended, last_lines, python_command, stop_with_parent
-from snapshot.launch.rank_environment import without_outer_job
-from snapshot.launch.ranks import build_together
+from snapshot.launch.workers import JOB_FILE, Job, run_alone, run_as_rank, without_outer_job
 
-_JOB, _RESULT = "job.json", "result.json"
+_RESULTS = "results.json"
 # The ranks keep the time-out themselves, as they know who is late. This is for a launcher that hangs.
 _OVERTIME_SECONDS = 30
 
 
-def launch(job: Job, size: int) -> Manifest:
-    scratch = Path(job.scratch)
-    job.save(scratch / _JOB)
-    log, result = scratch / "launcher.log", scratch / _RESULT
+def run_on_ranks(job: Job, size: int) -> list[str]:
+    """Each rank's result, in rank order."""
+    if size == 1:
+        return [run_alone(job)]
+    scratch = job.scratch
+    (scratch / JOB_FILE).write_bytes(pickle.dumps(job))
+    log, result = scratch / "launcher.log", scratch / _RESULTS
     options = ["--host", LOOPBACK, "--nproc_per_node", size, "--log_dir", scratch / "log"]
-    command = python_command(run_launcher, os.getpid(), *options, *python_command(run_rank, scratch / _JOB))
+    command = python_command(run_launcher, os.getpid(), *options, *python_command(run_rank, scratch / JOB_FILE))
     with child_process(command, log, without_outer_job(), grace=10) as launcher:
         while launcher.poll() is None and job.seconds_left() > -_OVERTIME_SECONDS:
             if result.exists() or _error_file(job, 0).exists():
@@ -40,7 +40,7 @@ def launch(job: Job, size: int) -> Manifest:
         code = launcher.poll()
         errors = [path.read_text("utf-8") for rank in range(size) if (path := _error_file(job, rank)).exists()]
     if result.exists():
-        return load_file(result)
+        return list(json.loads(result.read_bytes()))
     if errors:
         raise SnapshotError(errors[0])
     if code is None:
@@ -67,18 +67,18 @@ def run_launcher(parent: str, *arguments: str) -> None:
 
 def run_rank(job_file: str) -> NoReturn:
     stop_with_parent(signal.SIGTERM, os.getppid())
-    job, meeting = Job.load(Path(job_file)), launcher_meeting()
+    job, channel = pickle.loads(Path(job_file).read_bytes()), launcher_channel()
 
-    def store(manifest: Manifest) -> int:
-        manifest.save(Path(job.scratch, _RESULT))
+    def store(results: list[str]) -> int:
+        write_atomically(job.scratch / _RESULTS, json.dumps(results))
         return 0
 
     exit_together(
-        lambda: build_together(job, meeting),
+        lambda: run_as_rank(job, channel),
         store,
-        complain=lambda message: write_atomically(_error_file(job, meeting.rank), message),
+        complain=lambda message: write_atomically(_error_file(job, channel.rank), message),
     )
 
 
 def _error_file(job: Job, rank: int) -> Path:
-    return Path(job.scratch, f"error{rank}.txt")
+    return job.scratch / f"error{rank}.txt"

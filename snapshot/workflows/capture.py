@@ -1,45 +1,69 @@
-"""A recipe to a manifest, by any engine. Real engines run in child processes, so no framework is loaded here."""
+"""The one way from a recipe to a manifest, by any engine. Real engines run in child processes."""
 
 from __future__ import annotations
 
-import math
+import os
+import sys
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest, Recipe
-from snapshot.engines.environment import layout_environment, with_layout
-from snapshot.engines.recipes import check_settings, replica_count
-from snapshot.formats.model_config import read_config
-from snapshot.launch.joining import launcher_size
+from snapshot.core.manifest import Manifest, Recipe, RequestedPrediction
+from snapshot.core.validation import checked
+from snapshot.engines.recipes import check_recipe, layout_environment
+from snapshot.engines.registry import Request, find_engine
+from snapshot.formats.model_config import find_model_folder, read_config
+from snapshot.launch.group import launcher_size
 
 DEFAULT_TIMEOUT = 600.0
+_Seconds = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
+
+
+def capture_path(
+    model_path: str | os.PathLike[str], engine: str, settings: Mapping[str, Any], **options: Any
+) -> Manifest:
+    """Build the model whose config is at `model_path`. The options are those of `build`."""
+    folder = find_model_folder(model_path)
+    return build(make_recipe(folder, settings), engine, folder=folder, **options)
 
 
 def make_recipe(folder: Path, settings: Mapping[str, Any]) -> Recipe:
     given = {name: value for name, value in settings.items() if value is not None}
-    check_settings(given)
-    given.setdefault("tensor_parallel_size", max(1, launcher_size() // replica_count(given)))
-    return Recipe(read_config(folder), given, layout_environment())
+    recipe = Recipe(read_config(folder), given, layout_environment())
+    check_recipe(recipe)
+    given.setdefault("tensor_parallel_size", max(1, launcher_size() // recipe.replicas))
+    return recipe
 
 
-def build(recipe: Recipe, engine: str, *, folder: Path | None, timeout: float | None, join: bool = False) -> Manifest:
-    """Build with `engine`, which is not "auto". Without a `folder`, the recipe's config stands in for the model's.
+def build(
+    recipe: Recipe,
+    engine: str,
+    *,
+    folder: Path | None,
+    timeout: float | None,
+    for_gate: bool = False,
+    under_launcher: bool = False,
+) -> Manifest:
+    """Without a `folder`, the recipe's config stands in for the model's. A gate predicts only when asked to by name.
 
-    With `join`, this process is one of a launcher's ranks, inside `exit_together`; only rank 0 gets every view.
+    With `under_launcher`, this process is one of a launcher's ranks, inside `exit_together`.
     """
-    if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < math.inf):
-        raise SnapshotError(f"timeout must be a number of seconds above 0, found {timeout!r}")
-    # A stored recipe has not been through make_recipe.
-    check_settings(recipe.settings)
-    with_layout({}, recipe.environment)
+    seconds = DEFAULT_TIMEOUT if timeout is None else checked(timeout, _Seconds, "timeout")
+    check_recipe(recipe)  # a stored one has not been through make_recipe
     recipe = replace(recipe, settings={"tensor_parallel_size": 1, **recipe.settings})
+    name, chosen = find_engine(engine)
+    fallback = name == "predict" and engine != "predict"
+    if fallback and for_gate:
+        raise SnapshotError(
+            "FastDeploy is not installed, and a prediction cannot catch a change in FastDeploy. "
+            "Run this where FastDeploy is installed, or pass --engine predict to compare with a prediction"
+        )
+    manifest = chosen.build(Request(name, recipe, folder, seconds, time.monotonic() + seconds, under_launcher))
     if engine == "predict":
-        from snapshot.engines.fastdeploy.predictor import predict
-
-        return predict(recipe)
-    from snapshot.engines.real import build_for_real
-
-    return build_for_real(recipe, engine, folder, timeout or DEFAULT_TIMEOUT, join=join)
+        return RequestedPrediction(manifest.views, manifest.holds, manifest.provenance, manifest.recipe)
+    return manifest.with_provenance(fallback=True) if fallback else manifest

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,25 +11,52 @@ from snapshot.compare.comparison import Comparison, compare
 from snapshot.compare.coverage import losses
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest, RequestedPrediction
+from snapshot.core.manifest import Manifest
+from snapshot.core.settings import Settings
+from snapshot.engines.registry import AUTO, ENGINES
+from snapshot.formats.model_config import find_model_folder, read_config
+from snapshot.report.reports import DiffReport
 from snapshot.store.baseline import Baseline, stored_baselines, stray_sources
 from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits
-from snapshot.workflows.sources import Source, open_baseline
+from snapshot.workflows.capture import build, make_recipe
+from snapshot.workflows.sources import Source, open_baseline, open_source
 
 _NO_RECIPE = "it has no recipe to capture it again, as an imported text file or a table of digests has none"
 
 
-def gate_engine(requested: str) -> str:
-    """The engine for a gate, which never predicts unless asked to by name."""
-    from snapshot.engines.choice import choose_engine
+def run_diff(
+    old: str | None,
+    new: str | None,
+    *,
+    engine: str,
+    model_path: Path | None,
+    timeout: float | None,
+    settings: Settings,
+    default_root: Path,
+    fail_on: str,
+    allow_partial: bool,
+) -> DiffReport:
+    """`snapshot diff`. `default_root` is the store that a suggested command need not name."""
+    root = settings.baselines_dir
 
-    engine = choose_engine(requested)
-    if engine == "predict" and requested != "predict":
-        raise SnapshotError(
-            "FastDeploy is not installed, and a prediction cannot catch a change in FastDeploy. "
-            "Run this where FastDeploy is installed, or pass --engine predict to compare with a prediction"
-        )
-    return engine
+    def against_capture(source: Source) -> Comparison:
+        return compare_capture(source, _capture_again(source, engine, model_path, timeout), default_root)
+
+    if old is None:
+        comparisons = _compare_store(root, against_capture, model_path)
+    elif new is None:
+        comparisons = [against_capture(open_source(old, root))]
+    elif model_path is None:
+        comparisons = [compare_sources(open_source(old, root), open_source(new, root), default_root)]
+    else:
+        raise SnapshotError("--model_path is for capturing again, but NEW is given; leave one of them out")
+    return DiffReport(
+        comparisons,
+        fail_on=fail_on,
+        allow_partial=allow_partial,
+        allow_prediction=engine == "predict",
+        known=settings.known,
+    )
 
 
 def compare_sources(old: Source, new: Source, default_root: Path) -> Comparison:
@@ -58,11 +86,8 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Compa
     return replace(comparison, accept_command=_accept_command(old.baseline, old.manifest, capture, default_root))
 
 
-def capture_again(old: Source, requested: str, model_path: Path | None, timeout: float | None) -> Manifest:
-    from snapshot.formats.model_config import find_model_folder, read_config
-    from snapshot.workflows.capture import build, make_recipe
-
-    recorded = old.manifest.provenance.recipe
+def _capture_again(old: Source, requested: str, model_path: Path | None, timeout: float | None) -> Manifest:
+    recorded = old.manifest.recipe
     folder = find_model_folder(model_path) if model_path else None
     if folder is not None and recorded is not None:
         recipe = replace(recorded, config=read_config(folder))
@@ -78,20 +103,14 @@ def capture_again(old: Source, requested: str, model_path: Path | None, timeout:
             f"{old.name} cannot be checked alone: {_NO_RECIPE}. "
             "Give NEW too, or run `snapshot capture --model_path DIR --baseline_path` on it"
         )
-    # A trainer's layout is neither FastDeploy's nor predictable, so only its own engine builds it.
-    engine = gate_engine("paddleformers" if old.manifest.provenance.engine == "paddleformers" else requested)
-    return as_requested(build(recipe, engine, folder=folder, timeout=timeout), requested)
+    # Another engine's layout is neither FastDeploy's nor predictable, so only that engine builds it.
+    built_by = old.manifest.provenance.engine
+    engine = built_by if built_by in ENGINES and built_by not in AUTO else requested
+    return build(recipe, engine, folder=folder, timeout=timeout, for_gate=True)
 
 
-def as_requested(manifest: Manifest, requested: str) -> Manifest:
-    """Mark a prediction that the caller asked for by name, and may therefore compare and export."""
-    if not manifest.predicted or requested != "predict":
-        return manifest
-    return RequestedPrediction(manifest.views, manifest.holds, replace(manifest.provenance, prediction_requested=True))
-
-
-def compare_store(
-    root: Path, default_root: Path, requested: str, model_path: Path | None, timeout: float | None
+def _compare_store(
+    root: Path, against_capture: Callable[[Source], Comparison], model_path: Path | None
 ) -> list[Comparison]:
     """Capture every stored baseline again. One that fails does not hide the others."""
     baselines = stored_baselines(root)
@@ -107,12 +126,10 @@ def compare_store(
         progress.notice(f"[{number}/{len(baselines)}] {baseline.name}")
         try:
             old = open_baseline(baseline)
-            if old.manifest.provenance.recipe is None and model_path is None:
+            if old.manifest.recipe is None and model_path is None:
                 comparisons.append(Comparison.skipped(old.name, _NO_RECIPE))
             else:
-                comparisons.append(
-                    compare_capture(old, capture_again(old, requested, model_path, timeout), default_root)
-                )
+                comparisons.append(against_capture(old))
         except SnapshotError as error:
             comparisons.append(Comparison.failed(baseline.name, str(error)))
         except Exception as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from snapshot.compare.comparison import compare
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest
+from snapshot.core.manifest import Manifest, RequestedPrediction
 from snapshot.core.settings import Settings
 from snapshot.engines.live import capture_model
 from snapshot.launch.group import local_rank, on_every_rank
@@ -47,4 +47,10 @@ def guard_report(
         digests = "digests" in expected.holds
         actual = capture_model(model, trainer_degree=trainer_degree, digests=digests, group=group, refuse_stale=True)
     comparison = compare(expected, actual, old_name=name, new_name="model")
-    return DiffReport([comparison], fail_on=fail_on, allow_partial=allow_partial, known=settings.known)
+    return DiffReport(
+        [comparison],
+        fail_on=fail_on,
+        allow_partial=allow_partial,
+        allow_prediction=isinstance(actual, RequestedPrediction),
+        known=settings.known,
+    )

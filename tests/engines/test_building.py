@@ -59,7 +59,7 @@ def test_bad_settings_are_refused(settings, cause):
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "5"])
 def test_a_bad_time_out_is_refused(timeout):
-    with pytest.raises(snapshot.SnapshotError, match="timeout must be"):
+    with pytest.raises(snapshot.SnapshotError, match="timeout: must be"):
         snapshot.capture_path(QWEN, "predict", timeout=timeout)
 
 

@@ -52,8 +52,8 @@ def test_a_capture_equals_the_prediction_and_is_repeated_from_its_recipe_alone(s
     assert result.returncode == 0, result.stderr
     real, predicted = snapshot.load(site.work / "real.json"), snapshot.load(site.predict(flags))
     assert real == predicted
-    assert real.provenance.recipe.settings == predicted.provenance.recipe.settings
-    assert real.provenance.recipe.environment == {"FD_USE_MACHETE": "0"}
+    assert real.recipe.settings == predicted.recipe.settings
+    assert real.recipe.environment == {"FD_USE_MACHETE": "0"}
     assert "not-for-the-manifest" not in (site.work / "real.json").read_text()
     assert site.record("config")["environment"]["FD_ENABLE_V1_UPDATE_WEIGHTS"] is None
 

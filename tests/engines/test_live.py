@@ -99,7 +99,7 @@ def test_the_guard_refuses_a_model_that_would_hand_out_another_degrees_mapping()
         (Model(None), {}, "must return a dict"),
         (Model({"a": ""}), {}, "malformed entry"),
         (Model({"a": ["b", 3]}), {}, "malformed entry"),
-        (Model({}), {"trainer_degree": 0}, "trainer_degree must be"),
+        (Model({}), {"trainer_degree": 0}, "trainer_degree: must be"),
         (Model({}), {"group": "world"}, "must be a Paddle process group"),
     ],
 )

@@ -79,7 +79,7 @@ def test_a_live_capture_has_the_recipe_and_the_layout_of_the_prediction(saved, s
     live = saved("quantized")[0]
     predicted = snapshot.load(shared_site.predict("qwen2 --tensor_parallel_size 2 --quantization wint8"))
 
-    assert live.provenance.recipe == predicted.provenance.recipe
+    assert live.recipe == predicted.recipe
     assert not snapshot.diff(predicted, live).changes
 
 

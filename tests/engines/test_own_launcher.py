@@ -25,7 +25,7 @@ def test_two_ranks_give_the_predicted_layout_though_they_abort_in_teardown(site)
     assert real.parameters["model.layers.0.self_attn.qkv_proj.bias"].placement is None  # its mark is wrong
     predicted = snapshot.load(site.predict("glm --tensor_parallel_size 2"))
     assert not snapshot.diff(predicted, real).changes
-    assert real.provenance.recipe == predicted.provenance.recipe
+    assert real.recipe == predicted.recipe
     for rank in (0, 1):
         record = site.record("config", rank)
         assert record["arguments"]["local_rank"] == rank

@@ -6,12 +6,12 @@ import sys
 import pytest
 
 import snapshot
-from snapshot.engines.choice import choose_engine
+from snapshot.engines.registry import find_engine
 from support import ROOT
 
 pytestmark = [
     pytest.mark.fastdeploy,
-    pytest.mark.skipif(choose_engine("auto") != "fastdeploy", reason="FastDeploy is not installed"),
+    pytest.mark.skipif(find_engine("auto")[0] != "fastdeploy", reason="FastDeploy is not installed"),
 ]
 
 MODELS = ROOT / "examples" / "models"

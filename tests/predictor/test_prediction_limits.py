@@ -6,8 +6,8 @@ import pytest
 
 from snapshot import SnapshotError
 from snapshot.core.manifest import Recipe
-from snapshot.engines.environment import LAYOUT_VARIABLES
 from snapshot.engines.fastdeploy.predictor import check_parallelism
+from snapshot.engines.recipes import LAYOUT_VARIABLES
 
 TORCH = {"dtype": ..., "torch_dtype": "bfloat16"}
 EXPERT_PARALLEL = {"enable_expert_parallel": True}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -10,11 +11,12 @@ from typing import Any
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Recipe
+from snapshot.engines.building import build_on_paddle_ranks, has_accelerator, start_fleet
 from snapshot.engines.fastdeploy.fd_config import configured, loader_of
-from snapshot.engines.fleet import has_accelerator, start_fleet
+from snapshot.engines.fastdeploy.predictor import check_parallelism
 from snapshot.engines.live import rank_manifest
-from snapshot.engines.mapping import Answer, ask_twice
-from snapshot.engines.recipes import rank_count
+from snapshot.engines.mapping import ModelMapping, stable_mapping
+from snapshot.engines.registry import Request
 from snapshot.launch.group import explain
 
 # A capture depends on these: without dynamic loading, FastDeploy builds another class and reads the weights.
@@ -23,19 +25,21 @@ _RANKS_ON_A_NODE = 8
 _ABOUT_HARDWARE = re.compile(r"cuda|gpu|device|platform|nccl", re.IGNORECASE)
 
 
-def check_recipe(recipe: Recipe) -> None:
-    """What can be refused before a process is started."""
-    from snapshot.engines.fastdeploy.predictor import check_parallelism
-
-    if fixed := [name for name in _FIXED if name in recipe.settings]:
+def build(request: Request) -> Manifest:
+    if fixed := [name for name in _FIXED if name in request.recipe.settings]:
         raise SnapshotError(f"{fixed[0]} cannot be set: the capture decides it")
-    check_parallelism(recipe)
+    check_parallelism(request.recipe)
+    return build_on_paddle_ranks(request, _capture_rank)
 
 
-def capture_rank(recipe: Recipe, folder: str) -> Manifest:
+def _capture_rank(request: Request) -> Manifest:
+    recipe = request.recipe
+    os.environ.pop("FD_ENABLE_V1_UPDATE_WEIGHTS", None)  # without expert parallelism, FastDeploy refuses to start
+    os.mkdir("metrics")
+    os.environ.update(FD_LOG_DIR=os.path.abspath("log"), PROMETHEUS_MULTIPROC_DIR=os.path.abspath("metrics"))
     config_class, model_class = _import_classes()
     accepted = inspect.signature(config_class).parameters
-    arguments = _arguments(recipe.settings, folder, accepted)
+    arguments = _arguments(recipe, str(request.folder), accepted)
     try:
         rank = start_fleet()
         if "local_rank" in accepted:  # FastDeploy does not ask fleet, and without this every rank is rank 0
@@ -48,8 +52,8 @@ def capture_rank(recipe: Recipe, folder: str) -> Manifest:
     asked, built = arguments["tensor_parallel_size"], configured(fd_config, "parallel_config.tensor_parallel_size")
     if built not in (None, asked):
         raise SnapshotError(f"tensor_parallel_size={asked} was not applied: FastDeploy built the model at size {built}")
-    mapping, notes = ask_twice(model, recipe.settings.get("trainer_degree"))
-    return rank_manifest(model, Answer(mapping, (*notes, *_overruled(recipe, model, fd_config))))
+    mapping, notes = stable_mapping(model, recipe.settings.get("trainer_degree"))
+    return rank_manifest(model, ModelMapping(mapping, (*notes, *_overruled(recipe, model, fd_config))))
 
 
 def _import_classes() -> tuple[Any, Any]:
@@ -65,15 +69,15 @@ def _import_classes() -> tuple[Any, Any]:
     return RolloutModelConfig, RolloutModel
 
 
-def _arguments(settings: Mapping[str, Any], folder: str, accepted: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
+def _arguments(recipe: Recipe, folder: str, accepted: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "model_name_or_path": folder,
         "max_model_len": 32768,
         "dynamic_load_weight": True,
         # With any other strategy, FastDeploy asserts that the ranks fit on the nodes it was told of, which is one.
-        "load_strategy": "ipc_snapshot" if rank_count(settings) <= _RANKS_ON_A_NODE else "meta",
+        "load_strategy": "ipc_snapshot" if recipe.ranks <= _RANKS_ON_A_NODE else "meta",
     }
-    given = {name: value for name, value in settings.items() if name != "trainer_degree"}
+    given = {name: value for name, value in recipe.settings.items() if name != "trainer_degree"}
     if given.pop("enable_speculative_decoding", False):
         if "num_nextn_predict_layers" not in accepted:
             raise SnapshotError("this FastDeploy is too old to build the draft layer of --enable_speculative_decoding")

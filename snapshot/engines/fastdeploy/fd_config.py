@@ -10,7 +10,7 @@ from typing import Any
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Parameter, Recipe
-from snapshot.engines.environment import layout_environment
+from snapshot.engines.recipes import layout_environment
 from snapshot.formats.model_config import read_config
 
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from snapshot.cli.options import Format, print_report, project_settings
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest
+from snapshot.core.settings import Settings
 from snapshot.formats.loading import is_checkpoint, load_file
 from snapshot.formats.manifest_writer import to_json
-from snapshot.formats.model_config import find_model_folder
+from snapshot.launch.group import under_launcher
 from snapshot.report.reports import DiffReport
-from snapshot.workflows import gate
+from snapshot.workflows.capture import capture_path
+from snapshot.workflows.gate import compare_capture
 from snapshot.workflows.sources import Source, open_source
 
 _PREDICTING = (
@@ -38,16 +40,22 @@ class CaptureJob:
     timeout: float | None
     fail_on: str
     allow_partial: bool
-    output_format: Format
-    baselines_dir: Path | None
-    join: bool
+    read_project: Callable[[], tuple[Settings, Path]]  # the settings in force, and the default store
+    print_report: Callable[[DiffReport], int]
     baseline: Source | None = None
 
-    def capture(self) -> Manifest:
+    def run(self) -> int:
+        if under_launcher():
+            from snapshot.launch.channel import exit_together  # sockets would slow every start
+
+            exit_together(self._capture, self._conclude)
+        return self._conclude(self._capture())
+
+    def _capture(self) -> Manifest:
         """Everything that is cheap to check comes before the model is built."""
         settings = _engine_settings(self.flags, self.assignments)
         if self.baseline_path is not None:
-            self.baseline = open_source(self.baseline_path, project_settings(self.baselines_dir)[0].baselines_dir)
+            self.baseline = open_source(self.baseline_path, self.read_project()[0].baselines_dir)
         self._check_output()
         if self.model_path is not None and self.checkpoint is None:
             return self._build(self.model_path, settings)
@@ -62,7 +70,7 @@ class CaptureJob:
             raise SnapshotError(f"--checkpoint {self.checkpoint}: {cause}")
         return load_file(self.checkpoint, digests=self.digests)
 
-    def conclude(self, manifest: Manifest) -> int:
+    def _conclude(self, manifest: Manifest) -> int:
         if self.output not in (None, "-"):
             manifest.save(str(self.output))
             origin = "predicted" if manifest.predicted else manifest.provenance.engine
@@ -75,24 +83,31 @@ class CaptureJob:
             for note in manifest.provenance.notes:
                 progress.notice(f"note: {note}")
             return 0
-        settings, default_root = project_settings(self.baselines_dir)
-        comparison = gate.compare_capture(self.baseline, manifest, default_root)
-        report = DiffReport([comparison], fail_on=self.fail_on, allow_partial=self.allow_partial, known=settings.known)
-        return print_report(report, self.output_format)
+        settings, default_root = self.read_project()
+        comparison = compare_capture(self.baseline, manifest, default_root)
+        report = DiffReport(
+            [comparison],
+            fail_on=self.fail_on,
+            allow_partial=self.allow_partial,
+            allow_prediction=self.engine == "predict",
+            known=settings.known,
+        )
+        return self.print_report(report)
 
     def _build(self, model_path: str, settings: dict[str, Any]) -> Manifest:
-        from snapshot.engines.choice import choose_engine
-        from snapshot.workflows.capture import build, make_recipe
-
         if self.digests:
             raise SnapshotError("--digests needs --checkpoint: a model built from its config has no values")
-        folder = find_model_folder(model_path)
-        recipe = make_recipe(folder, settings)
-        engine = gate.gate_engine(self.engine) if self.baseline else choose_engine(self.engine)
-        manifest = build(recipe, engine, folder=folder, timeout=self.timeout, join=self.join)
-        if engine != self.engine and manifest.predicted:
+        manifest = capture_path(
+            model_path,
+            self.engine,
+            settings,
+            timeout=self.timeout,
+            for_gate=self.baseline is not None,
+            under_launcher=under_launcher(),
+        )
+        if manifest.provenance.fallback:
             progress.notice(_PREDICTING)
-        return gate.as_requested(manifest, self.engine)
+        return manifest
 
     def _check_output(self) -> None:
         if self.output is None:

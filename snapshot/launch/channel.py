@@ -1,47 +1,53 @@
-"""The line between rank 0 and a launcher's other ranks.
+"""The line between rank 0 and a launcher's other ranks, over which they come to one exit code.
 
 It is not one of Paddle's collectives, because it must still work when a rank has crashed or hangs inside one.
+These processes never load Paddle. Each builds in a child, so no crash or teardown can change its exit code.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import signal
 import socket
+import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NoReturn
 
-from snapshot.core.errors import SnapshotError
-from snapshot.launch.group import by_rank, launcher_place, name_ranks
+from snapshot.core import progress
+from snapshot.core.errors import COULD_NOT_TELL, SnapshotError
+from snapshot.launch.group import Result, by_rank, explain, launcher_place, name_ranks
 
 LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.05
 
-_PATIENCE = 120.0
+_PATIENCE_SECONDS = 120.0
+_LINGER_SECONDS = 3  # the launcher looks at its ranks once a second
 _GREETING = {"rollout-snapshot": 1}
 _GONE = {"error": "its process has gone"}
 
 Message = dict[str, Any]
 
 
-class Dismissed(BaseException):
+class ExitOrdered(BaseException):
     """Rank 0 has given the exit code."""
 
     def __init__(self, code: int) -> None:
         self.code = code
 
 
-class Meeting:
+class Channel:
     def __init__(self, rank: int, size: int, host: str, port: int) -> None:
         self.rank, self.size, self.host, self.port = rank, size, host, port
         self.leads = rank == 0
         self._lines: dict[int, Connection] = {}
         self._opened = size == 1
 
-    def wait_for_all(self, seconds: float = _PATIENCE) -> None:
+    def wait_for_all(self, seconds: float = _PATIENCE_SECONDS) -> None:
         """Rank 0 returns once every rank has come this far, and raises if one has failed instead."""
         deadline = time.monotonic() + seconds
         self._open(deadline)
@@ -67,7 +73,7 @@ class Meeting:
         ready = wait(list(senders), POLL_SECONDS)
         messages = {rank: _read(line) for line, rank in senders.items() if line in ready}
         if "exit" in messages.get(0, ()):
-            raise Dismissed(messages[0]["exit"])
+            raise ExitOrdered(messages[0]["exit"])
         if "error" in messages.get(0, ()):
             self._lines.clear()
             raise SnapshotError(f"rank 0: {messages[0]['error']}")
@@ -79,21 +85,21 @@ class Meeting:
             pass
         return messages[0]
 
-    def hand_over(self, error: str) -> None:
-        """Have rank 0 report this rank's error and dismiss it. Returns only when rank 0 cannot be reached."""
+    def report_error(self, error: str) -> None:
+        """Have rank 0 report this rank's error and order its exit. Returns only when rank 0 cannot be reached."""
         with suppress(SnapshotError):
-            self._open(time.monotonic() + _PATIENCE)
+            self._open(time.monotonic() + _PATIENCE_SECONDS)
             self.send({"error": error})
             while self._lines:
                 self.receive()
 
-    def dismiss(self, code: int) -> None:
+    def order_exit(self, code: int) -> None:
         if self.leads:
             with suppress(SnapshotError):
                 self._open(time.monotonic() + 10)  # when rank 0 fails early, the others are still on their way
             self.send({"exit": code})
 
-    def absences(self) -> str:
+    def describe_lost_ranks(self) -> str:
         """Words on the ranks that have gone, which is why a launcher stops the rest."""
         self._opened = True
         gone = [rank for rank, line in self._lines.items() if line.poll() and _read(line) == _GONE]
@@ -102,9 +108,9 @@ class Meeting:
     def _open(self, deadline: float) -> None:
         if not self._opened:
             self._opened = True
-            (self._admit if self.leads else self._call)(deadline)
+            (self._accept_ranks if self.leads else self._connect)(deadline)
 
-    def _admit(self, deadline: float) -> None:
+    def _accept_ranks(self, deadline: float) -> None:
         try:
             server = socket.create_server((self.host, self.port), backlog=self.size)
         except OSError as error:
@@ -120,7 +126,7 @@ class Meeting:
                 if line.poll(5) and (rank := _read(line).get("rank")) in missing:
                     self._lines[rank] = line
 
-    def _call(self, deadline: float) -> None:
+    def _connect(self, deadline: float) -> None:
         while (left := deadline - time.monotonic()) > 0:
             with suppress(OSError):
                 caller = socket.create_connection((self.host, self.port), left)
@@ -136,17 +142,17 @@ class Meeting:
 
 
 @cache
-def launcher_meeting() -> Meeting:
-    """The meeting of the ranks that Paddle's launcher has started, at the address that it set aside for them."""
+def launcher_channel() -> Channel:
+    """The channel between the ranks that Paddle's launcher has started, at the address that it set aside for them."""
     rank, size = launcher_place() or (0, 1)
     endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
     host, _, port = (os.environ.get("PADDLE_MASTER") or endpoints[0]).rpartition(":")
     if size > 1 and not port.isdecimal():
         raise SnapshotError(f"this is rank {rank} of {size}, but PADDLE_MASTER does not give rank 0's HOST:PORT")
-    return Meeting(rank, size, LOOPBACK if on_one_node() else host, int(port) if size > 1 else 0)
+    return Channel(rank, size, LOOPBACK if _on_one_node() else host, int(port) if size > 1 else 0)
 
 
-def on_one_node() -> bool:
+def _on_one_node() -> bool:
     if nodes := os.environ.get("PADDLE_NNODES"):
         return nodes == "1"
     endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
@@ -164,3 +170,70 @@ def _read(line: Connection) -> Message:
     except (OSError, EOFError, ValueError):
         return _GONE
     return message if isinstance(message, dict) else _GONE
+
+
+def exit_together(
+    work: Callable[[], Result],
+    verdict: Callable[[Result], int],
+    complain: Callable[[str], None] = lambda message: progress.notice(f"error: {message}"),
+) -> NoReturn:
+    """Every rank does the work, rank 0 gives the verdict, and all exit with it. An error on any rank is exit 2 on all."""
+    channel = launcher_channel()
+    code = COULD_NOT_TELL
+    stop = _StopSignals()
+    try:
+        try:
+            code = _agreed_code(channel, work, verdict)
+        finally:
+            stop.interrupts = False
+    except ExitOrdered as order:
+        code = order.code
+    except KeyboardInterrupt:
+        complain(f"interrupted{channel.describe_lost_ranks()}")
+    except BaseException as error:
+        complain(explain(error))
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        channel.order_exit(code)
+        # The launcher repeats the output of the first rank that fails. That must not be the one with the verdict.
+        if code and channel.leads and os.environ.get("PADDLE_LOCAL_SIZE", "1") != "1":
+            stop.wait(_LINGER_SECONDS)
+        os._exit(code)
+
+
+def _agreed_code(channel: Channel, work: Callable[[], Result], verdict: Callable[[Result], int]) -> int:
+    try:
+        result = work()
+    except Exception as error:
+        if not channel.leads:
+            channel.report_error(explain(error))
+        raise
+    channel.wait_for_all()
+    if not channel.leads:
+        channel.receive()  # raises ExitOrdered, with the code
+        raise SnapshotError("rank 0 was given other arguments than this rank")
+    code = verdict(result)
+    sys.stdout.flush()
+    return code
+
+
+class _StopSignals:
+    """The launcher signals every rank when one exits. Dying of that would replace the verdict with 241."""
+
+    def __init__(self) -> None:
+        self.interrupts = True
+        self._seen = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._seen and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    def _handle(self, number: int, frame: object) -> None:
+        first, self._seen = not self._seen, True
+        if first and self.interrupts:  # a second signal must not cut the cleaning up short
+            raise KeyboardInterrupt
