@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeGuard
 
 from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Shape
 from snapshot.tensors.stored import StoredTensor
 
 _MOST_AXES = 32
@@ -23,13 +24,11 @@ class Checkpoint(NamedTuple):
     nested: bool = False  # some names were joined from the keys of containers within containers
 
 
-def is_shape(value: Any) -> TypeGuard[list[int] | tuple[int, ...]]:
-    if not isinstance(value, list | tuple) or len(value) > _MOST_AXES:
+def is_shape(value: Any) -> TypeGuard[Shape]:
+    """A tuple or list of lengths that numpy could hold."""
+    if not isinstance(value, list | tuple) or len(value) > _MOST_AXES or not {int}.issuperset(map(type, value)):
         return False
-    for length in value:
-        if type(length) is not int or length < 0:
-            return False
-    return math.prod(filter(None, value)) < _MOST_ELEMENTS
+    return min(value, default=0) >= 0 and math.prod(filter(None, value)) < _MOST_ELEMENTS
 
 
 def is_name(value: Any) -> TypeGuard[str]:

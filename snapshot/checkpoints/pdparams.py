@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, some
-from snapshot.checkpoints.pickle_objects import UNFINISHED
+from snapshot.checkpoints.pickles import UNFINISHED
 from snapshot.core.errors import SnapshotError
 from snapshot.tensors.stored import StoredTensor
 

@@ -1,21 +1,28 @@
-"""A path to its reader. A file's format is told by its first bytes: FastDeploy calls safetensors `.pdparams` too."""
+"""A path to its tensors: which files of a folder are the checkpoint, which reader each needs, and how they join."""
 
 from __future__ import annotations
 
 import gc
 import os
-from pathlib import Path
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import Any
 
-from snapshot.checkpoints.contents import Checkpoint, opened
+from snapshot.checkpoints.contents import Checkpoint, is_name, opened, some
 from snapshot.checkpoints.distributed import read_distributed
-from snapshot.checkpoints.folder import NUMBERED_SHARD, checkpoint_files
 from snapshot.checkpoints.pdparams import read_pdparams
-from snapshot.checkpoints.pickle_objects import Record
-from snapshot.checkpoints.pickle_walker import walk_pickle
+from snapshot.checkpoints.pickles import Record, walk_pickle
 from snapshot.checkpoints.safetensors_file import read_safetensors
-from snapshot.checkpoints.shard_files import join_files, read_index
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import LFS_POINTER
+from snapshot.core.files import SNIFFED_BYTES, FileFormat, format_of, parse_json, read_text
+from snapshot.core.patterns import natural_key
+from snapshot.tensors.stored import StoredTensor
+
+_NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.[a-z]+")
+
+_WEIGHTS = (".safetensors", ".pdparams")
+_TRAINING_STATE = ("optimizer", "master_weight", "scheduler", "rng_state")  # what a trainer saves beside the model
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -32,14 +39,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _read_folder(folder: Path) -> Checkpoint:
-    names, notes = checkpoint_files(folder)
-    checkpoint = join_files(folder, {name: _read_entry(folder / name) for name in names})
+    names, notes = _checkpoint_files(folder)
+    checkpoint = _join_files(folder, {name: _read_entry(folder / name) for name in names})
     return checkpoint._replace(notes=notes + checkpoint.notes)
 
 
 def _read_named_file(path: Path) -> Checkpoint:
     checkpoint = _read_entry(path)
-    numbered = NUMBERED_SHARD.fullmatch(path.name)
+    numbered = _NUMBERED_SHARD.fullmatch(path.name)
     if path.suffix == ".distcp" or (numbered and int(numbered["count"]) != 1):
         note = f"{path.name} is one shard of a checkpoint; give its folder for the whole"
         return checkpoint._replace(notes=(note, *checkpoint.notes))
@@ -49,38 +56,128 @@ def _read_named_file(path: Path) -> Checkpoint:
 def _read_entry(path: Path) -> Checkpoint:
     """A file of tensors, or one that names such files."""
     kind = _format_of(path)
-    if kind == "json":
-        return read_index(path, _read_shard)
+    if kind in ("index", "json"):
+        return _read_index(path)
     if kind == "safetensors":
         return read_safetensors(path)
     pickled = walk_pickle(path)
-    return read_distributed(path, pickled, _read_shard) if type(pickled) is Record else read_pdparams(path, pickled)
+    if type(pickled) is Record:
+        return read_distributed(path, pickled, lambda names: _read_shards(path, names))
+    return read_pdparams(path, pickled)
 
 
 def _read_shard(path: Path) -> Checkpoint:
     kind = _format_of(path)
-    if kind == "json":
+    if kind in ("index", "json"):
         raise SnapshotError(f"{path}: named as a shard, but it is JSON")
     return read_safetensors(path) if kind == "safetensors" else read_pdparams(path, walk_pickle(path))
 
 
-def _format_of(path: Path) -> str:
+def _format_of(path: Path) -> FileFormat:
     with opened(path) as (file, size):
-        start = file.read(256)
-    # First, because the length of a safetensors header may start with any byte.
-    if start[4:9] == b"\0\0\0\0{":
-        return "safetensors"
-    if start[:1] == b"\x80" and start[1:2] != b"\0":
-        return "pickle"
-    if start.startswith(LFS_POINTER):
-        raise SnapshotError(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
-    if start.startswith(b"PK\3\4"):
+        start = file.read(SNIFFED_BYTES)
+    kind = format_of(start, path)
+    if kind == "zip":
         raise SnapshotError(f"{path}: a zip archive, as PyTorch writes, which is not supported; save it as safetensors")
-    if size < 9:
-        raise SnapshotError(
-            f"{path}: the file is cut off after {size} byte(s)" if size else f"{path}: the file is empty"
-        )
-    # What may precede JSON: a byte-order mark, white space, and the zeros of UTF-16.
-    if start.lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n").startswith(b"{") or path.suffix == ".json":
-        return "json"
-    raise SnapshotError(f"{path}: not a checkpoint: neither safetensors nor a pickle of protocol 2 to 5")
+    if kind in ("json", "text") and size < 9:
+        cause = f"is cut off after {size} byte(s)" if size else "is empty"
+        raise SnapshotError(f"{path}: the file {cause}")
+    if kind == "text":
+        raise SnapshotError(f"{path}: not a checkpoint: neither safetensors nor a pickle of protocol 2 to 5")
+    return kind
+
+
+def list_folder(folder: Path) -> list[str]:
+    try:
+        return sorted((entry.name for entry in folder.iterdir() if not entry.name.startswith(".")), key=natural_key)
+    except OSError as error:
+        raise SnapshotError(f"{folder}: cannot be read: {error.strerror}") from error
+
+
+def _checkpoint_files(folder: Path) -> tuple[list[str], tuple[str, ...]]:
+    """The files to read (one index, one metadata file, or the weights themselves), and what to say of the choice."""
+    names = [name for name in list_folder(folder) if not name.startswith(_TRAINING_STATE)]
+    weights = [name for name in names if name.endswith(_WEIGHTS)]
+    if indexes := [name for name in names if name.endswith(".index.json")]:
+        # An index of PyTorch files often lies beside that of the same weights as safetensors.
+        indexes = [name for name in indexes if name.removesuffix(".index.json").endswith(_WEIGHTS)] or indexes
+        _require_one(folder, indexes)
+        others = [name for name in weights if not _NUMBERED_SHARD.fullmatch(name)]
+        return indexes, (f"{folder}: read through {indexes[0]}; it also holds {some(others)}",) if others else ()
+    if saves := [name for name in names if name.endswith(".metadata")]:
+        if not all(name.removesuffix(".metadata").isdigit() for name in saves):
+            _require_one(folder, saves)
+        return saves[-1:], (f"{folder}: read the latest of {len(saves)} saves, {saves[-1]}",) if saves[1:] else ()
+    if any(re.fullmatch(r".*\.distcp|[0-9]+_[0-9]+\.safetensors", name) for name in names):
+        raise SnapshotError(f"{folder}: the shards of a distributed checkpoint, but its .metadata file is missing")
+    if not weights:
+        inner = f". Try {folder / 'model_state'}" if "model_state" in names else ""
+        raise SnapshotError(f"{folder}: no checkpoint here: no .safetensors, .pdparams, index or .metadata file{inner}")
+    _require_one(folder, list({Path(name).suffix: name for name in weights}.values()))
+    _require_every_number(folder, weights)
+    return weights, (f"{folder}: there is no index, so its {len(weights)} files were joined",) if weights[1:] else ()
+
+
+def _require_one(folder: Path, candidates: list[str]) -> None:
+    if len(candidates) > 1:
+        raise SnapshotError(f"{folder}: more than one checkpoint ({some(candidates)}); name the file that you mean")
+
+
+def _require_every_number(folder: Path, names: list[str]) -> None:
+    numbers: dict[tuple[str, int], set[int]] = {}
+    for match in filter(None, map(_NUMBERED_SHARD.fullmatch, names)):
+        numbers.setdefault((match["stem"], int(match["count"])), set()).add(int(match["number"]))
+    for (stem, count), found in numbers.items():
+        last = max(count - (0 in found), *found)  # some writers count from 0, and some give a count of 0
+        if missing := [str(number) for number in range(1, last + 1) if number not in found]:
+            raise SnapshotError(f"{folder}: missing shard: number {some(missing)} of the {last} called {stem}")
+
+
+def _read_index(path: Path) -> Checkpoint:
+    document = parse_json(read_text(path), path)
+    weight_map = document.get("weight_map") if isinstance(document, dict) else None
+    if not isinstance(weight_map, dict):
+        raise SnapshotError(f'{path}: not a checkpoint: this JSON has no "weight_map" of tensor names to files')
+    files = _read_shards(path, weight_map.values())
+    tensors = {}
+    for key, name in weight_map.items():
+        if key not in files[name].tensors:
+            raise SnapshotError(f"{path}: the index puts {key!r} in {name}, which does not hold it")
+        tensors[key] = files[name].tensors[key]
+    unlisted = {
+        name: Checkpoint({key: tensor for key, tensor in file.tensors.items() if key not in tensors}, file.notes)
+        for name, file in files.items()
+    }
+    extra, notes, _ = _join_files(path.parent, unlisted)
+    if extra:
+        notes += (f"{path.name} does not list {some(list(extra))}, which its shards hold; they are included",)
+    return Checkpoint(tensors | extra, notes, any(file.nested for file in files.values()))
+
+
+def _read_shards(index: Path, names: Iterable[Any]) -> dict[str, Checkpoint]:
+    """The files that an index or a metadata file names, each read once."""
+    names = list(names)
+    if not {str}.issuperset(map(type, names)) or not all(map(is_name, set(names))):
+        raise SnapshotError(f"{index}: damaged: a shard's file name is not text")
+    distinct = sorted(set(names))
+    for name in distinct:
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+            raise SnapshotError(f"{index}: the shard {name!r} lies outside the checkpoint's folder")
+    if missing := [name for name in distinct if not os.path.exists(index.parent / name)]:
+        raise SnapshotError(f"{index}: missing shard: {some(missing)} ({len(missing)} of {len(distinct)} files)")
+    return {name: _read_shard(index.parent / name) for name in distinct}
+
+
+def _join_files(folder: Path, files: dict[str, Checkpoint]) -> Checkpoint:
+    tensors: dict[str, StoredTensor] = {}
+    for name, file in files.items():
+        if shared := tensors.keys() & file.tensors.keys():
+            key = min(shared)
+            other = next(other for other in files if key in files[other].tensors)
+            raise SnapshotError(
+                f"{folder}: {other} and {name} both hold {key!r}, so they are not parts of one checkpoint. "
+                "Name one file; a folder with a file for each rollout rank goes to --sent"
+            )
+        tensors |= file.tensors
+    notes = tuple(note for file in files.values() for note in file.notes)
+    return Checkpoint(tensors, notes, any(file.nested for file in files.values()))

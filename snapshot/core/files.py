@@ -1,4 +1,4 @@
-"""Text and JSON files: read as people really save them, with errors that name the place, and written atomically."""
+"""Files: told by their content, read as people really save them, and written atomically."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from snapshot.core.errors import SnapshotError
 
 MAX_TEXT_BYTES = 1 << 30
-LFS_POINTER = b"version https://git-lfs"
+SNIFFED_BYTES = 4096
+
+FileFormat = Literal["safetensors", "pickle", "zip", "index", "json", "text"]
 
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -22,6 +24,26 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONFLICT_MARKER = re.compile(r"^(<{7}( |$)|={7}\s*$|>{7}( |$))", re.MULTILINE)
+
+
+def format_of(start: bytes, path: Path) -> FileFormat:
+    """Told by a file's first SNIFFED_BYTES, since names mislead: FastDeploy calls safetensors `.pdparams` too."""
+    _refuse_lfs_pointer(start, path)
+    if start[4:9] == b"\0\0\0\0{":  # first, because the length of a safetensors header may start with any byte
+        return "safetensors"
+    if start[:1] == b"\x80" and start[1:2] != b"\0":
+        return "pickle"
+    if start.startswith(b"PK\3\4"):
+        return "zip"
+    start = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")  # UTF-16's zeros, and byte-order marks
+    if not start.startswith((b"{", b"[")) and path.suffix.lower() != ".json":
+        return "text"
+    return "index" if b'"weight_map"' in start and b'"format_version"' not in start else "json"
+
+
+def _refuse_lfs_pointer(start: bytes, path: Path) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise SnapshotError(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
 def read_text(path: Path, *, allow_empty: bool = False) -> str:
@@ -35,8 +57,7 @@ def read_text(path: Path, *, allow_empty: bool = False) -> str:
         raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
     if too_large or len(data) > MAX_TEXT_BYTES:
         raise SnapshotError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB for a text or JSON file")
-    if data.startswith(LFS_POINTER):
-        raise SnapshotError(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
+    _refuse_lfs_pointer(data, path)
     text = _decode(data, path)
     if "\r" in text:
         text = text.replace("\r\n", "\n").replace("\r", "\n")

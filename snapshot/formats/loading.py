@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 
+from snapshot.checkpoints import checkpoint_manifest
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import parse_json, read_text
+from snapshot.core.files import SNIFFED_BYTES, format_of, parse_json, read_text
 from snapshot.core.manifest import Manifest, Parameter, Provenance, View
-from snapshot.formats.manifest_reader import MD5, from_json, from_tidy_text
-
-_JSON_START = re.compile(r"\s*[{\[]")
+from snapshot.formats.manifest_reader import MD5, from_json, from_sound_text
+from snapshot.formats.upstream_text import from_text
 
 
 def load_file(path: Path, *, digests: bool = False) -> Manifest:
     """`digests` hashes a checkpoint's tensors. Other files hold what they hold."""
     if is_checkpoint(path):
-        from snapshot.checkpoints import checkpoint_manifest
-
         return checkpoint_manifest(path, digests=digests)
-    text = read_text(path)
-    if not _JSON_START.match(text) and path.suffix.lower() != ".json":
-        from snapshot.formats.upstream_text import from_text
-
+    text = read_text(path)  # once, since it may be a pipe
+    if format_of(text.lstrip()[:SNIFFED_BYTES].encode(), path) == "text":
         return from_text(text, path)
-    if manifest := from_tidy_text(text, path):
+    if manifest := from_sound_text(text, path):
         return manifest
-    # A manifest's entries are a list, whose reader finds duplicates itself, and far faster.
-    document = parse_json(text, path, check_duplicates=text.count('"entries"') != 1)
+    document = parse_json(text, path)
     if not isinstance(document, dict):
         raise SnapshotError(
             f"{path}: expected a manifest or a table of name to MD5, found a JSON value that is neither"
@@ -39,7 +33,7 @@ def load_file(path: Path, *, digests: bool = False) -> Manifest:
         raise SnapshotError(
             f"{path}: a model's config, not a manifest; run `snapshot capture --model_path` on its folder"
         )
-    return _from_digest_table(parse_json(text, path), path)
+    return _from_digest_table(document, path)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -48,15 +42,12 @@ def is_checkpoint(path: Path) -> bool:
         return path.is_dir()
     try:
         with path.open("rb") as file:
-            start = file.read(4096)
+            start = file.read(SNIFFED_BYTES)
     except OSError as error:
         raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
-    pickle = start[:1] == b"\x80"
-    safetensors = start[4:9] == b"\0\0\0\0{"
-    index = b'"weight_map"' in start.replace(b"\0", b"") and b'"format_version"' not in start
     # A damaged checkpoint is best explained by the reader of the format that its name claims.
     named = path.name.endswith((".safetensors", ".pdparams", ".distcp", ".metadata", ".index.json"))
-    return pickle or safetensors or index or named
+    return named or format_of(start, path) not in ("json", "text")
 
 
 def _from_digest_table(table: dict[str, Any], path: Path) -> Manifest:

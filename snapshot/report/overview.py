@@ -14,7 +14,7 @@ from snapshot.core.patterns import fold, natural_key
 from snapshot.core.progress import one_line
 from snapshot.report.document import comparison_section
 from snapshot.report.text import align, section_lines, title_line
-from snapshot.store.log import LogEntry
+from snapshot.store.baseline import LogEntry
 
 _BITS = re.compile(r"[a-z]+([0-9]+)")
 

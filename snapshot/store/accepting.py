@@ -18,8 +18,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.files import read_text, write_atomically
 from snapshot.core.manifest import Manifest, Provenance
 from snapshot.formats.manifest_writer import to_json
-from snapshot.store.baseline import Baseline, Version
-from snapshot.store.log import LogEntry, fingerprint, write_log
+from snapshot.store.baseline import Baseline, LogEntry, Version, fingerprint, write_log
 
 LOCK_SECONDS = 600
 

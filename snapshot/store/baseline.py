@@ -1,20 +1,39 @@
-"""One stored baseline on disk: its files, and reading any of its versions."""
+"""One stored baseline on disk: its files, its log, and reading any of its versions.
+
+The log has one line of JSON for each version, so that two branches that both add one conflict in git.
+"""
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import parse_json, read_text
+from snapshot.core.files import parse_json, read_text, refuse_conflict_markers, write_atomically
 from snapshot.core.manifest import Manifest
+from snapshot.core.validation import checked
 from snapshot.formats.manifest_reader import from_json
-from snapshot.store.log import MERGE_REMEDY, LogEntry, fingerprint, read_log
 
 NAME = re.compile(r"\w(?:[\w.+-]{0,98}[\w+-])?")
 LOG_FILE = "log.jsonl"
+MERGE_REMEDY = "Take the baseline's whole folder from one branch, then accept the other branch's capture again"
+
+
+class LogEntry(msgspec.Struct, frozen=True):
+    version: int
+    date: str
+    reason: str
+    engine: str
+    engine_version: str
+    summary: str
+    sha256: str  # the fingerprint of that version's manifest
 
 
 class Version(NamedTuple):
@@ -103,6 +122,44 @@ class Baseline:
             return fingerprint(read_document(self.staged_file))
         except SnapshotError:
             return None
+
+
+def fingerprint(document: Any) -> str:
+    """A hash of parsed JSON, which line ends and re-indenting leave as it is."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def read_log(path: Path) -> list[LogEntry]:
+    text = read_text(path, allow_empty=True)
+    try:
+        refuse_conflict_markers(text, path)
+    except SnapshotError as error:
+        raise SnapshotError(f"{error}. {MERGE_REMEDY}") from error
+    entries: list[LogEntry] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        entry = _parse(line, f"{path}, line {number}")
+        if entry.version != len(entries) + 1:
+            raise SnapshotError(
+                f"{path}, line {number}: version {entry.version} stands where version {len(entries) + 1} belongs, "
+                f"as when two branches each added one. {MERGE_REMEDY}"
+            )
+        entries.append(entry)
+    return entries
+
+
+def _parse(line: str, place: str) -> LogEntry:
+    try:
+        return checked(json.loads(line), LogEntry, "")
+    except (ValueError, RecursionError, SnapshotError) as error:
+        raise SnapshotError(f"{place}: not a log entry ({error}); restore the file from version control") from error
+
+
+def write_log(path: Path, entries: Sequence[LogEntry]) -> None:
+    # Reasons stay readable in any script; only what UTF-8 cannot hold is escaped.
+    lines = "".join(json.dumps(msgspec.structs.asdict(entry), ensure_ascii=False) + "\n" for entry in entries)
+    write_atomically(path, lines.encode(errors="backslashreplace").decode())
 
 
 def read_document(file: Path) -> dict[str, Any]:

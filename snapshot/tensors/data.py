@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snapshot.core.errors import SnapshotError
-from snapshot.tensors.file_bytes import read_extent
 from snapshot.tensors.metadata import dtype_of, is_dist, is_lazy, shape_of
-from snapshot.tensors.stored import StoredTensor
+from snapshot.tensors.stored import StoredTensor, read_extent
 
 Array = NDArray[Any]
 

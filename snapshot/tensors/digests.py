@@ -16,9 +16,8 @@ import numpy as np
 from snapshot.core.errors import SnapshotError
 from snapshot.core.progress import track
 from snapshot.tensors.data import Array, in_host_memory, read_array, storage_dtype
-from snapshot.tensors.file_bytes import read_blocks
 from snapshot.tensors.metadata import shape_of
-from snapshot.tensors.stored import StoredTensor
+from snapshot.tensors.stored import StoredTensor, read_blocks
 
 _MOST_THREADS = 16
 _BLOCK_BYTES = 1 << 21  # what one thread holds at a time

@@ -19,8 +19,8 @@ from saved_tensors import block_of, random_tensor, save_as_ranks
 
 from snapshot import SnapshotError
 from snapshot.checkpoints import checkpoint_manifest, open_checkpoint
-from snapshot.checkpoints.coverage import coverage_fault
-from snapshot.checkpoints.pickle_walker import walk_pickle
+from snapshot.checkpoints.distributed import coverage_fault
+from snapshot.checkpoints.pickles import walk_pickle
 from snapshot.tensors.data import read_array
 from snapshot.tensors.stored import Shard, StoredTensor
 

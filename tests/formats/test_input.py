@@ -82,7 +82,7 @@ def test_a_broken_text_baseline_is_exit_2_with_file_place_and_cause(tmp_path, te
         (lambda text: text.replace('"key": "stack"', '"key": "a"'), "duplicate key"),
         (lambda text: text.replace('    {"key": "a"', '=======\n    {"key": "a"'), "merge-conflict marker"),
         (lambda text: text.replace("0..1", "0..999999999999"), "past the limit"),
-        (lambda text: text.replace("[1]", '["1"]'), "not a shape"),
+        (lambda text: text.replace("[1]", '["1"]'), r"entry 'a': shape\[0\]: must be a whole number"),
         (lambda text: text.replace('"ranks": 1', '"ranks": 1000000000'), "limits"),
         (lambda text: text.replace('"predicted": false', '"predicted": true'), "contradicts"),
         (lambda text: json.dumps(json.loads(text) | {"entries": []}), "empty"),
