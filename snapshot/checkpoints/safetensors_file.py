@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
+import re
 from pathlib import Path
-from typing import Annotated, Any
-
-import msgspec
+from typing import Any
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, opened
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import parse_json
-from snapshot.core.validation import checked
 from snapshot.tensors.stored import Extent, StoredTensor
 
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
+_DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{0,31}")
 # Each code's name in Paddle, and its size. The format keeps growing, so another code is kept, in lower case.
 _DTYPES = {
     "BOOL": ("bool", 1),
@@ -34,23 +33,15 @@ _DTYPES = {
     "F64": ("float64", 8),
     "C64": ("complex64", 8),
 }
-_Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
-
-
-class _HeaderEntry(msgspec.Struct, gc=False):
-    dtype: Annotated[str, msgspec.Meta(pattern=r"^[A-Z][A-Z0-9_]{0,31}\Z")]
-    shape: tuple[_Count, ...]
-    data_offsets: tuple[_Count, _Count]
 
 
 def read_safetensors(path: Path) -> Checkpoint:
     header, data_start, size = _read_header(path)
     metadata = header.pop("__metadata__", None)
-    entries = checked(header, dict[str, _HeaderEntry], f"{path}: damaged: the header")
     through_numpy = (isinstance(metadata, dict) and metadata.get("format") == "np") or any(
-        entry.dtype == "U16" for entry in entries.values()
+        isinstance(entry, dict) and entry.get("dtype") == "U16" for entry in header.values()
     )
-    tensors = {key: _tensor(path, key, entry, data_start, through_numpy) for key, entry in entries.items()}
+    tensors = {key: _tensor(path, key, entry, data_start, through_numpy) for key, entry in header.items()}
     end = data_start
     for start, length, key in sorted((*tensor.extents[0][1:3], key) for key, tensor in tensors.items()):
         if start != end:
@@ -81,14 +72,22 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
     return header, 8 + length, size
 
 
-def _tensor(path: Path, key: str, entry: _HeaderEntry, data_start: int, through_numpy: bool) -> StoredTensor:
-    shape, (start, end) = entry.shape, entry.data_offsets
-    dtype, item_size = _DTYPES.get(entry.dtype) or (entry.dtype.lower(), None)
-    if not is_name(key) or not is_shape(shape) or end < start:
-        raise SnapshotError(f"{path}: damaged: the header's entry {key!r} has no valid name, shape or data_offsets")
+def _tensor(path: Path, key: str, entry: Any, data_start: int, through_numpy: bool) -> StoredTensor:
+    def damaged(fault: str) -> SnapshotError:
+        return SnapshotError(f"{path}: damaged: the header's entry {key!r} {fault}")
+
+    if not is_name(key) or not isinstance(entry, dict):
+        raise damaged("is not a named tensor")
+    code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
+    if not isinstance(code, str) or not (code in _DTYPES or _DTYPE_CODE.fullmatch(code)):
+        raise damaged("has no valid dtype")
+    if not is_shape(shape):
+        raise damaged("has no valid shape")
+    start, end = offsets if isinstance(offsets, list) and len(offsets) == 2 else (None, None)
+    if type(start) is not int or type(end) is not int or not 0 <= start <= end < 1 << 63:
+        raise damaged("has no valid data_offsets")
+    dtype, item_size = _DTYPES.get(code) or (code.lower(), None)
     if item_size and end - start != math.prod(shape) * item_size:
-        raise SnapshotError(
-            f"{path}: damaged: the header's entry {key!r} has {end - start:,} bytes, "
-            f"which do not fit {dtype} {list(shape)}"
-        )
-    return StoredTensor(shape, dtype, (Extent(path, data_start + start, end - start),), through_numpy=through_numpy)
+        raise damaged(f"has {end - start:,} bytes, which do not fit {dtype} {shape}")
+    extent = Extent(path, data_start + start, end - start)
+    return StoredTensor(tuple(shape), dtype, (extent,), through_numpy=through_numpy)
