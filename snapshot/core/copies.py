@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from snapshot.core.manifest import Shape
@@ -54,3 +56,17 @@ def _without(box: Box, hole: Box) -> list[Box]:
         for side in ((start, common[axis][0]), (common[axis][1], stop))
         if side[0] < side[1]
     ]
+
+
+def box_size(box: Box) -> int:
+    return math.prod(box_shape(box))
+
+
+def show_box(box: Box) -> str:
+    return ", ".join(f"{start}:{stop}" for start, stop in box)
+
+
+@lru_cache(maxsize=256)  # every layer asks the same
+def overlap(boxes: tuple[Box, ...]) -> bool:
+    around = tuple(max(stop for _, stop in axis) for axis in zip(*boxes, strict=True))
+    return len(boxes) > 1 and sum(map(box_size, [*boxes, *uncovered(around, boxes)])) != math.prod(around)
