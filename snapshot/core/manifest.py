@@ -10,9 +10,12 @@ from functools import cached_property
 from itertools import compress
 from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from snapshot.core.errors import SnapshotError
+
+if TYPE_CHECKING:
+    from snapshot.core.trace import Trace
 
 Shape = tuple[int, ...]
 TrainingNames = str | tuple[str, ...]
@@ -52,6 +55,7 @@ class View(NamedTuple):
 
     parameters: Mapping[str, Parameter]
     mapping: Mapping[str, TrainingNames]
+    trace: Trace | None = None  # for an engine whose loader was traced; the mapping then follows from it
 
     def ties(self) -> dict[str, frozenset[str]]:
         """For each key that shares its tensor, all the keys of that tensor."""
@@ -83,7 +87,7 @@ class Recipe:
     @property
     def ranks(self) -> int:
         """How many ranks the model is built on. A manifest may hold fewer."""
-        return self._count("tensor_parallel_size") * self.replicas
+        return self._count("tensor_parallel_size") * self._count("pipeline_parallel_size") * self.replicas
 
     def _count(self, name: str) -> int:
         count = self.settings.get(name, 1)
@@ -148,6 +152,11 @@ class Manifest:
     def mapping(self) -> Mapping[str, TrainingNames]:
         """Rollout key to training name, or to the ordered names of a stack."""
         return MappingProxyType(self.union.mapping)
+
+    @property
+    def traces(self) -> tuple[Trace, ...]:
+        """What the engine's own loader does on each rank. Empty unless it was traced."""
+        return tuple(view.trace for view in self._views if view.trace is not None)
 
     @cached_property
     def uniform(self) -> bool:

@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import REPLICATED, Facet, Manifest, Parameter, Provenance, Shape, View, split_on
+from snapshot.core.trace import Trace
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.fd_config import configured_size, recipe_of
 from snapshot.engines.mapping import ModelMapping, has_mapping, read_mapping
@@ -58,6 +59,12 @@ def rank_manifest(
     recipe = None if fd_config is None else recipe_of(fd_config, parameters, trainer_degree)
     mapping, notes = answer or ModelMapping({})
     return Manifest([View(parameters, mapping)], holds, Provenance("live", loaded_versions(), notes=notes), recipe)
+
+
+def with_trace(manifest: Manifest, trace: Trace) -> Manifest:
+    """One rank's manifest, with the mapping that its loader was seen to follow."""
+    view = View(manifest.union.parameters, trace.mapping(), trace)
+    return Manifest([view], manifest.holds | {"mapping"}, manifest.provenance, manifest.recipe)
 
 
 def join_ranks(parts: Sequence[Manifest]) -> Manifest:

@@ -27,7 +27,7 @@ LAYOUT_VARIABLES = (
 )
 
 Count = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
-_COUNTS = ("tensor_parallel_size", "data_parallel_size", "trainer_degree")
+_COUNTS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "trainer_degree")
 _SWITCHES = (
     *("enable_mm", "enable_speculative_decoding", "enable_expert_parallel", "lm_head_fp32"),
     *("fuse_attention_qkv", "fuse_attention_ffn"),

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest, Recipe
+from snapshot.core.manifest import Manifest, Parameter, Recipe
 
 # An engine's module is imported only when it is chosen, and imports its framework only in a worker.
 ENGINES = {
@@ -28,11 +28,13 @@ class Request(NamedTuple):
     timeout: float
     deadline: float  # on the monotonic clock
     under_launcher: bool  # this process is a rank of the user's launcher, and only rank 0 needs every view
+    trainer: Mapping[str, Parameter] | None = None  # the tensors to feed to a loader that is traced
 
 
 class Engine(NamedTuple):
     build: Callable[[Request], Manifest]
     why_unavailable: Callable[[], str | None] = lambda: None  # with the remedy. It imports nothing to find out
+    traces: bool = False  # it has no mapping to ask for, and records what its loader does
 
 
 def find_engine(requested: str) -> tuple[str, Engine]:

@@ -9,13 +9,12 @@ import pickle
 import re
 import signal
 import socket
-import subprocess
 import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import write_atomically
@@ -24,10 +23,10 @@ from snapshot.launch.group import explain, name_ranks
 from snapshot.launch.processes import child_process, how_it_ended, last_lines, python_command, stop_with_parent
 
 JOB_FILE = "job.pickle"
-_LOG, _OUTCOME, _STACK = "worker.log", "outcome.json", "stack.txt"
+LOG, OUTCOME, STACK = "worker.log", "outcome.json", "stack.txt"
 
 # After one rank has failed, the others get a moment to say why they do too. Then they are taken to wait for it.
-_GRACE_SECONDS = 1.0
+GRACE_SECONDS = 1.0
 _ANSWER_SECONDS = 10.0
 _FRAME = re.compile(r'File "(?:.*/)?([^/]*/[^/]*)", line (\d+) in (\S+)')
 # What an outer launcher or a cluster scheduler has set. Paddle lets each of these override its own arguments.
@@ -60,7 +59,7 @@ def run_as_rank(job: Job, channel: Channel) -> list[str]:
     folder.mkdir()
     (folder / JOB_FILE).write_bytes(pickle.dumps(job))
     environment = without_outer_job() if channel.size == 1 else _rank_environment(channel)
-    with child_process(python_command(work, os.getpid()), folder / _LOG, environment) as process:
+    with child_process(python_command(work, os.getpid()), folder / LOG, environment) as process:
         watched = Worker(process, folder)
         outcomes = _lead(watched, channel, job) if channel.leads else _follow(watched, channel)
     return [outcomes[rank]["result"] for rank in sorted(outcomes)]
@@ -71,9 +70,9 @@ def work(parent: str) -> NoReturn:
     stop_with_parent(signal.SIGKILL, int(parent))
     folder = Path.cwd()
     job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
-    with (folder / _STACK).open("w") as stack:
+    with (folder / STACK).open("w") as stack:
         faulthandler.register(signal.SIGUSR1, stack)
-        write_atomically(folder / _OUTCOME, json.dumps(outcome_of(job.work, job.name)))
+        write_atomically(folder / OUTCOME, json.dumps(outcome_of(job.work, job.name)))
         sys.stdin.read()  # other ranks may still need this one's connections; the parent ends it
     os._exit(0)
 
@@ -115,17 +114,22 @@ def _agree_on_port(channel: Channel) -> int:
     return port
 
 
+class _Process(Protocol):
+    def poll(self) -> int | None: ...
+    def send_signal(self, number: int, /) -> None: ...
+
+
 class Worker:
     """What can be learnt of a worker process from outside."""
 
-    def __init__(self, process: subprocess.Popen[bytes], folder: Path) -> None:
+    def __init__(self, process: _Process, folder: Path) -> None:
         self._process, self._folder = process, folder
 
     def outcome(self) -> Message | None:
         """None while it works. What it has stored counts, however it ends afterwards."""
         code = self._process.poll()
-        if (self._folder / _OUTCOME).exists():
-            stored: Message = json.loads((self._folder / _OUTCOME).read_text(encoding="utf-8"))
+        if (self._folder / OUTCOME).exists():
+            stored: Message = json.loads((self._folder / OUTCOME).read_text(encoding="utf-8"))
             return self._with_log(stored) if stored.get("unexpected") else stored
         if code is None:
             return None
@@ -135,13 +139,13 @@ class Worker:
         """Where it is stuck, which tells the rank that hangs from those that wait for it."""
         self._process.send_signal(signal.SIGUSR1)
         time.sleep(0.3)
-        stack = self._folder / _STACK
+        stack = self._folder / STACK
         main_thread = stack.read_text(errors="replace").rpartition("hread 0x")[2] if stack.exists() else ""
         frames = [f"{function} ({file}:{line})" for file, line, function in _FRAME.findall(main_thread)[:2]]
         return self._with_log({"stuck": f"; it was in {', called by '.join(frames)}" if frames else ""})
 
     def _with_log(self, outcome: Message) -> Message:
-        return {**outcome, "log": last_lines(self._folder / _LOG)}
+        return {**outcome, "log": last_lines(self._folder / LOG)}
 
 
 def _follow(watched: Worker, channel: Channel) -> dict[int, Message]:
@@ -164,7 +168,7 @@ def _lead(watched: Worker, channel: Channel, job: Job) -> dict[int, Message]:
         if 0 not in outcomes and (own := watched.outcome()):
             outcomes[0] = own
         if any("error" in outcome for outcome in outcomes.values()):
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
     if failures := {rank: outcome for rank, outcome in outcomes.items() if "error" in outcome}:
         raise SnapshotError(describe_failures(failures))
     if len(outcomes) < channel.size:

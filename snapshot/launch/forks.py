@@ -1,0 +1,94 @@
+"""Ranks as forks of this process, for a framework that is too slow and too large to import in each."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from snapshot.core.errors import SnapshotError
+from snapshot.core.files import write_atomically
+from snapshot.launch.channel import POLL_SECONDS, Message
+from snapshot.launch.processes import stop_with_parent
+from snapshot.launch.workers import GRACE_SECONDS, LOG, OUTCOME, STACK, Worker, describe_failures, outcome_of
+
+T = TypeVar("T")
+_RESULT = "result.pickle"
+
+
+def run_forked(action: Callable[[int, Path], T], size: int, name: str, timeout: float, deadline: float) -> list[T]:
+    """Each rank's result. `action` is given its rank, and a folder that all ranks share."""
+    with tempfile.TemporaryDirectory(prefix="snapshot-", ignore_cleanup_errors=True) as scratch:
+        folders = [Path(scratch, f"rank{rank}") for rank in range(size)]
+        forks: list[_Fork] = []
+        try:
+            for rank, folder in enumerate(folders):
+                folder.mkdir()
+                forks.append(_Fork(_run_rank, (action, rank, folder, name, os.getpid())))
+            _watch([Worker(fork, folder) for fork, folder in zip(forks, folders, strict=True)], timeout, deadline)
+        finally:
+            for fork in forks:
+                fork.end()
+        return [pickle.loads((folder / _RESULT).read_bytes()) for folder in folders]
+
+
+def _watch(workers: list[Worker], timeout: float, deadline: float) -> None:
+    outcomes: dict[int, Message] = {}
+    while len(outcomes) < len(workers) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+        for rank, worker in enumerate(workers):
+            if rank not in outcomes and (outcome := worker.outcome()):
+                outcomes[rank] = outcome
+                if "error" in outcome:
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    if failures := {rank: outcome for rank, outcome in outcomes.items() if "error" in outcome}:
+        raise SnapshotError(describe_failures(failures))
+    if late := {rank: worker.unfinished() for rank, worker in enumerate(workers) if rank not in outcomes}:
+        cause = f"did not finish within the time-out of {timeout:g} s"
+        raise SnapshotError(
+            describe_failures({rank: {"error": cause + outcome["stuck"], **outcome} for rank, outcome in late.items()})
+        )
+
+
+def _run_rank(action: Callable[[int, Path], object], rank: int, folder: Path, name: str, parent: int) -> None:
+    def work() -> str:
+        (folder / _RESULT).write_bytes(pickle.dumps(action(rank, folder.parent)))
+        return _RESULT
+
+    stop_with_parent(signal.SIGKILL, parent)
+    with (folder / LOG).open("w", buffering=1) as log, (folder / STACK).open("w") as stack:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+        sys.stdout = sys.stderr = log
+        faulthandler.register(signal.SIGUSR1, stack)
+        write_atomically(folder / OUTCOME, json.dumps(outcome_of(work, name)))
+        while True:  # other ranks may still need this one's connections; the parent ends it
+            signal.pause()
+
+
+class _Fork:
+    """As much of `subprocess.Popen` as a `Worker` needs."""
+
+    def __init__(self, target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        self._process = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+        self._process.start()
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def send_signal(self, number: int) -> None:
+        if self._process.pid and self.poll() is None:
+            os.kill(self._process.pid, number)
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
