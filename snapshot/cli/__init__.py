@@ -1,52 +1,71 @@
-"""The `snapshot` command: argument wiring and exit codes."""
+"""The `snapshot` command's exit code. Whatever goes wrong is 2, so that 0 and 1 mean that something was compared.
+
+The package is imported within `main`, so that an early Ctrl-C ends as a late one does.
+"""
 
 from __future__ import annotations
 
 import gc
-from typing import Annotated
+import io
+import os
+import sys
 
-import typer
-
-from snapshot.cli import capture_command, commands
-from snapshot.cli.exits import with_exit_code
-from snapshot.version import __version__
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # brackets in a user's words stay text
-    context_settings={
-        "help_option_names": ["-h", "--help"],
-        "token_normalize_func": lambda word: word.replace("-", "_"),
-    },
-)
-app.command()(with_exit_code(capture_command.capture))
-app.command()(with_exit_code(commands.show))
-app.command()(with_exit_code(commands.diff))
-app.command()(with_exit_code(commands.check))
-app.command()(with_exit_code(commands.accept))
-app.command()(with_exit_code(commands.baselines))
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"rollout-snapshot {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
-    ] = False,
-) -> None:
-    """Capture, review and test the weight contract between an RL trainer and its rollout model.
-
-    Exit code 0: nothing fails. 1: changes or findings that fail. 2: could not tell.
-    """
+_COULD_NOT_TELL = 2
 
 
 def main() -> None:
     gc.disable()  # manifests are millions of small objects without cycles, and the process is short
-    app(prog_name="snapshot")
+    try:
+        code = _run()
+    except KeyboardInterrupt:
+        code = _give_up("interrupted")
+    except BrokenPipeError:
+        code = _give_up(None)  # the reader has seen enough
+    except OSError as error:
+        code = _give_up(str(error))
+    except (Exception, SystemExit):
+        import traceback
+
+        code = _give_up(f"a bug in rollout-snapshot; please report it.\n{traceback.format_exc().rstrip()}")
+    sys.exit(code)
+
+
+def _run() -> int:
+    _prepare_streams()
+    from snapshot.cli.app import parse_command
+    from snapshot.core import progress
+    from snapshot.core.errors import SnapshotError
+
+    try:
+        with progress.shown():
+            code = parse_command()()
+    except SnapshotError as error:
+        return _give_up(str(error))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    return code
+
+
+def _prepare_streams() -> None:
+    # A closed stream gets a stand-in, or the next file to be opened would take its number. Notices may be lost,
+    # but writing a result must fail, so standard output's is read-only.
+    for name, number, mode in (("stdout", 1, os.O_RDONLY), ("stderr", 2, os.O_WRONLY)):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, mode), number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, open(number, "w"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _give_up(message: str | None) -> int:
+    from snapshot.core.progress import as_notice
+
+    for stream, text in ((sys.stdout, ""), (sys.stderr, f"{as_notice(f'error: {message}')}\n" if message else "")):
+        try:
+            stream.write(text)
+            stream.flush()
+        except OSError:
+            # Python would try the stream again on the way out, and exit with a code of its own.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    return _COULD_NOT_TELL

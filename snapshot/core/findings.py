@@ -46,6 +46,7 @@ class Finding:
     keys: tuple[str, ...]
     message: str
     ranks: tuple[int, ...] = ()  # empty when the finding is not about particular ranks
+    paste: tuple[str, ...] = ()  # lines to copy, such as TOML or a command, which no format wraps
 
     @property
     def level(self) -> Level:

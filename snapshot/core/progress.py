@@ -31,10 +31,14 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
+def as_notice(text: str) -> str:
+    """Each line has the prefix, so that no name or log line starts one and reads as a CI command."""
+    return "\n".join(f"snapshot: {line}" for line in printable(text).split("\n"))
+
+
 def notice(text: str) -> None:
     if _shown.get():
-        # Each line has the prefix, so that no name or log line starts one and reads as a CI command.
-        print("\n".join(f"snapshot: {line}" for line in printable(text).split("\n")), file=sys.stderr, flush=True)
+        print(as_notice(text), file=sys.stderr, flush=True)
 
 
 def track(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:

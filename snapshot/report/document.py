@@ -30,6 +30,7 @@ _SHORT_DETAIL = ("reshaped", "retyped", "resharded")
 class Fact(NamedTuple):
     label: str
     lines: Sequence[str]
+    paste: Sequence[str] = ()  # lines to copy, which no format wraps
 
 
 def fact(label: str, text: str) -> Fact:
@@ -42,6 +43,7 @@ class Listing(NamedTuple):
     rows: Sequence[Row]
     notes: Sequence[str]
     key: str  # the first, to find the place in a file
+    paste: Sequence[str] = ()
 
 
 class Group(NamedTuple):
@@ -180,7 +182,7 @@ def _check_document(report: JudgedCheck) -> Document:
 def _finding_group(finding: Finding, report: JudgedCheck) -> Group:
     ranks = f" on rank {show_ids(finding.ranks)}" if finding.ranks else ""
     heading = f"{len(finding.keys):,}, {finding.level}{ranks}: {one_line(finding.message)}"
-    item = Listing(key_rows(finding.keys), [], finding.keys[0] if finding.keys else "")
+    item = Listing(key_rows(finding.keys), [], finding.keys[0] if finding.keys else "", [*map(one_line, finding.paste)])
     return Group(finding.rule, heading, report.fails(finding), [item])
 
 

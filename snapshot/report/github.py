@@ -6,8 +6,10 @@ import bisect
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import read_text
@@ -15,35 +17,63 @@ from snapshot.formats.loading import is_checkpoint
 from snapshot.report.document import Document, Fact, Section
 from snapshot.report.folding import unmarked
 
+_MOST_OF_A_LEVEL = 10  # GitHub drops the rest of a step's annotations without a word
+_URGENCY = ("could not tell", "failed", "skipped", "passed")
 _JSON_KEY = re.compile(r'(?:"key":\s*|^\s*(?="(?:[^"\\]|\\.)*":\s*"[0-9a-fA-F]{32}"))("(?:[^"\\]|\\.)*")')
 
 
+class _Annotation(NamedTuple):
+    level: str
+    message: list[str]
+    properties: dict[str, str]
+
+
 def to_annotations(document: Document) -> str:
-    commands = [command for section in document.sections for command in _section_commands(section)]
-    conclusion = [
-        document.status.capitalize() + f": {document.conclusion}" * bool(document.conclusion),
-        *_fact_texts(document.facts),
-        *(f"Intended? {command}" for command in document.next_steps),
-    ]
+    """The verdict first, then what fails, and no more than GitHub shows."""
     level = "notice" if document.status == "passed" else "error"
-    return "\n".join([*commands, _command(level, conclusion, title=document.command)])
+    sections = sorted(document.sections, key=lambda section: _URGENCY.index(section.status))
+    annotations = [annotation for section in sections for annotation in _section_annotations(section)]
+    counts = Counter([level])
+    shown = []
+    for annotation in annotations:
+        counts[annotation.level] += 1
+        if counts[annotation.level] <= _MOST_OF_A_LEVEL:
+            shown.append(annotation)
+    verdict = [
+        document.status.capitalize() + f": {document.conclusion}" * bool(document.conclusion),
+        *(f"Intended? {command}" for command in document.next_steps),
+        *_fact_texts(document.facts),
+    ]
+    if left_out := len(annotations) - len(shown):
+        verdict.append(
+            f"{left_out:,} more annotations are left out, as GitHub shows {_MOST_OF_A_LEVEL} of each level. "
+            "The job summary has the report"
+        )
+    return "\n".join(map(_command, [_Annotation(level, verdict, {"title": document.command}), *shown]))
 
 
-def _section_commands(section: Section) -> Iterator[str]:
+def _section_annotations(section: Section) -> Iterator[_Annotation]:
     file = {"file": _in_workspace(section.file)} if section.file else {}
-    level = {"could not tell": "error", "skipped": "warning"}.get(section.status, "notice")
-    yield _command(level, [f"{section.title}: {section.summary}", *_fact_texts(section.facts)], **file)
     lines = _key_lines(section.file) if section.file and section.groups else []
+    level = {"could not tell": "error", "skipped": "warning"}.get(section.status, "notice")
+    summary = _Annotation(level, [f"{section.title}: {section.summary}", *_fact_texts(section.facts)], file)
+    if level == "error":
+        yield summary
     for group in section.groups:
         for item in group.items:
-            message = [f"{group.label}: {group.heading}", *(unmarked(row.text) for row in item.rows), *item.notes]
+            rows = (unmarked(row.text) for row in item.rows)
             place = {"line": str(_line_of(item.key, lines))} if lines else {}
-            title = f"{group.label} in {section.title}"
-            yield _command("error" if group.fails else "warning", message, **file, **place, title=title)
+            yield _Annotation(
+                "error" if group.fails else "warning",
+                [f"{group.label}: {group.heading}", *rows, *item.notes, *item.paste],
+                {**file, **place, "title": f"{group.label} in {section.title}"},
+            )
+    if level != "error":
+        yield summary
 
 
 def _fact_texts(facts: Iterable[Fact]) -> list[str]:
-    return [f"{label}: {line}" for label, lines in facts for line in lines]
+    return [text for label, lines, paste in facts for text in (*(f"{label}: {line}" for line in lines), *paste)]
 
 
 def _in_workspace(file: Path) -> str:
@@ -69,7 +99,8 @@ def _line_of(key: str, lines: list[tuple[str, int]]) -> int:
     return lines[min(bisect.bisect_left(lines, (key, 0)), len(lines) - 1)][1]
 
 
-def _command(level: str, message: list[str], **properties: str) -> str:
+def _command(annotation: _Annotation) -> str:
+    level, message, properties = annotation
     texts = (f"{name}={_escaped(value).replace(':', '%3A').replace(',', '%2C')}" for name, value in properties.items())
     body = _escaped("\n".join(message))
     return f"::{level} {','.join(texts)}".rstrip() + f"::{body}"

@@ -75,7 +75,7 @@ def _check(report: JudgedCheck) -> dict[str, Any]:
         "source": report.source,
         "predicted": report.predicted,
         "findings": [
-            {"rule": one.rule, "level": one.level, "keys": one.keys, "message": one.message, "ranks": one.ranks}
+            {name: getattr(one, name) for name in ("rule", "level", "keys", "message", "ranks", "paste")}
             for one in report.findings
         ],
         "compared": {stage: outcome.compared for stage, outcome in outcomes.items()},

@@ -43,7 +43,7 @@ def _add_suite(root: Element, section: Section) -> None:
         for item in group.items:
             rows = [unmarked(row.text) for row in item.rows]
             case = _case(suite, " ".join([group.label, *rows[:1]]))
-            text = "\n".join([group.heading, *rows, *item.notes])
+            text = "\n".join([group.heading, *rows, *item.notes, *item.paste])
             if group.fails:
                 SubElement(case, "failure", type=group.label, message=group.heading).text = text
             else:

@@ -54,8 +54,7 @@ def document_lines(document: Document) -> Iterator[Line]:
     yield Line(document.status.capitalize(), f": {document.conclusion}" * bool(document.conclusion), _style(document))
     if document.next_steps:
         yield Line("Intended? Accept it:")
-        # All lead and no body, since a command that is wrapped cannot be copied.
-        yield from (Line(f"  {command}", lead_style="cyan") for command in document.next_steps)
+        yield from _paste_lines(document.next_steps, 2)
 
 
 def title_line(section: Section) -> Line:
@@ -75,9 +74,15 @@ def section_lines(section: Section) -> Iterator[Line]:
 
 
 def fact_lines(facts: Iterable[Fact]) -> Iterator[Line]:
-    for label, lines in facts:
+    for label, lines, paste in facts:
         for line in lines:
             yield Line(label.ljust(_LABEL_WIDTH), line, _FACT_STYLES.get(label, "dim"))
+        yield from _paste_lines(paste, _LABEL_WIDTH)
+
+
+def _paste_lines(lines: Iterable[str], indent: int) -> Iterator[Line]:
+    """All lead and no body, since what is wrapped cannot be copied."""
+    return (Line(" " * indent + line, lead_style="cyan") for line in lines)
 
 
 def _group_lines(group: Group) -> Iterator[Line]:
@@ -88,6 +93,7 @@ def _group_lines(group: Group) -> Iterator[Line]:
             yield Line(f"{count:>{_LABEL_WIDTH - 2}}  ", text, "dim")
         for note in item.notes:
             yield Line("|  ".rjust(_LABEL_WIDTH), note, "dim", "cyan")
+        yield from _paste_lines(item.paste, _LABEL_WIDTH)
 
 
 def align(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
