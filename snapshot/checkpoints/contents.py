@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
-import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeGuard
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeGuard
 
-from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
-from snapshot.tensors.stored import StoredTensor
+from snapshot.tensors.stored import StoredFile, StoredTensor
 
 _MOST_AXES = 32
 _MOST_ELEMENTS = 1 << 56
@@ -22,6 +19,33 @@ class Checkpoint(NamedTuple):
     tensors: dict[str, StoredTensor]
     notes: tuple[str, ...] = ()
     nested: bool = False  # some names were joined from the keys of containers within containers
+    files: tuple[StoredFile, ...] = ()  # all that were read, an index or a metadata file among them
+    containers: frozenset[str] = frozenset()  # what the tensors' files are: "safetensors", "pickle" or both
+    format: str | None = None  # what every file's safetensors metadata says: "pt", "np", ...
+    folder: Path | None = None  # the one that was given, or the given file's: where a config.json would lie
+    # A tensor-parallel trainer's files: each tensor's parts, by rank. Only the model's layout tells along which axis
+    # they join, so `tensors` is empty then.
+    parts: Mapping[str, tuple[StoredTensor, ...]] = MappingProxyType({})
+
+    @property
+    def by_rank(self) -> list[dict[str, StoredTensor]]:
+        """The tensors of each tensor-parallel rank. Whole tensors are one rank's."""
+        return [dict(zip(self.parts, rank, strict=True)) for rank in zip(*self.parts.values(), strict=True)] or [
+            self.tensors
+        ]
+
+
+def joined(tensors: dict[str, StoredTensor], sources: Collection[Checkpoint], *notes: str) -> Checkpoint:
+    """A checkpoint of `tensors`, with what is known of the files that they come from."""
+    formats = {source.format for source in sources}
+    return Checkpoint(
+        tensors,
+        (*(note for source in sources for note in source.notes), *notes),
+        any(source.nested for source in sources),
+        tuple(file for source in sources for file in source.files),
+        frozenset(container for source in sources for container in source.containers),
+        formats.pop() if len(formats) == 1 else None,
+    )
 
 
 def is_shape(value: Any) -> TypeGuard[Shape]:
@@ -36,19 +60,6 @@ def is_name(value: Any) -> TypeGuard[str]:
     if not isinstance(value, str) or not value:
         return False
     return value.isascii() or not any("\ud800" <= character <= "\udfff" for character in value)
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
-    """The file, unbuffered, and its size."""
-    try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
-            raise SnapshotError(f"{path}: not a regular file")
-        with open(path, "rb", buffering=0) as file:
-            yield file, status.st_size
-    except OSError as error:
-        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
 
 
 def some(names: list[str]) -> str:

@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from snapshot.checkpoints.contents import some
+from snapshot.checkpoints.contents import Checkpoint, some
 from snapshot.checkpoints.reading import list_folder, read_checkpoint
 from snapshot.core.errors import SnapshotError
+from snapshot.core.files import user_path
+from snapshot.tensors.stored import require_one_version
 
 _NUMBER = "0|[1-9][0-9]{0,3}"
 _WITH_RANK = re.compile(
@@ -30,6 +32,7 @@ class Delivery(Mapping[int, Tensors]):
         self.overwritten: list[tuple[int, str, Any]] = []  # by a later part; the receiver validates these too
         self.complete = False  # it claims to be the whole sync, so a rank that is not here gets nothing
         self.notices: list[str] = []
+        self.checkpoints: list[tuple[int, Checkpoint]] = []  # each file that was read, with its rank
         self.ranks = 0  # how many there are at least, with those left out
 
     def add(self, rank: int, tensors: Tensors) -> None:
@@ -60,17 +63,22 @@ def open_sent(sent: Any, ranks: int) -> Delivery:
         by_rank, delivery.notices = _files_in_folder(path, ranks) if delivery.complete else _one_file(path, ranks)
         for rank, files in by_rank.items():
             for file in files:
-                delivery.add(rank, _read(file, delivery.notices))
-        return delivery
-    for rank, given in _by_rank(sent, ranks).items():
+                _add_file(delivery, rank, file)
+    else:
+        _add_by_rank(delivery, _by_rank(sent, ranks))
+    require_one_version([file for _, checkpoint in delivery.checkpoints for file in checkpoint.files])
+    return delivery
+
+
+def _add_by_rank(delivery: Delivery, sent: Mapping[int, Any]) -> None:
+    for rank, given in sent.items():
         delivery.ranks = max(delivery.ranks, rank + 1)
         if isinstance(given, str | os.PathLike):
-            delivery.add(rank, _read(_existing(given), delivery.notices))
+            _add_file(delivery, rank, _existing(given))
         elif given is not None:
             delivery.add(rank, _live(given, rank))
     if not delivery:
         raise SnapshotError("`sent` holds nothing for any rank")
-    return delivery
 
 
 def _by_rank(sent: Any, ranks: int) -> Mapping[int, Any]:
@@ -87,23 +95,24 @@ def _by_rank(sent: Any, ranks: int) -> Mapping[int, Any]:
 
 
 def _existing(word: str | os.PathLike[str]) -> Path:
-    if not os.fspath(word):
-        raise SnapshotError("the path of what was sent is an empty word; is a variable unset?")
-    path = Path(os.path.expanduser(word))
+    path = user_path(word, "the path of what was sent")
     if not os.path.exists(path):
         raise SnapshotError(f"{path}: no such file or folder")
     return path
 
 
-def _read(path: Path, notices: list[str]) -> Tensors:
+def _add_file(delivery: Delivery, rank: int, path: Path) -> None:
     checkpoint = read_checkpoint(path)
     if checkpoint.nested:  # its joined names could match by chance, and pass
         raise SnapshotError(
             f"{path}: its tensors lie in nested containers, which the receiver would skip; "
             "save one flat dict of rollout key to tensor"
         )
-    notices += [f"{path.name}: {note}" for note in checkpoint.notes]
-    return checkpoint.tensors
+    if checkpoint.parts:
+        raise SnapshotError(f"{path}: holds the files of several ranks, but is given as what rank {rank} was sent")
+    delivery.notices += [f"{path.name}: {note}" for note in checkpoint.notes]
+    delivery.checkpoints.append((rank, checkpoint))
+    delivery.add(rank, checkpoint.tensors)
 
 
 def _live(given: Any, rank: int) -> Tensors:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape
+from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, joined
 from snapshot.checkpoints.pickles import Record
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
@@ -78,7 +78,7 @@ def read_distributed(
                 raise SnapshotError(f"{path}: the shard of {key!r} at {list(part.global_offset)} is missing: {cause}")
             shards[part.place] = _shard(path, key, part, files[home].tensors[key])
         tensors[key] = _whole(path, key, parts[0], tuple(shards.values()))
-    return Checkpoint(tensors)
+    return joined(tensors, files.values())._replace(notes=(), nested=False)
 
 
 def _fields(record: Any, kind: type[_P], where: str) -> _P:

@@ -26,7 +26,7 @@ def read_pdparams(path: Path, pickled: Any) -> Checkpoint:
     collector = _Collector(path)
     collector.add_container(pickled, "", 0)
     notes = (f"{path.name}: left out what is not a tensor: {some(collector.others)}",) if collector.others else ()
-    return Checkpoint(collector.tensors, notes, collector.nested)
+    return Checkpoint(collector.tensors, notes, collector.nested, containers=frozenset(["pickle"]))
 
 
 class _Collector:

@@ -12,12 +12,11 @@ import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
-from snapshot.checkpoints.contents import is_shape, opened
+from snapshot.checkpoints.contents import is_shape
 from snapshot.core.errors import SnapshotError
-from snapshot.tensors.stored import Extent, StoredTensor, read_extent
+from snapshot.tensors.stored import Extent, StoredFile, StoredTensor, read_extent
 
 _WINDOW = 4096
 _LOOKAHEAD = 600  # any opcode with its argument fits in this, apart from payloads and long text
@@ -66,15 +65,15 @@ _ENCODE = _Named("_codecs.encode")
 UNFINISHED = ""  # the dtype of an array whose state has not been given yet
 
 
-def walk_pickle(path: Path) -> Any:
+def walk_pickle(file: StoredFile) -> Any:
     """The pickled object. Arrays are StoredTensors, and bytes are Extents."""
-    with opened(path) as (file, size):
-        return _Walker(path, file, size).run()
+    with file.opened() as stream:
+        return _Walker(file, stream).run()
 
 
 class _Walker:
-    def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
-        self.path, self.file, self.size = path, file, size
+    def __init__(self, file: StoredFile, stream: BinaryIO) -> None:
+        self.file, self.stream, self.path, self.size = file, stream, file.path, file.size
         self.stack: list[Any] = []
         self.marks: list[int] = []
         # Python shares its shortest strings, so in protocol 2 a key and a one-byte payload can be one object.
@@ -143,7 +142,7 @@ class _Walker:
             if function is _ENCODE and type(arguments[0]) is str:
                 arguments = (self.short_texts.get(arguments[0]), *arguments[1:3])
             made = _call(function, arguments)
-            stack[-2:] = [Extent(self.path, 0, 0) if type(made) is bytes else made]
+            stack[-2:] = [Extent(self.file, 0, 0) if type(made) is bytes else made]
         elif code == 0x74:  # TUPLE
             stack.append(tuple(self._since_mark()))
         elif code == 0x7D:  # EMPTY_DICT
@@ -170,7 +169,7 @@ class _Walker:
     def _take_argument(self, code: int, window: bytes, at: int, position: int) -> int:
         """The rarer opcodes with an argument, which starts at `window[at]`. Gives the argument's length."""
         if width := _PAYLOADS.get(code) or _TEXTS.get(code):
-            extent = Extent(self.path, position + width, int.from_bytes(window[at : at + width], "little"))
+            extent = Extent(self.file, position + width, int.from_bytes(window[at : at + width], "little"))
             self._require(extent.start + extent.length)
             self.stack.append(extent if code in _PAYLOADS else self._text(extent))
             return width + extent.length
@@ -211,8 +210,8 @@ class _Walker:
         return items
 
     def _read(self, start: int, length: int) -> bytes:
-        self.file.seek(start)
-        return self.file.read(length)
+        self.stream.seek(start)
+        return self.stream.read(length)
 
     def _require(self, end: int) -> None:
         if end > self.size:

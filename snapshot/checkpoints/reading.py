@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any
 
-from snapshot.checkpoints.contents import Checkpoint, is_name, opened, some
+from snapshot.checkpoints.contents import Checkpoint, is_name, joined, some
 from snapshot.checkpoints.distributed import read_distributed
 from snapshot.checkpoints.pdparams import read_pdparams
 from snapshot.checkpoints.pickles import Record, walk_pickle
@@ -17,10 +17,13 @@ from snapshot.checkpoints.safetensors_file import read_safetensors
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import SNIFFED_BYTES, FileFormat, format_of, parse_json, read_text
 from snapshot.core.patterns import natural_key
-from snapshot.tensors.stored import StoredTensor
+from snapshot.tensors.stored import StoredFile, StoredTensor, require_one_version
 
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.[a-z]+")
 
+_RANK_FILE = re.compile(r"(?P<stem>.+)\.(?=[tp]p)(tp(?P<tp>[0-9]{2}))?_?(pp(?P<pp>[0-9]{2}))?\.(pdparams|safetensors)")
+_DEGREE_FIELDS = ("tensor_model_parallel_size", "tensor_parallel_degree")  # the second in older versions
+_INNER_FOLDER = "model_state"  # where the Trainer puts a distributed checkpoint
 _WEIGHTS = (".safetensors", ".pdparams")
 _TRAINING_STATE = ("optimizer", "master_weight", "scheduler", "rng_state")  # what a trainer saves beside the model
 
@@ -33,15 +36,58 @@ def read_checkpoint(path: Path) -> Checkpoint:
     finally:
         if collecting:
             gc.enable()
-    if not checkpoint.tensors:
+    if not checkpoint.tensors and not checkpoint.parts:
         raise SnapshotError(f"{path}: the checkpoint holds no tensors")
-    return checkpoint
+    require_one_version(checkpoint.files)
+    return checkpoint._replace(folder=path if os.path.isdir(path) else path.parent)
 
 
 def _read_folder(folder: Path) -> Checkpoint:
     names, notes = _checkpoint_files(folder)
+    if names == [_INNER_FOLDER]:
+        return _read_folder(folder / _INNER_FOLDER)
+    if matches := [match for match in map(_RANK_FILE.fullmatch, names) if match]:
+        if others := [name for name in names if not _RANK_FILE.fullmatch(name)]:
+            _require_one(folder, [matches[0][0], *others])
+        return _read_rank_files(folder, matches)
     checkpoint = _join_files(folder, {name: _read_entry(folder / name) for name in names})
     return checkpoint._replace(notes=notes + checkpoint.notes)
+
+
+def _read_rank_files(folder: Path, matches: list[re.Match[str]]) -> Checkpoint:
+    """A Trainer's file for each rank. The stages of a pipeline join; the parts of tensors are kept apart."""
+    _require_one(folder, list({(m["stem"], not m["tp"], not m["pp"]): m[0] for m in matches}.values()))
+    names = {(int(match["tp"] or 0), int(match["pp"] or 0)): match[0] for match in matches}
+    ranks, stages = (max(numbers) + 1 for numbers in zip(*names, strict=True))
+    if matches[0]["tp"]:
+        ranks = max(ranks, _saved_degree(folder))
+    places = [(rank, stage) for rank in range(ranks) for stage in range(stages)]
+    if missing := [f"tensor-parallel rank {r}, pipeline stage {s}" for r, s in places if (r, s) not in names]:
+        raise SnapshotError(
+            f"{folder}: a rank's file is missing beside {some(list(names.values()))}: that of {missing[0]}. "
+            "FastDeploy's files for each rollout rank go to --sent"
+        )
+    by_rank = [
+        _join_files(folder, {names[rank, stage]: _read_entry(folder / names[rank, stage]) for stage in range(stages)})
+        for rank in range(ranks)
+    ]
+    if ranks == 1:
+        return joined(by_rank[0].tensors, by_rank, f"{folder}: its {stages} pipeline stage(s) were joined")
+    for rank, checkpoint in enumerate(by_rank):
+        if odd := checkpoint.tensors.keys() ^ by_rank[0].tensors.keys():
+            raise SnapshotError(
+                f"{folder}: tensor-parallel ranks 0 and {rank} are not of one save: only one holds {some(sorted(odd))}"
+            )
+    parts = {key: tuple(checkpoint.tensors[key] for checkpoint in by_rank) for key in by_rank[0].tensors}
+    return joined({}, by_rank)._replace(parts=parts)
+
+
+def _saved_degree(folder: Path) -> int:
+    """The names do not tell that the last rank is missing, but the config that the Trainer saves beside them does."""
+    path = folder / "config.json"
+    config = parse_json(read_text(path), path) if os.path.isfile(path) else {}
+    degrees = [config.get(name) for name in _DEGREE_FIELDS] if isinstance(config, dict) else []
+    return min(max((degree for degree in degrees if type(degree) is int), default=1), 1000)
 
 
 def _read_named_file(path: Path) -> Checkpoint:
@@ -53,29 +99,27 @@ def _read_named_file(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _read_entry(path: Path) -> Checkpoint:
-    """A file of tensors, or one that names such files."""
-    kind = _format_of(path)
-    if kind in ("index", "json"):
-        return _read_index(path)
+def _read_entry(path: Path, *, as_shard: bool = False) -> Checkpoint:
+    """A file of tensors, or one that names such files, which a shard may not."""
+    file = StoredFile.at(path)
+    kind = _format_of(file)
     if kind == "safetensors":
-        return read_safetensors(path)
-    pickled = walk_pickle(path)
-    if type(pickled) is Record:
-        return read_distributed(path, pickled, lambda names: _read_shards(path, names))
-    return read_pdparams(path, pickled)
+        checkpoint = read_safetensors(file)
+    elif kind != "pickle":
+        if as_shard:
+            raise SnapshotError(f"{path}: named as a shard, but it is JSON")
+        checkpoint = _read_index(path)
+    elif type(pickled := walk_pickle(file)) is Record and not as_shard:
+        checkpoint = read_distributed(path, pickled, lambda names: _read_shards(path, names))
+    else:
+        checkpoint = read_pdparams(path, pickled)
+    return checkpoint._replace(files=(file, *checkpoint.files))
 
 
-def _read_shard(path: Path) -> Checkpoint:
-    kind = _format_of(path)
-    if kind in ("index", "json"):
-        raise SnapshotError(f"{path}: named as a shard, but it is JSON")
-    return read_safetensors(path) if kind == "safetensors" else read_pdparams(path, walk_pickle(path))
-
-
-def _format_of(path: Path) -> FileFormat:
-    with opened(path) as (file, size):
-        start = file.read(SNIFFED_BYTES)
+def _format_of(file: StoredFile) -> FileFormat:
+    path, size, _ = file
+    with file.opened() as stream:
+        start = stream.read(SNIFFED_BYTES)
     kind = format_of(start, path)
     if kind == "zip":
         raise SnapshotError(f"{path}: a zip archive, as PyTorch writes, which is not supported; save it as safetensors")
@@ -111,8 +155,9 @@ def _checkpoint_files(folder: Path) -> tuple[list[str], tuple[str, ...]]:
     if any(re.fullmatch(r".*\.distcp|[0-9]+_[0-9]+\.safetensors", name) for name in names):
         raise SnapshotError(f"{folder}: the shards of a distributed checkpoint, but its .metadata file is missing")
     if not weights:
-        inner = f". Try {folder / 'model_state'}" if "model_state" in names else ""
-        raise SnapshotError(f"{folder}: no checkpoint here: no .safetensors, .pdparams, index or .metadata file{inner}")
+        if os.path.isdir(folder / _INNER_FOLDER) and folder.name != _INNER_FOLDER:
+            return [_INNER_FOLDER], ()
+        raise SnapshotError(f"{folder}: no checkpoint here: no .safetensors, .pdparams, index or .metadata file")
     _require_one(folder, list({Path(name).suffix: name for name in weights}.values()))
     _require_every_number(folder, weights)
     return weights, (f"{folder}: there is no index, so its {len(weights)} files were joined",) if weights[1:] else ()
@@ -145,13 +190,12 @@ def _read_index(path: Path) -> Checkpoint:
             raise SnapshotError(f"{path}: the index puts {key!r} in {name}, which does not hold it")
         tensors[key] = files[name].tensors[key]
     unlisted = {
-        name: Checkpoint({key: tensor for key, tensor in file.tensors.items() if key not in tensors}, file.notes)
+        name: Checkpoint({key: tensor for key, tensor in file.tensors.items() if key not in tensors})
         for name, file in files.items()
     }
-    extra, notes, _ = _join_files(path.parent, unlisted)
-    if extra:
-        notes += (f"{path.name} does not list {some(list(extra))}, which its shards hold; they are included",)
-    return Checkpoint(tensors | extra, notes, any(file.nested for file in files.values()))
+    extra = _join_files(path.parent, unlisted).tensors
+    note = f"{path.name} does not list {some(list(extra))}, which its shards hold; they are included"
+    return joined(tensors | extra, files.values(), *([note] if extra else []))
 
 
 def _read_shards(index: Path, names: Iterable[Any]) -> dict[str, Checkpoint]:
@@ -165,7 +209,7 @@ def _read_shards(index: Path, names: Iterable[Any]) -> dict[str, Checkpoint]:
             raise SnapshotError(f"{index}: the shard {name!r} lies outside the checkpoint's folder")
     if missing := [name for name in distinct if not os.path.exists(index.parent / name)]:
         raise SnapshotError(f"{index}: missing shard: {some(missing)} ({len(missing)} of {len(distinct)} files)")
-    return {name: _read_shard(index.parent / name) for name in distinct}
+    return {name: _read_entry(index.parent / name, as_shard=True) for name in distinct}
 
 
 def _join_files(folder: Path, files: dict[str, Checkpoint]) -> Checkpoint:
@@ -179,5 +223,4 @@ def _join_files(folder: Path, files: dict[str, Checkpoint]) -> Checkpoint:
                 "Name one file; a folder with a file for each rollout rank goes to --sent"
             )
         tensors |= file.tensors
-    notes = tuple(note for file in files.values() for note in file.notes)
-    return Checkpoint(tensors, notes, any(file.nested for file in files.values()))
+    return joined(tensors, files.values())

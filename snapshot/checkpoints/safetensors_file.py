@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from pathlib import Path
 from typing import Any
 
-from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, opened
+from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import parse_json
-from snapshot.tensors.stored import Extent, StoredTensor
+from snapshot.tensors.stored import Extent, StoredFile, StoredTensor
 
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{0,31}")
@@ -35,13 +34,15 @@ _DTYPES = {
 }
 
 
-def read_safetensors(path: Path) -> Checkpoint:
-    header, data_start, size = _read_header(path)
+def read_safetensors(file: StoredFile) -> Checkpoint:
+    path, size, _ = file
+    header, data_start = _read_header(file)
     metadata = header.pop("__metadata__", None)
-    through_numpy = (isinstance(metadata, dict) and metadata.get("format") == "np") or any(
+    written_for = metadata.get("format") if isinstance(metadata, dict) else None
+    through_numpy = written_for == "np" or any(
         isinstance(entry, dict) and entry.get("dtype") == "U16" for entry in header.values()
     )
-    tensors = {key: _tensor(path, key, entry, data_start, through_numpy) for key, entry in header.items()}
+    tensors = {key: _tensor(file, key, entry, data_start, through_numpy) for key, entry in header.items()}
     end = data_start
     for start, length, key in sorted((*tensor.extents[0][1:3], key) for key, tensor in tensors.items()):
         if start != end:
@@ -52,29 +53,32 @@ def read_safetensors(path: Path) -> Checkpoint:
         raise SnapshotError(f"{path}: the file is cut off: its header describes {end:,} bytes, and it has {size:,}")
     if size > end:
         raise SnapshotError(f"{path}: damaged: {size - end:,} byte(s) follow the last tensor")
-    return Checkpoint(tensors)
+    return Checkpoint(
+        tensors, containers=frozenset(["safetensors"]), format=written_for if is_name(written_for) else None
+    )
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], int, int]:
-    with opened(path) as (file, size):
-        length = int.from_bytes(file.read(8), "little")
+def _read_header(file: StoredFile) -> tuple[dict[str, Any], int]:
+    path, size, _ = file
+    with file.opened() as stream:
+        length = int.from_bytes(stream.read(8), "little")
         if length > _MOST_HEADER_BYTES:
             raise SnapshotError(f"{path}: damaged: a header of {length:,} bytes is over safetensors' limit of 100 MB")
         if 8 + length > size:
             raise SnapshotError(f"{path}: the file is cut off within its header, after {size:,} bytes")
-        data = file.read(length)
+        data = stream.read(length)
     try:
         header = parse_json(data.decode(), path)
     except UnicodeDecodeError as error:
         raise SnapshotError(f"{path}, byte {8 + error.start}: damaged: the header is not UTF-8 text") from error
     if not isinstance(header, dict):
         raise SnapshotError(f"{path}: damaged: the header is not a JSON object")
-    return header, 8 + length, size
+    return header, 8 + length
 
 
-def _tensor(path: Path, key: str, entry: Any, data_start: int, through_numpy: bool) -> StoredTensor:
+def _tensor(file: StoredFile, key: str, entry: Any, data_start: int, through_numpy: bool) -> StoredTensor:
     def damaged(fault: str) -> SnapshotError:
-        return SnapshotError(f"{path}: damaged: the header's entry {key!r} {fault}")
+        return SnapshotError(f"{file.path}: damaged: the header's entry {key!r} {fault}")
 
     if not is_name(key) or not isinstance(entry, dict):
         raise damaged("is not a named tensor")
@@ -89,5 +93,5 @@ def _tensor(path: Path, key: str, entry: Any, data_start: int, through_numpy: bo
     dtype, item_size = _DTYPES.get(code) or (code.lower(), None)
     if item_size and end - start != math.prod(shape) * item_size:
         raise damaged(f"has {end - start:,} bytes, which do not fit {dtype} {shape}")
-    extent = Extent(path, data_start + start, end - start)
+    extent = Extent(file, data_start + start, end - start)
     return StoredTensor(tuple(shape), dtype, (extent,), through_numpy=through_numpy)

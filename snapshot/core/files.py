@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import stat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +25,26 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONFLICT_MARKER = re.compile(r"^(<{7}( |$)|={7}\s*$|>{7}( |$))", re.MULTILINE)
+
+
+def user_path(word: str | os.PathLike[str], what: str) -> Path:
+    """A path as a caller gave it, with `~` expanded. `Path("")` would be the working directory."""
+    if not isinstance(word, str | os.PathLike) or not isinstance(text := os.fspath(word), str) or "\0" in text:
+        raise SnapshotError(f"{what} must be a path, not {word!r}")
+    if not text:
+        raise SnapshotError(f"{what} is an empty word; is a variable unset?")
+    return Path(os.path.expanduser(text))
+
+
+def file_version(status: os.stat_result) -> tuple[int, ...]:
+    """Changes when the file is written to, or another takes its name."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def changed_while_read(path: Path) -> SnapshotError:
+    return SnapshotError(
+        f"{path}: the file changed while it was read. Work on a copy, or run again when nothing is writing it"
+    )
 
 
 def format_of(start: bytes, path: Path) -> FileFormat:
@@ -48,15 +69,7 @@ def _refuse_lfs_pointer(start: bytes, path: Path) -> None:
 
 def read_text(path: Path, *, allow_empty: bool = False) -> str:
     """The file's text with `\\n` line ends, whatever its Unicode encoding."""
-    try:
-        with path.open("rb") as file:
-            # A pipe has no size, so the read is bounded too.
-            too_large = path.stat().st_size > MAX_TEXT_BYTES
-            data = b"" if too_large else file.read(MAX_TEXT_BYTES + 1)
-    except OSError as error:
-        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
-    if too_large or len(data) > MAX_TEXT_BYTES:
-        raise SnapshotError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB for a text or JSON file")
+    data = _read_bytes(path)
     _refuse_lfs_pointer(data, path)
     text = _decode(data, path)
     if "\r" in text:
@@ -64,6 +77,27 @@ def read_text(path: Path, *, allow_empty: bool = False) -> str:
     if not allow_empty and (not text or text.isspace()):
         raise SnapshotError(f"{path}: the file is empty")
     return text
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            before = os.fstat(file.fileno())
+            blocks: list[bytes] = []
+            size = 0
+            # A pipe has no size, and one read up to the limit would reserve that much memory.
+            while max(size, before.st_size) <= MAX_TEXT_BYTES and (block := file.read(max(before.st_size, 1 << 16))):
+                blocks.append(block)
+                size += len(block)
+            after = os.fstat(file.fileno())
+    except OSError as error:
+        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
+    if max(size, before.st_size) > MAX_TEXT_BYTES:
+        raise SnapshotError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB for a text or JSON file")
+    # A file that was replaced meanwhile has been read whole from the open one.
+    if stat.S_ISREG(before.st_mode) and (before.st_size, before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise changed_while_read(path)
+    return b"".join(blocks)
 
 
 def _decode(data: bytes, path: Path) -> str:

@@ -14,6 +14,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, Recipe, TrainingNames, View
 from snapshot.core.patterns import count_ids, parse_ids
 from snapshot.core.validation import checked
+from snapshot.formats.model_config import from_stored
 
 NEWEST_FORMAT = 1
 MAX_RANKS = 4096
@@ -51,6 +52,7 @@ class _StoredProvenance(msgspec.Struct):
     versions: dict[str, str] = {}
     recipe: _StoredRecipe | None = None
     notes: tuple[Any, ...] = ()
+    fallback: bool = False
 
 
 class _StoredManifest(msgspec.Struct):
@@ -109,12 +111,13 @@ def _manifest(stored: _StoredManifest, path: Path) -> Manifest:
         raise SnapshotError(f"{path}: not a valid manifest: {error}") from error
     if not any(view.parameters for view in views):
         raise SnapshotError(f"{path}: the manifest is empty: it holds no tensors")
-    return Manifest(views, stored.holds, _provenance(stored.provenance))
-
-
-def _provenance(stored: _StoredProvenance) -> Provenance:
-    recipe = Recipe(**msgspec.structs.asdict(stored.recipe)) if stored.recipe else None
-    return Provenance(stored.engine, stored.versions, recipe, tuple(map(str, stored.notes)))
+    source, recipe = stored.provenance, None
+    if parts := source.recipe:
+        recipe = Recipe(from_stored(parts.config, path), from_stored(parts.settings, path), parts.environment)
+    provenance = Provenance(
+        source.engine, source.versions, notes=tuple(map(str, source.notes)), fallback=source.fallback
+    )
+    return Manifest(views, stored.holds, provenance, recipe)
 
 
 class _ViewBuilder:

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from snapshot.core.manifest import Manifest, Parameter, Provenance, TrainingNames
+from snapshot.core.manifest import Manifest, Parameter, TrainingNames
 from snapshot.core.patterns import format_ids, split_indices
 from snapshot.formats.model_config import without_local_paths
 
@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 def to_json(manifest: Manifest) -> str:
-    provenance = json.dumps(_provenance(manifest.provenance), indent=2, sort_keys=True)
+    provenance = json.dumps(_provenance(manifest), indent=2, sort_keys=True)
     entries = ",\n".join(f"    {json.dumps(entry)}" for entry in _entries(manifest))
     return (
         "{\n"
@@ -29,11 +29,14 @@ def to_json(manifest: Manifest) -> str:
     )
 
 
-def _provenance(provenance: Provenance) -> dict[str, Any]:
+def _provenance(manifest: Manifest) -> dict[str, Any]:
+    provenance = manifest.provenance
     result: dict[str, Any] = {"engine": provenance.engine, "versions": dict(provenance.versions)}
     if provenance.notes:
         result["notes"] = list(provenance.notes)
-    if recipe := provenance.recipe:
+    if provenance.fallback:
+        result["fallback"] = True
+    if recipe := manifest.recipe:
         result["recipe"] = {
             "config": without_local_paths(dict(recipe.config)),
             "settings": without_local_paths(dict(recipe.settings)),
@@ -45,16 +48,20 @@ def _provenance(provenance: Provenance) -> dict[str, Any]:
 def _entries(manifest: Manifest) -> Iterator[dict[str, Any]]:
     union = manifest.union
     views = manifest.distinct_views
+    ranks_by_view: dict[int, list[int]] = {}  # ranks that share a view are looked at once
+    for rank, view in enumerate(views):
+        ranks_by_view.setdefault(id(view), []).append(rank)
     for key in sorted(union.parameters.keys() | union.mapping.keys()):
         ranks_by_content: dict[tuple[Parameter | None, TrainingNames | None], list[int]] = {}
-        for rank, view in enumerate(views):
-            ranks_by_content.setdefault((view.parameters.get(key), view.mapping.get(key)), []).append(rank)
+        for ranks in ranks_by_view.values():
+            view = views[ranks[0]]
+            ranks_by_content.setdefault((view.parameters.get(key), view.mapping.get(key)), []).extend(ranks)
         for (parameter, names), ranks in ranks_by_content.items():
             if parameter is None and names is None:
                 continue
             entry: dict[str, Any] = {"key": key}
             if len(ranks) < len(views):
-                entry["ranks"] = format_ids(ranks)
+                entry["ranks"] = format_ids(sorted(ranks))
             if parameter is None:
                 entry["tensor"] = False
             else:

@@ -6,7 +6,8 @@ import datetime
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock, Timeout
@@ -19,6 +20,7 @@ from snapshot.core.files import read_text, write_atomically
 from snapshot.core.manifest import Manifest, Provenance
 from snapshot.formats.manifest_writer import to_json
 from snapshot.store.baseline import Baseline, LogEntry, Version, fingerprint, write_log
+from snapshot.store.pending import discard_pending, pending_folder, read_pending, waiting
 
 LOCK_SECONDS = 600
 
@@ -33,8 +35,7 @@ def accept_version(
     baseline: Baseline, manifest: Manifest, reason: str, *, allow_partial: bool = False, base: str | None = None
 ) -> Acceptance:
     """Make `manifest` the current version. With `base`, only if that is still the current one's fingerprint."""
-    if not isinstance(reason, str) or not reason.strip():
-        raise SnapshotError("the reason is empty: say why the baseline changes, for those who read its log")
+    _require_reason(reason)
     if baseline.folder.resolve().parent != baseline.root.resolve():
         raise SnapshotError(f"{baseline.folder} is a link that leaves {baseline.root}; nothing is written there")
     with _locked(baseline):
@@ -62,6 +63,36 @@ def accept_version(
             parts += [f"{verb} {', '.join(what)}" for verb, what in (("gains", gains), ("loses", lost)) if what]
             summary = "; ".join(parts)
         return Acceptance(_write_version(baseline, current, manifest, reason.strip(), summary), True, comparison)
+
+
+def accept_waiting(baseline: Baseline, reason: str, *, allow_partial: bool = False) -> Acceptance:
+    """Accept the capture that `snapshot diff` left, which then waits no longer."""
+    capture, base = read_pending(baseline)
+    acceptance = accept_version(baseline, capture, reason, allow_partial=allow_partial, base=base)
+    with suppress(SnapshotError):  # it is accepted all the same, and what stays behind can never be accepted again
+        discard_pending(baseline)
+    return acceptance
+
+
+def accept_all(root: Path, reason: str, *, allow_partial: bool = False) -> dict[str, Acceptance | SnapshotError]:
+    """What became of each waiting capture, by name. One that is refused keeps waiting, and holds up no other."""
+    _require_reason(reason)
+    outcomes: dict[str, Acceptance | SnapshotError] = {}
+    for baseline in waiting(root):
+        try:
+            outcomes[baseline.name] = accept_waiting(baseline, reason, allow_partial=allow_partial)
+        except SnapshotError as error:
+            outcomes[baseline.name] = error
+    if not outcomes:
+        raise SnapshotError(
+            f"no capture is waiting in {pending_folder(root)}. Run `snapshot diff`, or put CI's artifact there"
+        )
+    return outcomes
+
+
+def _require_reason(reason: str) -> None:
+    if not isinstance(reason, str) or not reason.strip():
+        raise SnapshotError("the reason is empty: say why the baseline changes, for those who read its log")
 
 
 @contextmanager

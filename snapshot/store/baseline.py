@@ -10,6 +10,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -172,6 +173,20 @@ def read_document(file: Path) -> dict[str, Any]:
 def stored_baselines(root: Path) -> list[Baseline]:
     candidates = (Baseline(root, path.name) for path in _contents(root) if NAME.fullmatch(path.name))
     return [baseline for baseline in candidates if baseline.exists()]
+
+
+def is_pattern(word: object) -> bool:
+    """True for a word such as `glm-*`, which no baseline's name can be."""
+    return isinstance(word, str) and "/" not in word and any(character in word for character in "*?[")
+
+
+def matching(root: Path, pattern: str) -> list[Baseline]:
+    """The baselines that a name or a shell-style pattern stands for, by name. There is at least one."""
+    stored = stored_baselines(root)
+    if found := [baseline for baseline in stored if fnmatchcase(baseline.name, pattern)]:
+        return found
+    names = ", ".join(baseline.name for baseline in stored) or "none"
+    raise SnapshotError(f"no baseline matches {pattern!r} (stored in {root}: {names})")
 
 
 def stray_sources(root: Path) -> list[Path]:

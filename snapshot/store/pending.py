@@ -10,12 +10,22 @@ from snapshot.core.files import write_atomically
 from snapshot.core.manifest import Manifest
 from snapshot.formats.manifest_reader import from_json
 from snapshot.formats.manifest_writer import to_json
-from snapshot.store.baseline import Baseline, read_document
+from snapshot.store.baseline import NAME, Baseline, read_document
+
+
+def pending_folder(root: Path) -> Path:
+    root = root if root.name not in ("", "..") else root.resolve()
+    return root.parent / f"{root.name}-pending"
 
 
 def pending_file(baseline: Baseline) -> Path:
-    root = baseline.root if baseline.root.name not in ("", "..") else baseline.root.resolve()
-    return root.parent / f"{root.name}-pending" / f"{baseline.name}.json"
+    return pending_folder(baseline.root) / f"{baseline.name}.json"
+
+
+def waiting(root: Path) -> list[Baseline]:
+    """The baselines for which a capture waits, by name."""
+    names = sorted(file.stem for file in pending_folder(root).glob("*.json"))
+    return [Baseline(root, name) for name in names if NAME.fullmatch(name)]
 
 
 def leave_pending(baseline: Baseline, capture: Manifest, base: str) -> Path:

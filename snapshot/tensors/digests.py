@@ -20,7 +20,7 @@ from snapshot.tensors.metadata import shape_of
 from snapshot.tensors.stored import StoredTensor, read_blocks
 
 _MOST_THREADS = 16
-_BLOCK_BYTES = 1 << 21  # what one thread holds at a time
+_BLOCK_BYTES = 1 << 20  # what one thread holds at a time
 _COPIED_BYTES = 1 << 26  # with this much waiting in copies (from a GPU, or joined from shards), no more are made
 _SMALL_BYTES = 1 << 15  # hashing these takes less time than handing them to a thread
 

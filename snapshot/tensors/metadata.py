@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+from collections.abc import Hashable
 from functools import lru_cache
 from operator import index
 from typing import Any
@@ -25,12 +27,16 @@ _ALIASES = {
 
 
 def shape_of(tensor: Any, dist: bool | None = None) -> Shape:
-    """The shape that this rank holds: for a Paddle dist tensor, that of the local part. `dist` spares asking."""
+    """The shape that this rank holds: of a Paddle dist tensor or a DTensor, the local part's. `dist` spares asking."""
     dist = is_dist(tensor) if dist is None else dist
+    if is_dtensor(tensor):
+        tensor, dist = local_part(tensor), False
     try:
         shape = tuple(map(index, tensor._local_shape if dist else tensor.shape))
     except AttributeError as error:
         raise _not_a_tensor(tensor, "shape") from error
+    except RuntimeError as error:  # a lazy module's parameter in torch
+        raise SnapshotError(f"the tensor has no shape yet: {error}") from error
     except TypeError as error:
         raise SnapshotError(f"not a tensor: its shape, {tensor.shape!r}, is not a list of whole numbers") from error
     if shape and min(shape) < 0:
@@ -60,10 +66,51 @@ def is_dist(tensor: Any) -> bool:
     return callable(test) and test() is True
 
 
+def is_torch(tensor: Any) -> bool:
+    torch = sys.modules.get("torch")  # whoever holds a torch tensor has imported it
+    return torch is not None and isinstance(tensor, getattr(torch, "Tensor", ()))
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """True for torch's DTensor, whose `shape` is the global one."""
+    return is_torch(tensor) and hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> Any:
+    """What this rank holds of a distributed tensor. Any other tensor is its own."""
+    if is_dtensor(tensor):
+        return tensor._local_tensor  # `to_local()` would add a step to autograd's graph
+    return tensor._local_value() if is_dist(tensor) else tensor
+
+
 def is_lazy(tensor: Any) -> bool:
-    """True for a Paddle tensor that has elements and no memory for them: built under LazyGuard, or cleared."""
+    """True for a tensor that has elements and no memory for them: under LazyGuard, on the meta device, or freed."""
+    if is_torch(tensor):
+        storage = _torch_storage(tensor)
+        return (tensor.is_meta or (storage is not None and not storage.nbytes())) and 0 not in shape_of(tensor)
     test = getattr(tensor, "_is_initialized", None)
     return callable(test) and not test() and 0 not in shape_of(tensor)
+
+
+def tensor_identity(tensor: Any) -> Hashable:
+    """Equal for the keys that share one tensor, for as long as the caller holds them all.
+
+    torch's `state_dict()` makes a new object for each key, so there it is the place in the storage that counts.
+    """
+    if isinstance(tensor, StoredTensor):
+        return tensor.identity
+    if is_torch(tensor) and (storage := _torch_storage(tensor)) is not None:
+        local = local_part(tensor)
+        # Not the address of the data, which is 0 for every meta tensor and every empty one.
+        return storage._cdata, local.storage_offset(), tuple(local.shape), local.stride(), local.dtype
+    return id(tensor)
+
+
+def _torch_storage(tensor: Any) -> Any:
+    try:
+        return local_part(tensor).untyped_storage()
+    except (RuntimeError, ValueError):  # a sparse tensor has none
+        return None
 
 
 def went_through_numpy(tensor: Any) -> bool:

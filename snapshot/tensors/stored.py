@@ -3,31 +3,86 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
-import mmap
-import weakref
-from collections.abc import Hashable, Iterator
+import os
+import stat
+import time
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
 from snapshot.core.errors import SnapshotError
+from snapshot.core.files import changed_while_read, file_version
 from snapshot.core.manifest import Shape
 
-_SMALLEST_MAP = 1 << 16
-_TEXT_BLOCK = 1 << 21
-# Each map keeps a file descriptor. A caller that holds more arrays than this gets copies for the rest.
-_MOST_MAPS = 160
-_open_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+_CLOCK_TICK_NS = 10_000_000  # the kernel dates a write no more finely than this
+_TEXT_BLOCK = 1 << 20
+
+
+class StoredFile(NamedTuple):
+    """One version of a file. A running job rewrites its files at every step, and two versions must never mix.
+
+    Nothing is mapped into memory: reading a map of a file that has shrunk kills the process.
+    """
+
+    path: Path
+    size: int
+    version: tuple[int, ...]
+
+    @classmethod
+    def at(cls, path: Path) -> StoredFile:
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
+            raise SnapshotError(f"{path}: not a regular file")
+        return cls(path, status.st_size, file_version(status))
+
+    @contextmanager
+    def opened(self) -> Iterator[FileIO]:
+        """The file, unbuffered. What was read from it counts only once the block has ended without an error."""
+        try:
+            with open(self.path, "rb", buffering=0) as stream:
+                yield stream
+        except OSError as error:
+            raise SnapshotError(f"{self.path}: cannot be read: {error.strerror}") from error
+        finally:
+            self.require_unchanged()  # also after an error, which the change would explain
+
+    def require_unchanged(self) -> None:
+        try:
+            status = os.stat(self.path)
+        except OSError as error:
+            raise changed_while_read(self.path) from error
+        if status.st_size < self.size:
+            raise SnapshotError(f"{changed_while_read(self.path)} (it is cut off: it has shrunk)")
+        if file_version(status) != self.version:
+            raise changed_while_read(self.path)
+
+
+def require_one_version(files: Collection[StoredFile]) -> None:
+    """Makes sure that these versions all exist at one moment, and that any later write will show."""
+    age = time.time_ns() - max((file.version[-1] for file in files), default=0)
+    if 0 <= age < _CLOCK_TICK_NS:
+        time.sleep((_CLOCK_TICK_NS - age) / 1e9)
+    for file in files:
+        file.require_unchanged()
 
 
 class Extent(NamedTuple):
     """A run of bytes in a file."""
 
-    path: Path
+    file: StoredFile
     start: int
     length: int
     as_text: bool = False  # pickle protocol 2 writes each byte as one character, in UTF-8
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
 
 class Shard(NamedTuple):
@@ -63,44 +118,34 @@ class StoredTensor:
         return f"<StoredTensor {self.dtype} {list(self.shape)}>"
 
 
-def read_extent(extent: Extent) -> memoryview:
-    if not extent.as_text:
-        return _read_raw(extent)
-    data = bytearray()
-    for block in read_blocks(extent, _TEXT_BLOCK):
-        data += block
-    return memoryview(data)
+def read_into(stream: FileIO, start: int, target: memoryview) -> None:
+    stream.seek(start)
+    while target:
+        count = stream.readinto(target)
+        if not count:
+            raise SnapshotError(f"{stream.name}: the file is cut off")
+        target = target[count:]
 
 
 def read_blocks(extent: Extent, block_bytes: int) -> Iterator[memoryview]:
-    """The same bytes, at most `block_bytes` at a time."""
-    path, start, length, as_text = extent
+    """The extent's bytes. Each block overwrites the one before, and none counts until all have been taken."""
+    file, start, length, as_text = extent
+    buffer = memoryview(bytearray(min(block_bytes, length)))
     decoder = codecs.getincrementaldecoder("utf-8")()
-    for done in range(0, length, block_bytes):
-        block = _read_raw(Extent(path, start + done, min(block_bytes, length - done)))
-        if as_text:
-            try:
-                block = memoryview(decoder.decode(block, done + block_bytes >= length).encode("latin-1"))
-            except UnicodeError as error:
-                raise SnapshotError(f"{path}, byte {start:,}: the tensor's data is damaged") from error
-        yield block
+    with file.opened() as stream:
+        for done in range(0, length, block_bytes):
+            block = buffer[: length - done]
+            read_into(stream, start + done, block)
+            if as_text:
+                try:
+                    block = memoryview(decoder.decode(block, done + block_bytes >= length).encode("latin-1"))
+                except UnicodeError as error:
+                    raise SnapshotError(f"{file.path}, byte {start:,}: the tensor's data is damaged") from error
+            yield block
 
 
-def _read_raw(extent: Extent) -> memoryview:
-    path, start, length, _ = extent
-    try:
-        with path.open("rb") as file:
-            if length >= _SMALLEST_MAP and len(_open_maps) < _MOST_MAPS:
-                lead = start % mmap.ALLOCATIONGRANULARITY
-                # Some file systems cannot map. If the file has shrunk, the read below finds that.
-                with contextlib.suppress(OSError, ValueError):
-                    mapped = mmap.mmap(file.fileno(), lead + length, offset=start - lead, access=mmap.ACCESS_READ)
-                    _open_maps.add(mapped)
-                    return memoryview(mapped)[lead:]
-            file.seek(start)
-            data = file.read(length)
-    except OSError as error:
-        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
-    if len(data) < length:
-        raise SnapshotError(f"{path}: the file is cut off: it has shrunk since its header was read")
-    return memoryview(data)
+def read_extent(extent: Extent) -> bytearray:
+    data = bytearray()
+    for block in read_blocks(extent, _TEXT_BLOCK):
+        data += block
+    return data
