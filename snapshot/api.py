@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snapshot.core.errors import FAILED, MismatchError, SnapshotError
+from snapshot.core.files import user_path
 from snapshot.core.manifest import Manifest, RequestedPrediction
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def load(source: PathLike, *, baselines_dir: PathLike = "baselines") -> Manifest
 
     if not isinstance(source, str | os.PathLike):
         raise SnapshotError(f"a source is a path or a baseline's name, not {type(source).__name__}")
-    return open_source(source, Path(baselines_dir)).manifest
+    return open_source(source, user_path(baselines_dir, "baselines_dir")).manifest
 
 
 def diff(
@@ -121,7 +122,7 @@ def accept(
     from snapshot.store.baseline import Baseline
     from snapshot.workflows.sources import as_source
 
-    baseline = Baseline(Path(baselines_dir), name)
+    baseline = Baseline(user_path(baselines_dir, "baselines_dir"), name)
     accepted = as_source(manifest, baseline.root, "manifest").manifest
     return accept_version(baseline, accepted, reason, allow_partial=allow_partial).entry.version
 
@@ -166,4 +167,4 @@ def _settings(settings: SettingsSource, baselines_dir: PathLike | None) -> Setti
     from snapshot.core.settings import read_settings
 
     given = read_settings(settings)
-    return given if baselines_dir is None else replace(given, baselines_dir=Path(baselines_dir))
+    return given if baselines_dir is None else replace(given, baselines_dir=user_path(baselines_dir, "baselines_dir"))

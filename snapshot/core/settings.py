@@ -16,7 +16,7 @@ from msgspec import Meta, Struct, structs
 
 from snapshot.core.changes import KINDS
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import read_text
+from snapshot.core.files import read_text, user_path
 from snapshot.core.findings import LEVELS
 from snapshot.core.validation import checked
 
@@ -145,7 +145,7 @@ def read_settings(source: SettingsSource) -> Settings:
         return Settings()
     if isinstance(source, Mapping):
         return _parse(source, "settings", Path())
-    path = Path(source).expanduser()
+    path = user_path(source, "the path of the settings")
     return _parse(_read_table(path), f"{path}: [tool.snapshot]", path.parent)
 
 

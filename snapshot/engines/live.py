@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any
 
@@ -16,7 +16,7 @@ from snapshot.engines.fastdeploy.fd_config import configured_size, recipe_of
 from snapshot.engines.mapping import ModelMapping, has_mapping, read_mapping
 from snapshot.engines.versions import loaded_versions
 from snapshot.launch.group import explain, on_every_rank
-from snapshot.tensors.metadata import dtype_of, is_dist, shape_of
+from snapshot.tensors.metadata import dtype_of, is_dist, is_dtensor, shape_of, tensor_identity
 
 
 def capture_model(
@@ -106,16 +106,18 @@ def _tensors_of(model: Any) -> dict[str, Any]:
 def _parameters(tensors: Mapping[str, Any], trust_split_axis: bool, *, whole: bool) -> dict[str, Parameter]:
     """A wrong placement would read as a change, so in doubt there is none."""
     parameters: dict[str, Parameter] = {}
-    first_keys: dict[int, str] = {}
+    first_keys: dict[Hashable, str] = {}
     shared = cache(Parameter)  # layers repeat, and each new object brings the garbage collector nearer
     for key in sorted(tensors):
         tensor = tensors[key]
-        first = first_keys.setdefault(id(tensor), key)
+        first = first_keys.setdefault(tensor_identity(tensor), key)
         try:
             dist = is_dist(tensor)
             shape, dtype = shape_of(tensor, dist), dtype_of(tensor)
             if dist:
                 placement, global_shape = _dist_placement(tensor), tuple(map(int, tensor.shape))
+            elif is_dtensor(tensor):
+                placement, global_shape = _dtensor_placement(tensor), tuple(tensor.shape)
             elif whole:
                 placement, global_shape = REPLICATED, None
             else:
@@ -150,3 +152,12 @@ def _dist_placement(tensor: Any) -> str | None:
     if len(axes) > 1:
         return None
     return split_on(axes.pop()) if axes else REPLICATED
+
+
+def _dtensor_placement(tensor: Any) -> str | None:
+    """The same for torch. Its strided shards are no single slice, though some versions derive them from Shard."""
+    spread = [one for one, length in zip(tensor.placements, tensor.device_mesh.shape, strict=True) if length > 1]
+    if any(type(one).__name__ not in ("Shard", "Replicate") for one in spread):
+        return None
+    axes = {one.dim % len(tensor.shape) for one in spread if one.is_shard()}
+    return None if len(axes) > 1 else split_on(axes.pop()) if axes else REPLICATED

@@ -13,12 +13,12 @@ _LABELS = {"fastdeploy version": "fastdeploy", "fastdeploy GIT COMMIT ID": "fast
 
 def loaded_versions() -> dict[str, str]:
     versions = {"snapshot": __version__}
-    for name in ("fastdeploy", "paddle", "paddleformers"):
+    for name in ("fastdeploy", "paddle", "paddleformers", "torch", "vllm"):
         # Not getattr: FastDeploy prints a line for each attribute that it lacks.
         attributes = getattr(sys.modules.get(name), "__dict__", {})
         version = attributes.get("__version__")
         if isinstance(version, str) and version != "Unknown":
-            versions[name] = version
+            versions[name] = str(version)  # torch's is a subclass
         elif attributes:
             versions[name] = _installed_version(name)
         if name == "fastdeploy" and attributes.get("__file__"):

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import write_atomically
+from snapshot.core.files import user_path, write_atomically
 from snapshot.core.manifest import Manifest
 from snapshot.formats.manifest_writer import to_json
 from snapshot.formats.upstream_text import to_text
 
 
 def save_manifest(manifest: Manifest, path: str | os.PathLike[str], *, allow_prediction: bool = False) -> None:
-    target = Path(path)
+    target = user_path(path, "the path to save to")
     folder = target.resolve().parent
     if any(
         (owner / "log.jsonl").is_file() and (owner / "manifest.json").is_file() for owner in (folder, folder.parent)
