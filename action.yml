@@ -3,7 +3,7 @@ description: Capture every stored baseline again, and fail when the rollout mode
 
 inputs:
   name:
-    description: One baseline's name. Every stored baseline if empty.
+    description: One baseline's name, or a pattern such as glm-*. Every stored baseline if empty.
     default: ""
   engine:
     description: auto needs FastDeploy on the runner. predict needs nothing, and cannot catch a change in FastDeploy.
@@ -35,13 +35,15 @@ outputs:
 runs:
   using: composite
   steps:
+    # No step uses `python -m`, which would prefer the repository's own pip.py, snapshot.py or fastdeploy/ folder.
     - name: Install rollout-snapshot
       if: inputs.install == 'true'
       shell: bash
       env:
         PYTHON: ${{ inputs.python }}
       run: |
-        "$PYTHON" -m pip install --quiet "$GITHUB_ACTION_PATH"
+        pip='import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_module("pip", run_name="__main__")'
+        "$PYTHON" -c "$pip" install --quiet "$GITHUB_ACTION_PATH"
 
     # Inputs reach the script as variables, so that none can be read as shell code.
     - name: Compare with the baselines
@@ -58,8 +60,14 @@ runs:
         arguments=(--format github --engine "$ENGINE" --fail_on "$FAIL_ON" --baselines_dir "$BASELINES_DIR")
         if [ "$ALLOW_PARTIAL" = true ]; then arguments+=(--allow_partial); fi
         if [ -n "$NAME" ]; then arguments+=(-- "$NAME"); fi
+        snapshot='import sys; sys.path[:] = filter(None, sys.path); from snapshot.cli import main; main()'
         status=0
-        "$PYTHON" -m snapshot diff "${arguments[@]}" || status=$?
+        if [[ $("$PYTHON" -c "$snapshot" --version) == "rollout-snapshot "* ]]; then
+          "$PYTHON" -c "$snapshot" diff "${arguments[@]}" || status=$?
+        else
+          echo "::error::This Python cannot run rollout-snapshot: it is not installed, or PYTHONPATH hides it."
+          status=2
+        fi
         {
           echo "exit_code=$status"
           echo "pending=${BASELINES_DIR%/}-pending"

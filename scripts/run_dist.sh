@@ -48,7 +48,12 @@ done
 (($#)) || fail "give the options of snapshot capture, such as --model_path DIR"
 
 python=${PYTHON:-python3}
-"$python" -m snapshot --version >/dev/null || fail "$python cannot run snapshot; set PYTHON to one that can"
+# Not `python -m`, which would prefer a snapshot.py, or a paddle/ or fastdeploy/ folder, in the working directory.
+installed='import sys; sys.path[:] = filter(None, sys.path)'
+snapshot=("$python" -c "$installed; from snapshot.cli import main; main()")
+launch=("$python" -c "$installed; import runpy; runpy.run_module('paddle.distributed.launch', run_name='__main__')")
+[[ $("${snapshot[@]}" --version) == "rollout-snapshot "* ]] ||
+    fail "$python cannot run snapshot; set PYTHON to one that can"
 
 # The launcher's logs hold the whole environment, so they are kept private and then removed.
 scratch=$(mktemp -d)
@@ -74,8 +79,8 @@ exec 3>"$scratch/out" 4>"$scratch/err"
 
 # shellcheck disable=SC2016 # expanded in the rank
 rank='exec >"$0/out" 2>"$0/err"; touch "$0/started"; exec "$@"'
-"$python" -m paddle.distributed.launch "${options[@]}" \
-    sh -c "$rank" "$scratch" "$python" -m snapshot capture "$@" >"$scratch/launcher.log" 2>&1 &
+"${launch[@]}" "${options[@]}" \
+    sh -c "$rank" "$scratch" "${snapshot[@]}" capture "$@" >"$scratch/launcher.log" 2>&1 &
 launcher=$!
 trap 'kill "$launcher" 2>/dev/null; wait "$launcher" || true; exit 2' INT TERM
 code=0

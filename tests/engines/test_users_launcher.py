@@ -121,6 +121,8 @@ def test_a_verdict_that_cannot_be_stored_is_exit_2_on_all(site):
 
 
 def test_run_dist_gives_the_commands_own_output_and_leaves_no_logs(site):
+    for module in ("snapshot", "paddle", "fastdeploy"):  # the working directory must hide none of them
+        (site.work / f"{module}.py").write_text("")
     result = site.run(RUN_DIST, "--gpus", "4,6", "capture", "--model_path", "qwen2", CUDA_VISIBLE_DEVICES="4,5,6")
 
     assert result.returncode == 0, result.stderr

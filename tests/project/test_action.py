@@ -58,8 +58,35 @@ def test_the_step_ends_with_the_commands_exit_code(project, name, exit_code):
     assert not (project / "ran").exists()
 
 
-def test_the_install_step_installs_the_actions_own_checkout(tmp_path):
-    assert run_step("Install", tmp_path, python="echo")[0].stdout == f"-m pip install --quiet {ROOT}\n"
+def test_a_pattern_names_several_baselines(project):
+    result, _ = run_step("Compare", project, name="[ds]*", engine="predict", baselines_dir="my baselines")
+    assert result.returncode == 1
+    assert all(f"{name}@1" in (project / "summary").read_text() for name in ("same", "drifted"))
+
+
+def test_the_repositorys_own_modules_hide_nothing(project):
+    (project / "snapshot.py").write_text("def save(): pass")
+    (project / "fastdeploy" / "rl").mkdir(parents=True)
+    (project / "fastdeploy" / "__init__.py").write_text("raise ImportError('the source folder was imported')")
+    assert run_step("Compare", project, engine="predict", baselines_dir="my baselines")[0].returncode == 1
+    assert "the source folder" not in run_step("Compare", project, name="same", baselines_dir="my baselines")[0].stdout
+
+
+@pytest.mark.parametrize("source", ["", "raise SystemExit(0)"])
+def test_another_snapshot_on_pythonpath_is_exit_2(tmp_path, monkeypatch, source):
+    (tmp_path / "snapshot.py").write_text(source)
+    monkeypatch.setenv("PYTHONPATH", ".")
+    result, outputs = run_step("Compare", tmp_path)
+    assert (result.returncode, outputs["exit_code"], "cannot run rollout-snapshot" in result.stdout) == (2, "2", True)
+
+
+def test_the_install_step_gives_the_actions_own_checkout_to_the_installed_pip(tmp_path, monkeypatch):
+    (tmp_path / "pip.py").write_text("")
+    (pip := tmp_path / "installed" / "pip").mkdir(parents=True)
+    (pip / "__init__.py").write_text("")
+    (pip / "__main__.py").write_text("import sys; print(*sys.argv[1:])")
+    monkeypatch.setenv("PYTHONPATH", str(pip.parent))
+    assert run_step("Install", tmp_path)[0].stdout == f"install --quiet {ROOT}\n"
 
 
 @pytest.mark.skipif(shutil.which("actionlint") is None, reason="actionlint is not installed")
