@@ -19,6 +19,7 @@ from snapshot.launch.group import explain
 _METHOD = "get_name_mappings_to_training"
 _BUILT = "_mappings_built"
 _CACHE = "infer_to_train_mapping"
+_TABLE_DEPTH = 3  # by degree, by key, and a list of experts
 
 
 class ModelMapping(NamedTuple):
@@ -34,7 +35,7 @@ def read_mapping(model: Any, trainer_degree: int | None, *, refuse_stale: bool =
     """The mapping for `trainer_degree`, or without one the mapping that the model hands out. No cache is touched."""
     owners = _cache_owners(model)
     with _caches_set_aside(owners, emptied=False):
-        current = _ask(model, trainer_degree)
+        current = stable_mapping(model, trainer_degree)
     if not any(vars(owner).get(_BUILT) for owner in owners):
         return current
     with _caches_set_aside(owners, emptied=True):
@@ -56,7 +57,7 @@ def read_mapping(model: Any, trainer_degree: int | None, *, refuse_stale: bool =
 
 
 def stable_mapping(model: Any, trainer_degree: int | None) -> ModelMapping:
-    """For a model that we built: a trainer that syncs more than once must get the same answer each time."""
+    """A trainer that syncs more than once must get the same answer each time."""
     first, second = _ask(model, trainer_degree), _ask(model, trainer_degree)
     if first.mapping != second.mapping:
         keys = [key for key in first.mapping | second.mapping if first.mapping.get(key) != second.mapping.get(key)]
@@ -131,17 +132,41 @@ def _cache_owners(model: Any) -> list[Any]:
 
 @contextmanager
 def _caches_set_aside(owners: list[Any], *, emptied: bool) -> Iterator[None]:
-    """Inside, the owners work on copies of their caches, or on empty ones. Afterwards all is as it was."""
+    """Inside, the owners may fill their caches, or start with empty ones. Afterwards all is as it was."""
     saved = [(vars(owner), dict(vars(owner))) for owner in owners]
+    tables = [(table, copy.copy(table)) for table in _name_tables(owners)]
     try:
         for attributes, _ in saved:
             if emptied and attributes.get(_BUILT):
                 attributes.update({_BUILT: False, _CACHE: {}})
-            elif isinstance(table := attributes.get(_CACHE), dict):
-                attributes[_CACHE] = {key: copy.copy(names) for key, names in table.items()}
         yield
     finally:
         for attributes, before in saved:
             for name in attributes.keys() - before.keys():
                 del attributes[name]
             attributes.update(before)
+        for table, content in tables:
+            if table != content:  # in place, since the trainer may hold it too
+                table.clear()
+                (table.extend if isinstance(table, list) else table.update)(content)
+
+
+def _name_tables(owners: list[Any]) -> list[Any]:
+    """Whatever could be a cache, by any name: the containers of names on the owners, their classes and helpers."""
+    tables: list[Any] = []
+
+    def holds_only_names(value: Any, depth: int) -> bool:
+        if depth == 0 or not isinstance(value, dict | list | set | tuple):
+            return value is None or isinstance(value, str)
+        members = value.values() if isinstance(value, dict) else value
+        if not all(type(member) is str or holds_only_names(member, depth - 1) for member in members):
+            return False
+        if not isinstance(value, tuple):
+            tables.append(value)
+        return True
+
+    for owner in owners:
+        for holder in (owner, *type(owner).__mro__, *vars(owner).values()):
+            for value in list(getattr(holder, "__dict__", {}).values()):
+                holds_only_names(value, _TABLE_DEPTH)
+    return tables

@@ -89,6 +89,39 @@ def test_the_guard_refuses_a_model_that_would_hand_out_another_degrees_mapping()
         snapshot.assert_matches(model, baseline, trainer_degree=2)
 
 
+@pytest.mark.parametrize("place", ["infer_to_train_mapping", "another name", "its class", "a helper", "by degree"])
+def test_a_mapping_that_grows_with_each_call_is_refused_and_not_made_to_grow(place):
+    table = {"a": []}
+
+    class Growing(Model):
+        def get_name_mappings_to_training(self):
+            table["a"] += ["e.0", "e.1"]
+            return table
+
+    model = Growing(None)
+    kept = {"a helper": SimpleNamespace(table=table), "by degree": {None: table}}.get(place, table)
+    setattr(Growing if place == "its class" else model, place, kept)
+    baseline = snapshot.capture(Model({"a": ["e.0", "e.1"]}))
+
+    with pytest.raises(snapshot.SnapshotError, match="the mapping is unstable"):
+        snapshot.capture(model)
+    with pytest.raises(snapshot.SnapshotError, match="the mapping is unstable"):
+        snapshot.assert_matches(model, baseline)
+    assert table == {"a": []}
+
+
+def test_a_cache_of_another_name_stays_free_for_the_trainers_degree():
+    class Keeping(Model):
+        def get_name_mappings_to_training(self, trainer_degree=None):
+            self.answer.setdefault("a", f"degree.{trainer_degree}")
+            return self.answer
+
+    model = Keeping({})
+
+    assert snapshot.capture(model).mapping == {"a": "degree.None"}
+    assert model.get_name_mappings_to_training(4) == {"a": "degree.4"}
+
+
 @pytest.mark.parametrize(
     ("model", "options", "cause"),
     [
