@@ -177,7 +177,7 @@ def exit_together(
     verdict: Callable[[Result], int],
     complain: Callable[[str], None] = lambda message: progress.notice(f"error: {message}"),
 ) -> NoReturn:
-    """Every rank does the work, rank 0 gives the verdict, and all exit with it. An error on any rank is exit 2 on all."""
+    """Every rank works, rank 0 gives the verdict, and all exit with it. An error on any rank is exit 2 on all."""
     channel = launcher_channel()
     code = COULD_NOT_TELL
     stop = _StopSignals()

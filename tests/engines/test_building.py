@@ -8,7 +8,7 @@ import pytest
 import snapshot
 from snapshot.core.manifest import Recipe
 from snapshot.workflows.capture import build, make_recipe
-from support import ROOT
+from support import ROOT, edited_example
 
 QWEN = ROOT / "examples" / "models" / "qwen2.5-7b"
 
@@ -70,8 +70,22 @@ def test_a_stored_recipe_cannot_set_other_variables():
 
 
 def test_an_unknown_engine_is_refused():
-    with pytest.raises(snapshot.SnapshotError, match="unknown engine 'vllm'"):
-        snapshot.capture_path(QWEN, "vllm")
+    with pytest.raises(snapshot.SnapshotError, match="unknown engine 'sglang'"):
+        snapshot.capture_path(QWEN, "sglang")
+
+
+@pytest.mark.parametrize(
+    ("entries", "shape"), [(["rank0/", "rank1/"], (6144, 4096)), (["rank0/", "ranks"], (4096, 6144))]
+)
+def test_rank_folders_select_the_old_loader_and_the_recipe_keeps_that(tmp_path, entries, shape):
+    edited_example("qwen3-8b", tmp_path)
+    for entry in entries:
+        (Path.mkdir if entry.endswith("/") else Path.touch)(tmp_path / entry)
+    manifest = snapshot.capture_path(tmp_path, "predict")
+
+    # 32 query and twice 8 key heads of 128, from 4096. The old loader leaves a Hugging Face matrix as [out, in].
+    assert manifest.parameters["model.layers.0.self_attn.qkv_proj.weight"].shape == shape
+    assert build(manifest.recipe, "predict", folder=None, timeout=None) == manifest
 
 
 def test_predicting_loads_no_framework(site):

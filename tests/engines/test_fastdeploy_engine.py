@@ -27,7 +27,7 @@ def test_each_era_is_built_with_the_arguments_that_it_takes(site, era):
         "tensor_parallel_size": 1,
         "max_model_len": 32768,
         "dynamic_load_weight": True,
-        "load_strategy": "ipc_snapshot",
+        "load_strategy": "ipc_snapshot" if era == "old" else "meta",
         **({} if era == "old" else {"local_rank": 0}),
     }
     document = json.loads(result.stdout)  # so the stand-in's chatter is not there
@@ -81,6 +81,9 @@ def test_the_library_leaves_its_caller_without_paddle_and_prints_nothing(site):
 
 
 def test_speculative_decoding_names_the_draft_folder_where_it_has_no_default(site):
+    for rank in (0, 1):  # they select a loader, for which this era has no argument
+        (site.work / "qwen2" / f"rank{rank}").mkdir()
+    (site.work / "fastdeploy.py").write_text("raise ImportError('the working directory was searched')")
     result = site.snapshot("capture --model_path qwen2 --enable_speculative_decoding", STAND_IN_ERA="mid")
 
     assert result.returncode == 0, result.stderr
@@ -88,6 +91,7 @@ def test_speculative_decoding_names_the_draft_folder_where_it_has_no_default(sit
     assert (arguments["speculative_method"], arguments["num_nextn_predict_layers"]) == ("mtp", 1)
     assert arguments["speculative_model_name_or_path"] == str(site.work / "qwen2")
     assert "enable_speculative_decoding had no effect" in result.stderr
+    assert json.loads(result.stdout)["provenance"]["recipe"]["settings"]["load_choices"] == "default"
 
 
 def test_an_unstable_mapping_is_refused(site):

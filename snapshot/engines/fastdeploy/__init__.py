@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,13 +17,23 @@ _OR_PREDICT = "or compute the layout from the config with --engine predict"
 def _build(request: Request) -> Manifest:
     from snapshot.engines.fastdeploy.engine import build
 
-    return build(request)
+    return _with_folders_loader(request, build)
 
 
 def _predict(request: Request) -> Manifest:
     from snapshot.engines.fastdeploy.predictor import predict
 
-    return predict(request.recipe)
+    return _with_folders_loader(request, lambda request: predict(request.recipe))
+
+
+def _with_folders_loader(request: Request, build: Callable[[Request], Manifest]) -> Manifest:
+    """Two or more rank* folders select the old loader. The recipe must say so, as it is built again without them."""
+    if request.folder is None or sum(path.is_dir() for path in request.folder.glob("rank*")) < 2:
+        return build(request)
+    recipe = replace(request.recipe, settings={**request.recipe.settings, "load_choices": "default"})
+    manifest = build(request._replace(recipe=recipe))
+    note = "load_choices=default is recorded: the rank* folders beside config.json make FastDeploy use its old loader"
+    return manifest.with_provenance(notes=(*manifest.provenance.notes, note))
 
 
 def _why_unavailable() -> str | None:

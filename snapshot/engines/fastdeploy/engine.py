@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -21,7 +23,6 @@ from snapshot.launch.group import explain
 
 # A capture depends on these: without dynamic loading, FastDeploy builds another class and reads the weights.
 _FIXED = ("model_name_or_path", "local_rank", "dynamic_load_weight")
-_RANKS_ON_A_NODE = 8
 _ABOUT_HARDWARE = re.compile(r"cuda|gpu|device|platform|nccl", re.IGNORECASE)
 
 
@@ -74,8 +75,8 @@ def _arguments(recipe: Recipe, folder: str, accepted: Mapping[str, inspect.Param
         "model_name_or_path": folder,
         "max_model_len": 32768,
         "dynamic_load_weight": True,
-        # With any other strategy, FastDeploy asserts that the ranks fit on the nodes it was told of, which is one.
-        "load_strategy": "ipc_snapshot" if recipe.ranks <= _RANKS_ON_A_NODE else "meta",
+        # With any other strategy, expert parallelism makes real DeepEP buffers, and the ranks must fit on one node.
+        "load_strategy": "meta" if _has_meta_strategy(accepted) else "ipc_snapshot",
     }
     given = {name: value for name, value in recipe.settings.items() if name != "trainer_degree"}
     if given.pop("enable_speculative_decoding", False):
@@ -86,11 +87,21 @@ def _arguments(recipe: Recipe, folder: str, accepted: Mapping[str, inspect.Param
             arguments["speculative_model_name_or_path"] = folder
     if "enable_mm" not in accepted:  # later releases take it from the architecture
         given.pop("enable_mm", None)
+    if "load_choices" not in accepted and given.get("load_choices") == "default":  # earlier ones have no other loader
+        del given["load_choices"]
     for name in given:
         if name not in accepted:
             hint = "".join(f"; did you mean {match}?" for match in get_close_matches(name, list(accepted), 1))
             raise SnapshotError(f"this FastDeploy's RolloutModelConfig has no setting {name!r}{hint}")
     return arguments | given
+
+
+def _has_meta_strategy(accepted: Mapping[str, inspect.Parameter]) -> bool:
+    """FastDeploy takes any value without a word, so its default and its list of strategies must tell."""
+    with suppress(KeyError, AttributeError, OSError, TypeError):
+        default = accepted["load_strategy"].default
+        return default == "meta" or '"meta"' in inspect.getsource(sys.modules["fastdeploy.config"].LoadConfig)
+    return False
 
 
 def _diagnose(error: Exception, recipe: Recipe) -> None:
