@@ -94,7 +94,7 @@ def _roles(manifest: Manifest, notices: list[str]) -> Mapping[str, Role]:
 
     recipe = manifest.provenance.recipe
     try:
-        return describe(recipe) if recipe else {}
+        return describe(recipe, keys=manifest.parameters) if recipe else {}
     except SnapshotError as error:
         notices.append(f"there is no description of this model's parameters: {error}")
         return {}

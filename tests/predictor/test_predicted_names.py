@@ -3,7 +3,7 @@
 import pytest
 
 from snapshot.core.roles import QKV, GateUp, Role
-from snapshot.engines.fastdeploy.predictor import describe
+from snapshot.engines.fastdeploy.predictor import describe, training_names
 
 
 def layers_with(keys, suffix):
@@ -152,3 +152,25 @@ def test_describe_knows_older_names_and_passes_over_settings_of_a_newer_fastdepl
     recipe = models.recipe("qwen3", environment={"FD_NEW_SWITCH": "1"}, a_new_setting=1)
     assert describe(recipe)["model.layers.0.self_attn.k_norm.weight"].whole_shape == (10,)
     assert "model.layers.0.self_attn.k_norm.weight" not in models.predict("qwen3").parameters
+
+
+def test_only_the_row_bias_of_fastdeploys_own_linear_is_divided(models, family):
+    divided = {key for key, role in describe(models.recipe(family, 2)).items() if role.divided}
+    expected = {"visual.blocks.0.mlp.down_proj.bias", "visual.blocks.1.mlp.down_proj.bias"}
+    assert divided == (expected if family == "qwen2_5_vl" else set())
+
+
+def test_roles_mark_towers_and_the_routers_that_paddleformers_turns(models, family):
+    for key, role in describe(models.recipe(family, 2, quantization="wint8")).items():
+        assert role.tower == key.startswith(("visual.", "vision_model.", "resampler_model.")), key
+        assert role.trainer_out_in == (family == "glm" and key.endswith(".gate.weight")), key
+
+
+def test_an_unfused_vision_mlp_is_described_where_the_capture_has_one(models):
+    recipe, mlp = models.recipe("qwen2_5_vl", 2, quantization="wint8"), "visual.blocks.0.mlp"
+    keys = [f"{mlp}.{name}_proj.{part}" for name in ("gate", "up", "down") for part in ("weight", "bias")]
+    roles = describe(recipe, keys=keys)
+    assert [key for key in roles if key.startswith(mlp)] == keys
+    assert roles[f"{mlp}.down_proj.weight"] == Role("linear", (72, 32), split_axis=0, dtype="bfloat16", tower=True)
+    assert not roles[f"{mlp}.down_proj.bias"].divided
+    assert [training_names(recipe, keys=keys)[key] for key in keys] == keys

@@ -208,11 +208,11 @@ def test_qwen2_5_vision_tower(models):
         "blocks.0.attn.qkv.bias": (48,),
         "blocks.0.attn.proj.weight": (16, 32),
         "blocks.0.attn.proj.bias": (32,),
-        "blocks.0.mlp.gate_proj.weight": (32, 36),
-        "blocks.0.mlp.gate_proj.bias": (36,),
-        "blocks.0.mlp.up_proj.weight": (32, 36),
-        "blocks.0.mlp.up_proj.bias": (36,),
-        "blocks.0.mlp.down_proj.weight": (36, 32),
+        "blocks.0.mlp.up_gate_proj.weight": (72, 32),
+        "blocks.0.mlp.up_gate_proj.weight_scale": (72,),
+        "blocks.0.mlp.up_gate_proj.bias": (72,),
+        "blocks.0.mlp.down_proj.weight": (32, 36),
+        "blocks.0.mlp.down_proj.weight_scale": (32,),
         "blocks.0.mlp.down_proj.bias": (32,),
         "merger.ln_q.weight": (32,),
         "merger.mlp.0.weight": (128, 128),
@@ -220,6 +220,31 @@ def test_qwen2_5_vision_tower(models):
         "merger.mlp.2.weight": (128, 48),
         "merger.mlp.2.bias": (48,),
     }
+
+
+@pytest.mark.parametrize(
+    ("loader", "up_gate", "down"), [("default_v1", (32, 72), (36, 32)), ("default", (72, 32), (32, 36))]
+)
+def test_of_qwen2_5s_tower_only_the_mlp_follows_the_torch_format(models, loader, up_gate, down):
+    found = shapes(models.predict("qwen2_5_vl", 2, TORCH, load_choices=loader), "visual.blocks.0.")
+    assert (found["mlp.up_gate_proj.weight"], found["mlp.down_proj.weight"]) == (up_gate, down)
+    assert found["attn.proj.weight"] == (16, 32)
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "key", "dtype"),
+    [
+        ("qwen2_5_vl", "visual", "visual.blocks.1.mlp.down_proj.weight", BF16),
+        ("qwen2_5_vl", "visual.block.1.mlp", "visual.blocks.1.mlp.down_proj.weight", BF16),
+        ("qwen2_5_vl", "visual.blocks.1.mlp", "visual.blocks.1.mlp.down_proj.weight", "int8"),
+        ("glm", "model.layers.0.self_attn", "model.layers.0.mtp_block.self_attn.o_proj.weight", BF16),
+        ("ernie_vl", "ernie.layers.1.mlp.down_proj", "ernie.layers.1.mlp.image_fused_moe.down_proj.weight", BF16),
+    ],
+)
+def test_modules_to_not_convert_goes_by_fastdeploys_name_for_a_layer(models, family, pattern, key, dtype):
+    table = {"quantization": "wint8", "modules_to_not_convert": [pattern]}
+    config = {"quantization_config": table, "moe_layer_start_index": [1, 2]}
+    assert models.predict(family, 1, config, enable_speculative_decoding=True).parameters[key].dtype == dtype
 
 
 def test_qwen3_mergers(models):

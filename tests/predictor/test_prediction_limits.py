@@ -6,7 +6,7 @@ import pytest
 
 from snapshot import SnapshotError
 from snapshot.core.manifest import Recipe
-from snapshot.engines.fastdeploy.predictor import check_parallelism
+from snapshot.engines.fastdeploy.predictor import check_buildable
 from snapshot.engines.recipes import LAYOUT_VARIABLES
 
 TORCH = {"dtype": ..., "torch_dtype": "bfloat16"}
@@ -50,6 +50,8 @@ def quantized(**table):
         ("ernie_vl", {"moe_num_experts": 64}, "a list of two whole numbers"),
         ("ernie_vl", {"moe_layer_end_index": [10**9, 3]}, "from 0 to 20,000"),
         ("ernie_vl", {"moe_layer_end_index": 0}, 'at most "moe_layer_end_index"'),
+        ("ernie_vl", {"moe_layer_end_index": 2}, '"moe_layer_start_index": [1, 1] and "moe_layer_end_index": [2, 2]'),
+        ("qwen2_5_vl", {"vision_config": {"in_channels": 3}}, 'Add "in_chans": 3'),
         ("qwen3_vl", {"vision_config": ...}, '"vision_config" is missing'),
         ("qwen3_vl", {"vision_config": {}}, '"vision_config.hidden_size" is missing'),
     ],
@@ -131,8 +133,11 @@ def test_the_manifest_says_that_it_is_predicted_and_of_what(models):
 @pytest.mark.parametrize(
     ("family", "config", "settings", "words"),
     [
-        ("qwen3", {}, {"quantization": "block_wise_fp8"}, "FP8 layout"),
+        ("qwen3", {}, {"quantization": "block_wise_fp8"}, "From SM100 (Blackwell) on"),
         ("qwen3", quantized(quantization="wint8"), {"quantization": "wint4"}, "quantization setting has no effect"),
+        ("ernie", {"moe_use_aux_free": ...}, {}, 'add "moe_use_aux_free": true'),
+        ("qwen3", {"paddleformers_version": "0.4.1"}, {}, 'add "tie_word_embeddings": true'),
+        ("qwen3", {"rope_parameters": {"rope_theta": 500}}, {}, 'Add "rope_theta": 500'),
         ("qwen3", {}, MTP, "adds no parameters"),
         ("glm", {}, MTP, "MTP draft"),
         ("glm", {}, EXPERT_PARALLEL, "Sequence-parallel"),
@@ -149,9 +154,9 @@ def test_a_note_appears_only_where_it_applies(models, family, config, settings, 
 
 def test_the_cheap_check_leaves_what_is_in_doubt_to_fastdeploy(models):
     newer = {"architectures": ["NewerForCausalLM"], "num_attention_heads": 12, "num_key_value_heads": 8}
-    check_parallelism(Recipe(newer, {"tensor_parallel_size": 3, "a_new_setting": 1}))
-    check_parallelism(models.recipe("qwen3_moe", 2, {"moe_intermediate_size": 57}, quantization="w4a8"))
+    check_buildable(Recipe(newer, {"tensor_parallel_size": 3, "a_new_setting": 1}))
+    check_buildable(models.recipe("qwen3_moe", 2, {"moe_intermediate_size": 57}, quantization="w4a8"))
     with pytest.raises(SnapshotError, match="does not divide the 12 heads"):
-        check_parallelism(Recipe(newer, {"tensor_parallel_size": 5}))
+        check_buildable(Recipe(newer, {"tensor_parallel_size": 5}))
     with pytest.raises(SnapshotError, match="no RL class"):
-        check_parallelism(Recipe({"architectures": ["Ernie4_5_ForCausalLM"]}, {"tensor_parallel_size": 1}))
+        check_buildable(Recipe({"architectures": ["Ernie4_5_ForCausalLM"]}, {"tensor_parallel_size": 1}))

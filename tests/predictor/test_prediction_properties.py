@@ -83,7 +83,9 @@ def test_quantization_adds_unmapped_scales_and_keeps_every_value(cases, family, 
         scales = packed.parameters.keys() - plain.parameters.keys()
         weights = {key.partition("_scale")[0] for key in scales}
         assert weights == {
-            key for key in plain.parameters if ".layers." in key and key.endswith(("proj.weight", "proj_weight"))
+            key
+            for key in plain.parameters
+            if (".layers." in key or ".mlp." in key) and key.endswith(("proj.weight", "proj_weight"))
         }
         for key, before in plain.parameters.items():
             after = packed.parameters[key]

@@ -15,7 +15,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Recipe
 from snapshot.engines.building import build_on_paddle_ranks, has_accelerator, start_fleet
 from snapshot.engines.fastdeploy.fd_config import configured, loader_of
-from snapshot.engines.fastdeploy.predictor import check_parallelism
+from snapshot.engines.fastdeploy.predictor import check_buildable, check_format
 from snapshot.engines.live import rank_manifest
 from snapshot.engines.mapping import ModelMapping, stable_mapping
 from snapshot.engines.registry import Request
@@ -29,7 +29,7 @@ _ABOUT_HARDWARE = re.compile(r"cuda|gpu|device|platform|nccl", re.IGNORECASE)
 def build(request: Request) -> Manifest:
     if fixed := [name for name in _FIXED if name in request.recipe.settings]:
         raise SnapshotError(f"{fixed[0]} cannot be set: the capture decides it")
-    check_parallelism(request.recipe)
+    check_buildable(request.recipe)
     return build_on_paddle_ranks(request, _capture_rank)
 
 
@@ -106,6 +106,8 @@ def _has_meta_strategy(accepted: Mapping[str, inspect.Parameter]) -> bool:
 
 def _diagnose(error: Exception, recipe: Recipe) -> None:
     """Raise with a remedy where the cause of a failed build is known."""
+    if "torch_dtype" in str(error):
+        check_format(recipe)
     if "not registered" in str(error):
         raise SnapshotError(
             f"this FastDeploy has no RL class for the architecture {recipe.architecture}, so it cannot be a rollout "

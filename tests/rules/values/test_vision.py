@@ -9,6 +9,7 @@ from rules.values.reference_sync import sync
 from rules.values.tiny_models import BFLOAT16, CONFIGS, check_values, compared, only_finding, rules_and_keys
 
 import snapshot
+from snapshot.core.manifest import Manifest, Parameter, View
 
 TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 4, "patch_size": 2, "spatial_merge_size": 2}
 QWEN_TOWER = {**TOWER, "intermediate_size": 24, "out_hidden_size": 32, "temporal_patch_size": 2, "in_chans": 3}
@@ -39,6 +40,7 @@ def tower_share(name, array, rank):
 
 @pytest.fixture
 def qwen_vl(qwen2, tmp_path):
+    """As a FastDeploy of 2025 holds it, with the vision MLP unfused."""
     model = qwen2.with_config(tmp_path, architectures=["Qwen2_5_VLForConditionalGeneration"], vision_config=QWEN_TOWER)
     block = linears(attn__qkv=(16, 48), attn__proj=(16, 16))
     block |= linears(mlp__gate_proj=(16, 24), mlp__up_proj=(16, 24), mlp__down_proj=(24, 16))
@@ -51,7 +53,12 @@ def qwen_vl(qwen2, tmp_path):
         tensors | {name: tower_share(name, array, rank).copy() for name, array in tower.items()}
         for rank, tensors in enumerate(sync(model, 2, root="model"))
     ]
-    return model.predict(2), model.trainer | tower, sent
+    predicted = model.predict(2)
+    parameters = {key: item for key, item in predicted.parameters.items() if not key.startswith("visual.")}
+    mapping = {key: predicted.mapping[key] for key in parameters} | {name: name for name in tower}
+    parameters |= {name: Parameter(sent[0][name].shape, "bfloat16") for name in tower}
+    manifest = Manifest([View(parameters, mapping)] * 2, predicted.holds, predicted.provenance, predicted.recipe)
+    return manifest, model.trainer | tower, sent
 
 
 def test_a_tower_holds_three_blocks_while_the_language_model_is_grouped(qwen_vl):

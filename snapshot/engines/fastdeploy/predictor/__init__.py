@@ -1,7 +1,19 @@
 """The predictor: FastDeploy's layout, computed from a config."""
 
-from snapshot.engines.fastdeploy.predictor.families import is_draft, known_twins
-from snapshot.engines.fastdeploy.predictor.parallelism import check_parallelism
+from snapshot.engines.fastdeploy.predictor.families import check_families, has_family, is_draft, known_twins
+from snapshot.engines.fastdeploy.predictor.families.usual import describe_usual
 from snapshot.engines.fastdeploy.predictor.prediction import describe, predict, training_names
+from snapshot.engines.fastdeploy.predictor.refusals import check_buildable, check_format
 
-__all__ = ["check_parallelism", "describe", "is_draft", "known_twins", "predict", "training_names"]
+__all__ = [
+    "check_buildable",
+    "check_families",
+    "check_format",
+    "describe",
+    "describe_usual",
+    "has_family",
+    "is_draft",
+    "known_twins",
+    "predict",
+    "training_names",
+]

@@ -118,12 +118,17 @@ def shown(value: Any) -> str:
 def is_torch_format(config: Config) -> bool:
     """FastDeploy tells a Hugging Face checkpoint from a Paddle one by how the config names its dtype."""
     if "torch_dtype" in config and "dtype" in config:
-        raise SnapshotError('config.json: FastDeploy refuses a config with both "torch_dtype" and "dtype"; keep one')
+        raise SnapshotError(
+            'config.json: FastDeploy refuses a config with both "torch_dtype" and "dtype", in "text_config" too. '
+            'Keep "torch_dtype" for a Hugging Face checkpoint, or "dtype" for a Paddle one, and delete the other'
+        )
     if "torch_dtype" in config:
         return True
     if "dtype" not in config:
         raise SnapshotError(
-            'config.json: FastDeploy needs "torch_dtype" (a Hugging Face checkpoint) or "dtype" (a Paddle one)'
+            'config.json: FastDeploy needs "torch_dtype" or "dtype" to tell the checkpoint\'s format, and fails with '
+            'neither, as PaddleFormers often saves it. Add "torch_dtype": "bfloat16" for weights in Hugging Face\'s '
+            'layout (what PaddleFormers saves by default), or "dtype": "bfloat16" for weights in Paddle\'s'
         )
     if "transformers_version" not in config:
         return False

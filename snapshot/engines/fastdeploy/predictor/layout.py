@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,16 +24,18 @@ class Family(NamedTuple):
     wint4_experts_only: bool = False  # the setting wint4 leaves its linears wint8
     twins: tuple[tuple[str, str], ...] = ()  # how two keys of one tensor end: the unmapped one, then the mapped one
     draft_modules: tuple[str, ...] = ()  # the modules of its draft layer for speculative decoding, if it builds one
+    spellings: tuple[tuple[str, str], ...] = ()  # a field that FastDeploy needs, and what transformers saves instead
 
 
 class Layout:
     """One model while its family describes it. Each block adds its tensors under a prefix."""
 
-    def __init__(self, recipe: Recipe, family: Family) -> None:
+    def __init__(self, recipe: Recipe, family: Family, captured: Collection[str] = ()) -> None:
         self.family = family
+        self.captured = captured  # the keys of the manifest to describe, which may be of an older FastDeploy
         self.roles: dict[str, Role] = {}
         self.older_keys: dict[str, str] = {}  # what an older FastDeploy calls a key -> the key
-        self.unnamed: set[str] = set()  # modules that FastDeploy leaves out when it names the layers in them
+        self.layer_names: dict[str, str] = {}  # a part of a key -> what stands for it in FastDeploy's name of the layer
         self.notes: list[str] = []
         self.config = config = Config.of_model(recipe.config)
         self.options = options = checked(dict(recipe.settings), Options, "settings")
@@ -42,8 +44,9 @@ class Layout:
         self.hidden = config.integer("hidden_size")
         self.layers = _layer_count(config)
         # Torch-format matrices are created as [out, in], and only the v1 loader turns them back.
-        torch_format = is_torch_format(config) or forces_torch_format(recipe.environment)
-        self._out_in = torch_format and (options.load_choices == "default" or forces_old_loader(recipe.environment))
+        forced = forces_torch_format(recipe.environment)
+        old_loader = options.load_choices == "default" or forces_old_loader(recipe.environment)
+        self._out_in = old_loader and (forced or is_torch_format(config))
         self._scheme = choose_scheme(config, options.quantization, family.wint4_experts_only, self.notes)
 
     def add(self, key: str, role: Role) -> None:
@@ -53,8 +56,14 @@ class Layout:
     def add_matrix(self, key: str, role: Role) -> None:
         """A weight of FastDeploy's own linear or expert layers, which the format and the quantization act on."""
         role = replace(role, dtype=role.dtype or self.options.dtype, transposed=self._out_in)
-        method = self._scheme.method_for([part for part in key.split(".")[:-1] if part not in self.unnamed], role)
+        name = key
+        for part, spelled in self.layer_names.items():
+            name = name.replace(part, spelled)
+        method = self._scheme.method_for(name.split(".")[:-1], role)
         self.roles.update(self._scheme.store(key, role, method) if method else {key: role})
+
+    def described(self) -> dict[str, Role]:
+        return self.roles | {older: self.roles[key] for older, key in self.older_keys.items()}
 
     def decoder(self, root: str) -> Iterator[tuple[int, str]]:
         """Add what surrounds the layers, and give each layer's index and prefix."""
@@ -124,7 +133,7 @@ class Layout:
 
 
 class Tower:
-    """Adds a vision tower under one root attribute: Paddle's own layers, so [in, out] and never quantized."""
+    """Adds a vision tower under one root attribute. Paddle's own layers are always [in, out], and never quantized."""
 
     def __init__(self, layout: Layout, root: str) -> None:
         self.config = layout.config.section("vision_config")
@@ -158,6 +167,15 @@ class Tower:
     def row(self, name: str, inputs: int, outputs: int) -> None:
         self._add(f"{name}.weight", Role("linear", (inputs, outputs), split_axis=0))
         self.tensor(f"{name}.bias", outputs)
+
+    def fused_mlp(self, name: str, width: int, inner: int) -> None:
+        """FastDeploy's own linears, as in a language model, but with biases. Every rank adds the second one."""
+        up_gate = Role("linear", (width, 2 * inner), split_axis=1, fused=GateUp(), tower=True)
+        self._layout.add_matrix(f"{self._root}.{name}.up_gate_proj.weight", up_gate)
+        self._add(f"{name}.up_gate_proj.bias", Role("plain", (2 * inner,), split_axis=0, fused=GateUp()))
+        down = Role("linear", (inner, width), split_axis=0, tower=True)
+        self._layout.add_matrix(f"{self._root}.{name}.down_proj.weight", down)
+        self._add(f"{name}.down_proj.bias", Role("plain", (width,), divided=True))
 
     def blocks(self, width: int, norm: Callable[[str, int], None]) -> Iterator[str]:
         """Add each block's norms and attention, and give the prefix of its MLP."""

@@ -2,71 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from snapshot.core.manifest import Manifest, Parameter, Provenance, Recipe, View
 from snapshot.core.roles import Role, placement, rank_shape
-from snapshot.engines.fastdeploy.predictor.families import FAMILIES
+from snapshot.engines.fastdeploy.predictor.config import Config, shown
+from snapshot.engines.fastdeploy.predictor.families import family_of
 from snapshot.engines.fastdeploy.predictor.layout import Layout, Names
 from snapshot.engines.fastdeploy.predictor.options import refuse_other_layouts, refuse_unmodelled
-from snapshot.engines.fastdeploy.predictor.parallelism import check_even_shares, check_parallelism, no_rl_class
+from snapshot.engines.fastdeploy.predictor.refusals import (
+    check_buildable,
+    check_even_shares,
+    check_format,
+    check_parallelism,
+    no_rl_class,
+)
 from snapshot.version import __version__
 
 MODELLED_COMMIT = "1feff6e37c503330d6a59accdc51ed3ac9945bc5"
 
 
-def predict(recipe: Recipe) -> Manifest:
+def predict(recipe: Recipe, families: Mapping[str, str] | None = None) -> Manifest:
     """The manifest of the rollout model that FastDeploy would build."""
     refuse_unmodelled(recipe)
-    layout = _lay_out(recipe)
+    check_buildable(recipe, families)
+    layout = _lay_out(recipe, families)
+    check_format(recipe)
     parameters = {
         key: Parameter(rank_shape(role, layout.size), role.dtype, placement(role, layout.size), same_as=role.same_as)
         for key, role in layout.roles.items()
     }
     view = View(parameters, layout.family.mapping(layout))
     versions = {"snapshot": __version__, "fastdeploy_modelled": MODELLED_COMMIT}
-    provenance = Provenance("predict", versions, notes=tuple(_notes(recipe, layout)))
+    provenance = Provenance(
+        "predict", versions, notes=tuple(_notes(recipe, layout, (families or {}).get(recipe.architecture or "")))
+    )
     # Ranks differ in values only: under expert parallelism, too, each has the same keys and names every expert.
     return Manifest([view] * recipe.ranks, ("shapes", "mapping", "ties"), provenance, recipe)
 
 
-def describe(recipe: Recipe) -> dict[str, Role]:
-    """What each parameter is. A real capture may be of an older FastDeploy, so older names are described too."""
-    layout = _lay_out(recipe)
-    return layout.roles | {older: layout.roles[key] for older, key in layout.older_keys.items()}
+def describe(recipe: Recipe, families: Mapping[str, str] | None = None, keys: Collection[str] = ()) -> dict[str, Role]:
+    """What each parameter is. The manifest's `keys` show where it is of an older FastDeploy, which is described too."""
+    return _lay_out(recipe, families, keys).described()
 
 
-def training_names(recipe: Recipe) -> Names:
+def training_names(recipe: Recipe, families: Mapping[str, str] | None = None, keys: Collection[str] = ()) -> Names:
     """The family's own mapping, by which a description is found after its key was renamed."""
-    layout = _lay_out(recipe)
+    layout = _lay_out(recipe, families, keys)
     return layout.family.mapping(layout)
 
 
-def _lay_out(recipe: Recipe) -> Layout:
-    family = FAMILIES.get(recipe.architecture or "")
+def _lay_out(recipe: Recipe, families: Mapping[str, str] | None, keys: Collection[str] = ()) -> Layout:
+    family = family_of(recipe, families)
     if family is None:
         raise no_rl_class(recipe.architecture)
-    check_parallelism(recipe)
-    layout = Layout(recipe, family)
+    check_parallelism(recipe, families)
+    layout = Layout(recipe, family, keys)
     family.tensors(layout)
     check_even_shares(layout.roles, layout.size)
     refuse_other_layouts(recipe.environment, layout.roles.values())
     return layout
 
 
-def _notes(recipe: Recipe, layout: Layout) -> Iterator[str]:
+def _notes(recipe: Recipe, layout: Layout, declared_as: str | None) -> Iterator[str]:
     """What a reader must know about one prediction: what is unconfirmed, and which settings did nothing."""
-    what = "Shapes and dtypes" if layout.family.has_baseline else "Names, shapes and dtypes"
+    what = "Shapes and dtypes" if layout.family.has_baseline and not declared_as else "Names, shapes and dtypes"
     yield f"{what} follow FastDeploy's source for CUDA, and are unconfirmed by a real capture."
+    if declared_as:
+        yield f"{recipe.architecture} is laid out as {declared_as} only because `families` declares it so."
     if any(role.block for role in layout.roles.values()):
-        yield "The FP8 layout is read from an earlier FastDeploy; newer ones may pack scales, as on Blackwell GPUs."
+        yield (
+            "The FP8 layout is that of GPUs before SM100. From SM100 (Blackwell) on, FastDeploy packs the scales of "
+            "linears, four to an int32, so capture on such a GPU with --engine fastdeploy."
+        )
     size = layout.expert_parallel_size
     if size > 1 and layout.size > 1:
         yield (
             "Sequence-parallel MoE is taken to be off, as it is with CUDA graphs, the default. "
-            "Where it is on, o_proj and GLM's shared experts are not split."
+            "Where it is on, o_proj and shared experts are not split."
         )
     yield from dict.fromkeys(layout.notes)
+    yield from _lost_in_saving(layout.config)
     if recipe.settings.get("expert_parallel_size", size) != size:
         yield (
             f"expert_parallel_size has no effect: FastDeploy sets it to {size}, from enable_expert_parallel, "
@@ -74,3 +90,18 @@ def _notes(recipe: Recipe, layout: Layout) -> Iterator[str]:
         )
     if layout.options.mtp and not layout.family.draft_modules:
         yield "Speculative decoding adds no parameters: this family's RL class builds no draft layer."
+
+
+def _lost_in_saving(config: Config) -> Iterator[str]:
+    """Fields that change no shape, but with which FastDeploy would run another model than the one that was saved."""
+    if "paddleformers_version" in config and "tie_word_embeddings" not in config:
+        yield (
+            'config.json has no "tie_word_embeddings", which PaddleFormers takes as true and FastDeploy as false. '
+            'If the head is tied to the embedding, add "tie_word_embeddings": true.'
+        )
+    rope = config.get("rope_parameters")
+    if isinstance(rope, Mapping) and "rope_theta" in rope and "rope_theta" not in config:
+        yield (
+            'FastDeploy does not read "rope_parameters", which transformers 5 saves, and would run with its own '
+            f'defaults. Add "rope_theta": {shown(rope["rope_theta"])} beside it, and any scaling as "rope_scaling".'
+        )

@@ -1,6 +1,14 @@
 """The model families, by the first name in config.json's `architectures`."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Recipe
+from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.families import ernie, glm, qwen
+from snapshot.engines.fastdeploy.predictor.layout import Family
 
 FAMILIES = ernie.FAMILIES | glm.FAMILIES | qwen.FAMILIES
 WITHOUT_RL_CLASS = ernie.WITHOUT_RL_CLASS
@@ -8,6 +16,26 @@ WITHOUT_RL_CLASS = ernie.WITHOUT_RL_CLASS
 # A text baseline names no family, so these facts are asked of all families at once.
 _TWINS = [pair for family in FAMILIES.values() for pair in family.twins]
 _DRAFT_MARKS = ["mtp", "draft", "nextn", *(f".{name}." for one in FAMILIES.values() for name in one.draft_modules)]
+
+
+def family_of(recipe: Recipe, families: Mapping[str, str] | None = None) -> Family | None:
+    """`families` is the user's: an architecture -> the known one that it is laid out as."""
+    check_families(families)
+    architecture = recipe.architecture or ""
+    return FAMILIES.get((families or {}).get(architecture, architecture))
+
+
+def has_family(recipe: Recipe, families: Mapping[str, str] | None = None) -> bool:
+    return family_of(recipe, families) is not None
+
+
+def check_families(families: Mapping[str, str] | None) -> None:
+    for architecture, known in checked({} if families is None else families, dict[str, str], "families").items():
+        if known not in FAMILIES:
+            raise SnapshotError(
+                f"families: {architecture} is declared to be laid out as {known!r}, which is not a known family. "
+                f"The known ones are {', '.join(FAMILIES)}"
+            )
 
 
 def known_twins(key: str) -> list[str]:

@@ -25,6 +25,7 @@ WITHOUT_RL_CLASS = ("Ernie4_5_ForCausalLM", "Ernie4_5ForCausalLM")
 def _tensors(layout: Layout) -> None:
     config = layout.config
     experts, moe_layers = _experts(config), _moe_layers(layout)
+    _note_lost_biases(layout)
     for index, layer in layout.decoder("ernie"):
         layout.attention(layer)
         mlp = f"{layer}.mlp"
@@ -43,6 +44,15 @@ def _mapping(layout: Layout) -> Names:
     aux_free = layout.config.flag("moe_use_aux_free", False)
     renamed = moe_names("ernie", _moe_layers(layout), _experts(layout.config), moe_statics=aux_free)
     return complete(layout.roles, "ernie", renamed)
+
+
+def _note_lost_biases(layout: Layout) -> None:
+    if "moe_use_aux_free" not in layout.config:
+        layout.notes.append(
+            'config.json has no "moe_use_aux_free", so FastDeploy builds the routers without their correction biases. '
+            "PaddleFormers drops this field when it saves a config. If the trainer holds "
+            'moe_statics.e_score_correction_bias, as the published models do, add "moe_use_aux_free": true.'
+        )
 
 
 def _shared_expert_count(config: Config) -> int:
@@ -73,6 +83,8 @@ class _Modality(NamedTuple):
 
 def _vl_tensors(layout: Layout) -> None:
     text, image = _modalities(layout)
+    _note_lost_biases(layout)
+    layout.layer_names |= {f".{modality.name}.": "." for modality in (text, image)}
     for index, layer in layout.decoder("ernie"):
         layout.attention(layer)
         if min(text.start, image.start) <= index <= max(text.end, image.end):
@@ -117,6 +129,13 @@ def _modalities(layout: Layout) -> list[_Modality]:
     ends = (layout.layers,) * 2 if open_ended else _layer_indices(config, "moe_layer_end_index")
     if any(start > end for start, end in zip(starts, ends, strict=True)):
         raise config.wrong("moe_layer_start_index", 'at most "moe_layer_end_index"')
+    in_pairs = isinstance(config.get("moe_layer_start_index"), list | tuple)
+    if not open_ended and in_pairs != isinstance(config.get("moe_layer_end_index"), list | tuple):
+        raise config.error(
+            "moe_layer_end_index",
+            'and "moe_layer_start_index" are a number and a pair, on which FastDeploy fails. '
+            f'Write "moe_layer_start_index": {list(starts)} and "moe_layer_end_index": {list(ends)}',
+        )
     return [_Modality(*fields) for fields in zip(names, experts, widths, starts, ends, strict=True)]
 
 
@@ -163,6 +182,11 @@ def _resampler(resampler: Tower, layout: Layout) -> None:
         resampler.layer_norm(f"{stage}.3", width)
     resampler.linear("mlp", width, layout.hidden)
     resampler.rms_norm("after_norm", layout.hidden)
+
+
+def is_ernie(architecture: str) -> bool:
+    """FastDeploy goes by the name, for a model of your own too."""
+    return architecture.startswith("Ernie")
 
 
 _family = partial(Family, wint4_experts_only=True)

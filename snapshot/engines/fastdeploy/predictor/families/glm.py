@@ -59,7 +59,7 @@ def _draft(layout: Layout, layer: str) -> None:
     for name in ("enorm", "hnorm", "shared_head.norm"):
         layout.norm(f"{layer}.{name}")
     layout.add(f"{layer}.eh_proj.linear.weight", Role("linear", (2 * layout.hidden, layout.hidden), split_axis=1))
-    layout.unnamed.add("mtp_block")
+    layout.layer_names[".mtp_block."] = "."
     _layer(layout, f"{layer}.mtp_block", moe=True)
 
 

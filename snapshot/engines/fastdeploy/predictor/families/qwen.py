@@ -55,10 +55,15 @@ def _qwen2_5_vl(layout: Layout) -> None:
     tower = Tower(layout, "visual")
     width, inner = tower.config.integer("hidden_size"), tower.config.integer("intermediate_size")
     _patches(tower, width, tower.config.integer("in_chans"))
+    layout.layer_names["visual.blocks."] = "visual.block."
+    unfused = any(key.endswith(".mlp.gate_proj.bias") for key in layout.captured)  # FastDeploy before 2026
     for mlp in tower.blocks(width, tower.rms_norm):
-        tower.column(f"{mlp}.gate_proj", width, inner)
-        tower.column(f"{mlp}.up_proj", width, inner)
-        tower.row(f"{mlp}.down_proj", inner, width)
+        if unfused:
+            tower.column(f"{mlp}.gate_proj", width, inner)
+            tower.column(f"{mlp}.up_proj", width, inner)
+            tower.row(f"{mlp}.down_proj", inner, width)
+        else:
+            tower.fused_mlp(mlp, width, inner)
     merged = 4 * width  # FastDeploy does not pass spatial_merge_size to this merger
     tower.rms_norm("merger.ln_q", width)
     tower.linear("merger.mlp.0", merged, merged)
@@ -101,11 +106,13 @@ def _patches(tower: Tower, width: int, channels: int) -> None:
     tower.tensor("patch_embed.proj.weight", width, channels, frames, side, side)
 
 
+_EXPERTS = (("num_experts", "num_local_experts"),)
+_CHANNELS = (("vision_config.in_chans", "in_channels"),)
 FAMILIES = {
     "Qwen2ForCausalLM": Family(_qwen2, partial(_dense_mapping, root="qwen2")),
-    "Qwen2_5_VLForConditionalGeneration": Family(_qwen2_5_vl, _dense_mapping),
+    "Qwen2_5_VLForConditionalGeneration": Family(_qwen2_5_vl, _dense_mapping, spellings=_CHANNELS),
     "Qwen3ForCausalLM": Family(_qwen3, _dense_mapping),
-    "Qwen3MoeForCausalLM": Family(_qwen3_moe, _moe_mapping),
+    "Qwen3MoeForCausalLM": Family(_qwen3_moe, _moe_mapping, spellings=_EXPERTS),
     "Qwen3VLForConditionalGeneration": Family(_qwen3_vl, _dense_mapping, has_baseline=True),
-    "Qwen3VLMoeForConditionalGeneration": Family(_qwen3_vl_moe, _moe_mapping),
+    "Qwen3VLMoeForConditionalGeneration": Family(_qwen3_vl_moe, _moe_mapping, spellings=_EXPERTS),
 }

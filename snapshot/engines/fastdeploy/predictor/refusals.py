@@ -1,4 +1,4 @@
-"""Can this model be built on this many ranks?"""
+"""Would FastDeploy build this config, and on this many ranks? If not: why, and what mends it."""
 
 from __future__ import annotations
 
@@ -9,21 +9,58 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import MAX_RANKS, Recipe
 from snapshot.core.roles import QKV, Role, rank_shape
 from snapshot.core.validation import checked
-from snapshot.engines.fastdeploy.predictor.config import Config
-from snapshot.engines.fastdeploy.predictor.families import FAMILIES, WITHOUT_RL_CLASS
+from snapshot.engines.fastdeploy.predictor.config import Config, is_torch_format, shown
+from snapshot.engines.fastdeploy.predictor.families import FAMILIES, WITHOUT_RL_CLASS, family_of
 from snapshot.engines.fastdeploy.predictor.options import RankCount
 
 _KV_HEADS = "num_key_value_heads"
 
 
-def check_parallelism(recipe: Recipe) -> None:
+def check_buildable(recipe: Recipe, families: Mapping[str, str] | None = None) -> None:
     """Refuse what any FastDeploy would, before a model is built. What is in doubt is left to FastDeploy."""
-    if recipe.architecture in WITHOUT_RL_CLASS:
+    check_parallelism(recipe, families)
+    family, config = family_of(recipe, families), Config.of_model(recipe.config)
+    if family is None:
+        return
+    if "head_dim" in config and config.get("head_dim") is None:
+        raise config.error(
+            "head_dim",
+            'is null, on which FastDeploy fails. Delete the field: only then does it take "hidden_size" divided by '
+            '"num_attention_heads"',
+        )
+    for field, other in family.spellings:
+        section, _, name = field.rpartition(".")
+        table = config.section(section) if section else config
+        if name not in table and other in table:
+            raise table.error(
+                other,
+                f'is how transformers saves "{name}", but FastDeploy reads only "{name}" and fails without it. '
+                f'Add "{name}": {shown(table.get(other))} beside it',
+            )
+    quantized = config.get("quantization_config")
+    hugging_faces = isinstance(quantized, Mapping) and "quant_method" in quantized and "quantization" not in quantized
+    if hugging_faces and "dtype" in config and "torch_dtype" not in config and not is_torch_format(config):
+        raise config.error(
+            "dtype",
+            'without a "transformers_version" above 4.56.0, as PaddleFormers saves it, marks a Paddle checkpoint, but '
+            '"quantization_config" is Hugging Face\'s, and FastDeploy fails on that. Rename "dtype" to "torch_dtype"; '
+            'or, for a rollout model that is not quantized, delete "quantization_config"',
+        )
+
+
+def check_format(recipe: Recipe) -> None:
+    """Refuse a config that does not name its format. Early releases of FastDeploy do not ask for it."""
+    is_torch_format(Config.of_model(recipe.config))
+
+
+def check_parallelism(recipe: Recipe, families: Mapping[str, str] | None = None) -> None:
+    family = family_of(recipe, families)
+    if family is None and recipe.architecture in WITHOUT_RL_CLASS:
         raise no_rl_class(recipe.architecture)
     size = checked(recipe.settings.get("tensor_parallel_size", 1), RankCount, "settings: tensor_parallel_size")
     config = Config.of_model(recipe.config)
     shared = {"num_attention_heads": config.get("num_attention_heads")}
-    if recipe.architecture in FAMILIES:
+    if family is not None:
         shared[_KV_HEADS] = config.get(_KV_HEADS)
         if isinstance(vision := config.get("vision_config"), Mapping):
             shared["vision_config.num_heads"] = vision.get("num_heads")
@@ -40,7 +77,8 @@ def check_parallelism(recipe: Recipe) -> None:
 def no_rl_class(architecture: str | None) -> SnapshotError:
     return SnapshotError(
         f"config.json: FastDeploy has no RL class for the architecture {architecture}, as far as this release knows. "
-        f"It has one for {', '.join(FAMILIES)}"
+        f"It has one for {', '.join(FAMILIES)}. If yours is laid out as one of these, a prediction needs "
+        f'families = {{ {architecture} = "..." }} in [tool.snapshot]'
     )
 
 

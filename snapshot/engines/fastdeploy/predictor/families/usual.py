@@ -1,0 +1,57 @@
+"""A Llama-like model of no known family. Only the keys of a real capture can say which modules it has."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import partial
+
+from snapshot.core.manifest import Recipe
+from snapshot.core.roles import Role
+from snapshot.engines.fastdeploy.predictor.families.ernie import is_ernie
+from snapshot.engines.fastdeploy.predictor.layout import Family, Layout
+from snapshot.engines.fastdeploy.predictor.options import refuse_other_layouts
+
+_HEAD = "lm_head.linear.weight"
+
+
+def describe_usual(recipe: Recipe, keys: Collection[str]) -> dict[str, Role]:
+    """What those of a real capture's keys are that have the usual module names. The others get no description."""
+    root = _root(keys)
+    if root is None:
+        return {}
+    family = Family(
+        partial(_tensors, root=root), mapping=lambda _: {}, wint4_experts_only=is_ernie(recipe.architecture or "")
+    )
+    layout = Layout(recipe, family, keys)
+    family.tensors(layout)
+    roles = layout.described()
+    # The head stands beside the root, or beside a module that holds it.
+    parents = root.split(".")
+    roles |= {".".join([*parents[:depth], _HEAD]): roles[_HEAD] for depth in range(1, len(parents) + 1)}
+    held = set(keys)
+    roles = {key: role for key, role in roles.items() if key in held and _is_stored_so(key, role, held)}
+    refuse_other_layouts(recipe.environment, roles.values())
+    return roles
+
+
+def _root(keys: Collection[str]) -> str | None:
+    """The config's fields speak of one language model. A tower with the same module names has no embedding."""
+    for module in (".embed_tokens.embeddings.weight", ".layers.0.self_attn.qkv_proj.weight"):
+        if roots := [key.removesuffix(module) for key in keys if key.endswith(module)]:
+            return roots[0] if len(roots) == 1 else None
+    return None
+
+
+def _tensors(layout: Layout, root: str) -> None:
+    """Everything that such a model may have."""
+    for _, layer in layout.decoder(root):
+        layout.attention(layer, bias=True, qk_norm=True)
+        if f"{layer}.mlp.up_gate_proj.weight" in layout.captured:
+            layout.mlp(f"{layer}.mlp")
+
+
+def _is_stored_so(key: str, role: Role, held: set[str]) -> bool:
+    """A model may quantize other modules than FastDeploy's own models do, which its scales show."""
+    if other := role.scale_key or role.weight_key:
+        return other in held
+    return held.isdisjoint((f"{key}_scale", f"{key}_scale_inv"))
