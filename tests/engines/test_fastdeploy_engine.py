@@ -151,6 +151,16 @@ def test_no_gpu_is_told_from_the_failed_build(site):
     assert "--engine predict" in message
 
 
+def test_a_resaved_config_is_refused_with_the_edit_that_mends_it(site):
+    file = site.work / "qwen2" / "config.json"
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps(config | {"head_dim": None}))
+    assert "Delete the field" in refusal(site.snapshot("capture --model_path qwen2", fault="abort@import"))
+    del config["dtype"]
+    file.write_text(json.dumps(config))
+    assert 'Add "torch_dtype"' in refusal(site.snapshot("capture --model_path qwen2", fault="no-format@build"))
+
+
 def test_any_other_failure_is_shown_as_it_is(site):
     message = refusal(site.snapshot("capture --model_path qwen2", fault="raise@build"))
     assert "RuntimeError: a planted fault (at fastdeploy/faults.py:" in message

@@ -1,6 +1,5 @@
 """An architecture of your own: declared to be laid out as a known one, or made of the usual modules."""
 
-
 import pytest
 
 from snapshot import SnapshotError

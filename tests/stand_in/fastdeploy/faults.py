@@ -41,6 +41,8 @@ def at(stage):
         raise ImportError("libcudart.so.12: cannot open shared object file")
     if planted("no-gpu", stage):
         raise NotImplementedError
+    if planted("no-format", stage):
+        raise ValueError("the config has neither 'torch_dtype' nor 'dtype'")
     if planted("abort-at-exit", stage):
         atexit.register(os.abort)
     if planted("helper", stage):
