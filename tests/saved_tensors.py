@@ -21,7 +21,7 @@ def every_kind():
     tensors = {dtype: random_tensor((3, 5), dtype, seed) for seed, dtype in enumerate(DTYPES)}
     return tensors | {
         "scalar": random_tensor(()),
-        "large enough to map": random_tensor((130, 257)),
+        "large enough for a thread": random_tensor((130, 257)),
         "层.0.权重": random_tensor((2, 1, 3), "bfloat16"),
     }
 

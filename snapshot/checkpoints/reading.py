@@ -72,7 +72,8 @@ def _read_rank_files(folder: Path, matches: list[re.Match[str]]) -> Checkpoint:
         for rank in range(ranks)
     ]
     if ranks == 1:
-        return joined(by_rank[0].tensors, by_rank, f"{folder}: its {stages} pipeline stage(s) were joined")
+        note = f"{folder}: took {some(list(names.values()))} for the whole model; no name tells how many ranks saved"
+        return joined(by_rank[0].tensors, by_rank, note)
     for rank, checkpoint in enumerate(by_rank):
         if odd := checkpoint.tensors.keys() ^ by_rank[0].tensors.keys():
             raise SnapshotError(

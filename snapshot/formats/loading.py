@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from snapshot.checkpoints import checkpoint_manifest
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import SNIFFED_BYTES, format_of, parse_json, read_text
-from snapshot.core.manifest import Manifest, Parameter, Provenance, View
-from snapshot.formats.manifest_reader import MD5, from_json, from_sound_text
+from snapshot.core.manifest import Manifest
+from snapshot.formats.digest_table import from_python, from_table, may_be_python
+from snapshot.formats.manifest_reader import from_json, from_sound_text
 from snapshot.formats.upstream_text import from_text
 
 
@@ -19,10 +19,15 @@ def load_file(path: Path, *, digests: bool = False) -> Manifest:
         return checkpoint_manifest(path, digests=digests)
     text = read_text(path)  # once, since it may be a pipe
     if format_of(text.lstrip()[:SNIFFED_BYTES].encode(), path) == "text":
-        return from_text(text, path)
+        return from_python(text, path) if may_be_python(text) else from_text(text, path)
     if manifest := from_sound_text(text, path):
         return manifest
-    document = parse_json(text, path)
+    try:
+        document = parse_json(text, path)
+    except SnapshotError:
+        if may_be_python(text):
+            return from_python(text, path)
+        raise
     if not isinstance(document, dict):
         raise SnapshotError(
             f"{path}: expected a manifest or a table of name to MD5, found a JSON value that is neither"
@@ -30,10 +35,8 @@ def load_file(path: Path, *, digests: bool = False) -> Manifest:
     if "format_version" in document:
         return from_json(document, path)
     if "architectures" in document:
-        raise SnapshotError(
-            f"{path}: a model's config, not a manifest; run `snapshot capture --model_path` on its folder"
-        )
-    return _from_digest_table(document, path)
+        raise SnapshotError(f"{path}: a model's config, not a manifest; run `snapshot capture --model_path` on it")
+    return from_table(document, path)
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -48,17 +51,3 @@ def is_checkpoint(path: Path) -> bool:
     # A damaged checkpoint is best explained by the reader of the format that its name claims.
     named = path.name.endswith((".safetensors", ".pdparams", ".distcp", ".metadata", ".index.json"))
     return named or format_of(start, path) not in ("json", "text")
-
-
-def _from_digest_table(table: dict[str, Any], path: Path) -> Manifest:
-    if not table:
-        raise SnapshotError(f"{path}: the table is empty")
-    parameters = {}
-    for name, digest in table.items():
-        if not name or not isinstance(digest, str) or not MD5.fullmatch(digest.strip()):
-            raise SnapshotError(
-                f'{path}: neither a manifest (it has no "format_version") nor a table of name to MD5 '
-                f"(the value of {name!r} is not 32 hexadecimal digits)"
-            )
-        parameters[name] = Parameter(digest=digest.strip().lower())
-    return Manifest([View(parameters, {})], ["digests"], Provenance("digests"))

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from snapshot.core.errors import SnapshotError
+from snapshot.core.files import user_path
 from snapshot.core.manifest import Manifest
+from snapshot.formats.digest_table import from_table, is_digest_table
 from snapshot.formats.loading import load_file
 from snapshot.store.baseline import LOG_FILE, NAME, Baseline, stored_baselines
 
@@ -24,11 +26,13 @@ class Source(NamedTuple):
 
 
 def as_source(value: Any, baselines_dir: Path, name: str) -> Source:
-    """What the library takes: a manifest, a SOURCE, or a live model. `name` stands for one that has no name."""
+    """What the library takes: a manifest, a SOURCE, a dict of MD5s, or a live model. `name` is for the nameless."""
     if isinstance(value, Manifest):
         return Source(name, value)
     if isinstance(value, str | os.PathLike):
         return open_source(value, baselines_dir)
+    if is_digest_table(value):
+        return Source(name, from_table(value, name))
     from snapshot.engines.live import capture_model
 
     return Source(name, capture_model(value))
@@ -36,10 +40,7 @@ def as_source(value: Any, baselines_dir: Path, name: str) -> Source:
 
 def open_source(source: str | os.PathLike[str], baselines_dir: Path) -> Source:
     """Text may be a path or a baseline's name. A path object is always a path."""
-    word = os.fspath(source)
-    if not word:
-        raise SnapshotError("the source is an empty word; is a variable unset?")
-    path = Path(os.path.expanduser(word))
+    path, word = user_path(source, "the source"), os.fspath(source)
     stored = _STORED.fullmatch(word) if isinstance(source, str) else None
     try:
         if stored and (baseline := Baseline(baselines_dir, stored["name"])).exists():

@@ -1,18 +1,23 @@
 """Files as people really save them, and files that are broken."""
 
 import contextlib
+import hashlib
 import json
+import math
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import snapshot
+from snapshot.core.manifest import Recipe
 from snapshot.core.patterns import count_ids, parse_ids
 from snapshot.formats.manifest_reader import from_json
 from snapshot.formats.upstream_text import from_text
-from support import example, manifest_of, run, view
+from support import edited_example, example, manifest_of, run, view
 
 TEXT = "a.weight\na.weight:t.weight\nstack\nstack:['e.0.w', 'e.1.w']\n"
 SAVED = {
@@ -142,3 +147,95 @@ def test_a_long_baseline_that_is_cut_inside_a_name_is_refused():
         if not whole[:end].endswith(("weight", "\n")):
             with pytest.raises(snapshot.SnapshotError, match="cut off"):
                 from_text(whole[:end], Path("b.txt"))
+
+
+LOSS, GRADIENT = (hashlib.md5(np.float32(value).tobytes()).hexdigest() for value in (1, 2))
+PYTHON_TABLE = f"{{\n    'loss': '{LOSS}',  # step 1\n    'grad': \"{GRADIENT}\",\n}}\n"
+
+
+@pytest.mark.parametrize("name", ["t.py", "t.json", "t.txt"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        PYTHON_TABLE,
+        repr({"loss": LOSS, "grad": GRADIENT}),
+        f'"""Of run 7."""\n# on one card\nEXPECTED: dict[str, str] = {PYTHON_TABLE}',
+        f"self.expected = {PYTHON_TABLE}".replace("\n", "\n    ").join(["    ", ""]),
+    ],
+    ids=["commented", "printed", "module", "indented"],
+)
+def test_a_table_of_md5s_as_a_python_literal(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    parameters = snapshot.load(tmp_path / name).parameters
+    assert {key: parameter.digest for key, parameter in parameters.items()} == {"loss": LOSS, "grad": GRADIENT}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (PYTHON_TABLE[:-8], "cut off"),
+        (PYTHON_TABLE.replace("grad", "loss"), "line 3: duplicate key 'loss'"),
+        (f"a = {PYTHON_TABLE}b = {PYTHON_TABLE}", "line 5: .* one dict"),
+        (f"a = {PYTHON_TABLE}a['loss'] = ''", "line 5: .* one dict"),
+        (PYTHON_TABLE.replace("'loss'", "open('made', 'w')"), "line 2: .* nothing is evaluated"),
+        (PYTHON_TABLE.replace("'loss'", "7"), "must be text"),
+    ],
+)
+def test_a_python_table_that_is_unclear_is_refused(tmp_path, text, cause):
+    (tmp_path / "t.py").write_text(text)
+    with pytest.raises(snapshot.SnapshotError, match=cause):
+        snapshot.load(tmp_path / "t.py")
+
+
+def test_a_dict_of_md5s_is_a_baseline():
+    snapshot.assert_matches({"loss": np.float32(1)}, {"loss": LOSS})
+    with pytest.raises(AssertionError, match="revalued"):
+        snapshot.assert_matches({"loss": np.float32(2)}, {"loss": LOSS})
+    assert not snapshot.diff({"loss": LOSS}, {"loss": GRADIENT}).ok
+
+
+def test_a_small_file_takes_little_memory(tmp_path):
+    (tmp_path / "b.txt").write_text(TEXT)
+    snapshot.load(tmp_path / "b.txt")  # so that imports do not count
+    tracemalloc.start()
+    snapshot.load(tmp_path / "b.txt")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+
+
+def test_a_deeply_nested_config_is_refused(tmp_path):
+    folder = edited_example("qwen3-8b", tmp_path, x=json.loads("[" * 600 + "]" * 600))
+    with pytest.raises(snapshot.SnapshotError, match=r"config\.json: .*nested too deeply"):
+        snapshot.capture_path(folder, "predict")
+
+
+def test_a_config_with_nan_gives_strict_json_and_comes_back(tmp_path):
+    recipe = Recipe({"limits": [-math.inf, math.inf], "x": math.nan}, {})
+    manifest_of(view({"a": [1]}), recipe=recipe).save(path := tmp_path / "m.json")
+    json.loads(text := path.read_text(), parse_constant=pytest.fail)
+    assert str(snapshot.load(path).recipe.config) == "{'limits': [-inf, inf], 'x': nan}"
+    older = json.loads(text)
+    older["provenance"]["recipe"]["config"] = recipe.config  # bare NaN, as the first release wrote it
+    path.write_text(json.dumps(older))
+    assert str(snapshot.load(path).recipe.config) == "{'limits': [-inf, inf], 'x': nan}"
+
+
+def test_a_tilde_is_the_home_folder_and_an_empty_path_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    manifest = manifest_of(view({"a": [1]}))
+    manifest.save("~/m.json")
+    (tmp_path / "home" / "s.toml").write_text('[tool.snapshot]\nbaselines_dir = "~/store"\n')
+    snapshot.accept("g", "~/m.json", "first", baselines_dir="~/store")
+    assert snapshot.load("g", baselines_dir="~/store") == manifest
+    assert snapshot.diff("g", manifest, settings="~/s.toml").ok
+    for call in (
+        lambda: manifest.save(""),
+        lambda: snapshot.accept("g", manifest, "first", baselines_dir=""),
+        lambda: snapshot.diff(manifest, manifest, settings=""),
+        lambda: snapshot.capture_path("", "predict"),
+    ):
+        with pytest.raises(snapshot.SnapshotError, match="empty word"):
+            call()
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]

@@ -101,3 +101,19 @@ def test_a_long_manifest_reads_the_same_in_any_layout_and_a_fault_deep_in_it_is_
         file.write_text(text.replace('"key": "layers.999.weight"', replacement))
         with pytest.raises(snapshot.SnapshotError, match=cause):
             snapshot.load(file)
+
+
+def test_ranks_that_hold_the_same_share_it_when_another_differs(tmp_path):
+    stack = {"stack": tuple(f"e.{expert}.w" for expert in range(8))}
+    usual, first = view({"stack": [2]}, stack), view({"stack": [3], "bias": [1]}, stack)
+    manifest_of(usual, first, usual, usual).save(tmp_path / "m.json")
+    views = snapshot.load(tmp_path / "m.json").views
+    assert views == (usual, first, usual, usual)
+    assert views[0] is views[2] is views[3]
+    assert views[0].mapping["stack"] is views[1].mapping["stack"]
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_a_file_tells_that_its_prediction_was_a_fallback(tmp_path, fallback):
+    manifest_of(view({"a": [1]}), engine="predict", fallback=fallback).save(tmp_path / "m.json")
+    assert snapshot.load(tmp_path / "m.json").provenance.fallback is fallback
