@@ -60,6 +60,10 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         notices.append("not compared, since one side does not know it: placement over ranks")
     if "digests" not in old.holds | new.holds and "checkpoint" in (old.provenance.engine, new.provenance.engine):
         notices.append("not compared: the tensors' values; `snapshot capture --checkpoint PATH --digests` records them")
+    if "digests" in shared and any(change.kind in ("merged", "split") for change in changes):
+        notices.append(
+            "not compared: the values of tensors that were joined or cut apart, as their digests cannot tell"
+        )
     notices += dict.fromkeys(new.provenance.notes)
     return Comparison(
         old_name,

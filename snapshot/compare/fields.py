@@ -5,13 +5,13 @@ Details are worded alike for every layer, so that they fold.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
 from operator import ne
 from typing import Any, NamedTuple
 
-from snapshot.compare.sides import Entry, Pairing, Side
+from snapshot.compare.sides import NOTHING, Entry, Pairing, Side
 from snapshot.core.changes import NO_TENSOR, Change
 from snapshot.core.edits import changed_part
 from snapshot.core.manifest import Parameter, TrainingNames, View, names_in
@@ -27,7 +27,6 @@ _REASONS = {
     "revalued": "it holds other numbers",
 }
 _KINDS = {"shape": "reshaped", "global_shape": "reshaped", "dtype": "retyped", "placement": "resharded"}
-_NOTHING = Entry(None, None)
 FOLLOWS_KEY = "the training names changed as the key did"
 REWRITTEN = "training names: "
 
@@ -39,16 +38,20 @@ class FieldChange(NamedTuple):
     new: Any
 
 
+def as_change(difference: FieldChange, old_keys: tuple[str, ...], new_keys: tuple[str, ...]) -> Change:
+    return Change(difference.kind, "breaking", _REASONS[difference.kind], old_keys, new_keys, *difference[1:])
+
+
 def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Change]:
     """One change for each kind, over all ranks. Ties are not looked at here, as they involve other keys."""
-    found: dict[str, tuple[FieldChange, list[int]]] = {}
     keys = old_key, new_key
-    if old.uniform and new.uniform:
-        before, after = (
-            Entry(side.parameters.get(key), side.mapping.get(key)) for side, key in ((old, old_key), (new, new_key))
-        )
-        found = {difference.kind: (difference, []) for difference in _differences(before, after, keys)}
-    else:
+    found: dict[str, FieldChange] = {}
+    ranks_by_kind: dict[str, set[int]] = defaultdict(set)
+    if old_key not in old.varying and new_key not in new.varying:
+        found = {
+            one.kind: one for one in _differences(Entry.of(old.union, old_key), Entry.of(new.union, new_key), keys)
+        }
+    elif old.ranks != new.ranks or old.varying.get(old_key) != new.varying.get(new_key):
         entries = old.entries(old_key), new.entries(new_key)
         holders = [tuple(rank for rank, entry in enumerate(side) if entry.parameter) for side in entries]
         if old.ranks == new.ranks:
@@ -57,44 +60,39 @@ def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Chan
             moved = (old_key in old.missing_on_some_ranks) != (new_key in new.missing_on_some_ranks)
         if moved and all(holders):
             texts = map(_holders_text, holders, (old.ranks, new.ranks))
-            found["resharded"] = FieldChange("resharded", f"held by {' -> '.join(texts)}", *holders), []
-        for ranks, difference in _rank_differences(*entries, keys):
-            found.setdefault(difference.kind, (difference, []))[1].extend(ranks)
-    tensor = old_key in old.parameters or new_key in new.parameters
-    return [
-        Change(
-            kind,
-            *(("breaking", _REASONS[kind]) if tensor else NO_TENSOR),
-            (old_key,),
-            (new_key,),
-            *difference[1:],
-            ranks=tuple(sorted(set(ranks))) if len(set(ranks)) < new.ranks else (),
-        )
-        for kind, (difference, ranks) in found.items()
-    ]
+            found["resharded"] = FieldChange("resharded", f"held by {' -> '.join(texts)}", *holders)
+        for ranks, before, after in _differing_entries(*entries):
+            for difference in _differences(before, after, keys, described=found):
+                found.setdefault(difference.kind, difference)
+                ranks_by_kind[difference.kind].update(ranks)
+    changes = [as_change(difference, (old_key,), (new_key,)) for difference in found.values()]
+    for change in changes:
+        if 0 < len(ranks_by_kind.get(change.kind, ())) < new.ranks:
+            change.ranks = tuple(sorted(ranks_by_kind[change.kind]))
+        if old_key not in old.parameters and new_key not in new.parameters:
+            change.impact, change.reason = NO_TENSOR
+    return changes
 
 
-def _rank_differences(
-    old: list[Entry], new: list[Entry], keys: tuple[str, str]
-) -> Iterator[tuple[list[int], FieldChange]]:
+def _differing_entries(old: list[Entry], new: list[Entry]) -> Iterator[tuple[list[int], Entry, Entry]]:
     if len(old) != len(new):
         # No rank corresponds to another, so each distinct entry is held against the other side's first.
         before, after = (list(dict.fromkeys(_held(entries))) for entries in (old, new))
-        pairs = [(entry, after[0]) for entry in before if entry not in after]
-        for pair in pairs + [(before[0], entry) for entry in after if entry not in before]:
-            yield from (([], difference) for difference in _differences(*pair, keys))
+        yield from (([], entry, after[0]) for entry in before if entry not in after)
+        yield from (([], before[0], entry) for entry in after if entry not in before)
         return
-    ranks_by_pair: dict[tuple[Entry, Entry], list[int]] = {}
-    for rank, pair in enumerate(zip(old, new, strict=True)):
-        if pair[0] != pair[1]:
-            ranks_by_pair.setdefault(pair, []).append(rank)
-    for (old_entry, new_entry), ranks in ranks_by_pair.items():
+    # By identity, since hashing a long list of names once for each rank is slow.
+    pairs: dict[tuple[int, int], tuple[list[int], Entry, Entry]] = {}
+    for rank, (old_entry, new_entry) in enumerate(zip(old, new, strict=True)):
+        pairs.setdefault((id(old_entry), id(new_entry)), ([], old_entry, new_entry))[0].append(rank)
+    first_old, first_new = _held(old)[0], _held(new)[0]
+    for ranks, old_entry, new_entry in pairs.values():
         # What a rank gains or loses by the move is held against a rank that has it on the other side.
-        if old_entry == _NOTHING and new_entry.parameter:
-            old_entry = _held(old)[0]
-        elif new_entry == _NOTHING and old_entry.parameter:
-            new_entry = _held(new)[0]
-        yield from ((ranks, difference) for difference in _differences(old_entry, new_entry, keys))
+        if old_entry == NOTHING and new_entry.parameter:
+            old_entry = first_old
+        elif new_entry == NOTHING and old_entry.parameter:
+            new_entry = first_new
+        yield ranks, old_entry, new_entry
 
 
 def _holders_text(holders: tuple[int, ...], ranks: int) -> str:
@@ -102,12 +100,17 @@ def _holders_text(holders: tuple[int, ...], ranks: int) -> str:
 
 
 def _held(entries: list[Entry]) -> list[Entry]:
-    return [entry for entry in entries if entry.parameter] or [entry for entry in entries if entry != _NOTHING]
+    return [entry for entry in entries if entry.parameter] or [entry for entry in entries if entry != NOTHING]
 
 
-def _differences(old: Entry, new: Entry, keys: tuple[str, str]) -> Iterator[FieldChange]:
+def _differences(
+    old: Entry, new: Entry, keys: tuple[str, str], described: Container[str] = ()
+) -> Iterator[FieldChange]:
+    """The kinds in `described` need no detail: wording a list of names is slow."""
     if old.names != new.names:
-        yield FieldChange(*_describe_names(old.names, new.names, keys), old.names, new.names)
+        kind = "reordered" if _same_in_any_order(old.names, new.names) else "remapped"
+        detail = "" if kind in described else _describe_names(old.names, new.names, keys)
+        yield FieldChange(kind, detail, old.names, new.names)
     if old.parameter and new.parameter and old.parameter != new.parameter:
         yield from _layout_differences(old.parameter[:4], new.parameter[:4])
         if old.parameter.digest != new.parameter.digest:
@@ -130,23 +133,26 @@ def _text(value: Any) -> str:
     return str(list(value)) if isinstance(value, tuple) else str(value)
 
 
-def _describe_names(old: TrainingNames | None, new: TrainingNames | None, keys: tuple[str, str]) -> tuple[str, str]:
-    """The kind of change, and its detail."""
+def _same_in_any_order(old: TrainingNames | None, new: TrainingNames | None) -> bool:
+    return isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new) and sorted(old) == sorted(new)
+
+
+def _describe_names(old: TrainingNames | None, new: TrainingNames | None, keys: tuple[str, str]) -> str:
     if (old, new) == keys:
-        return "remapped", FOLLOWS_KEY
+        return FOLLOWS_KEY
     before, after = names_in(old), names_in(new)
-    if isinstance(old, tuple) and isinstance(new, tuple) and Counter(old) == Counter(new):
-        return "reordered", _first_difference(old, new, keys[1])
+    if _same_in_any_order(old, new):
+        return _first_difference(before, after, keys[1])
     if type(old) is type(new) and len(before) == len(after):
         rewrites = {_rewrite(*names, keys) for names in zip(before, after, strict=True)}
         if len(rewrites) == 1:
             follows = keys[0] != keys[1] and rewrites == {_rewrite(*keys, keys)}
-            return "remapped", FOLLOWS_KEY if follows else REWRITTEN + rewrites.pop()
+            return FOLLOWS_KEY if follows else REWRITTEN + rewrites.pop()
     if not (isinstance(old, tuple) and isinstance(new, tuple)):
-        return "remapped", f"training name: {_whole(old, keys[0])} -> {_whole(new, keys[1])}"
+        return f"training name: {_whole(old, keys[0])} -> {_whole(new, keys[1])}"
     lost, gained = set(old) - set(new), set(new) - set(old)
     parts = [f"{verb} {_folded(list(names), keys[1])}" for verb, names in (("loses", lost), ("gains", gained)) if names]
-    return "remapped", f"a list of {len(old)} -> {len(new)} names: {'; '.join(parts) or 'only repeats differ'}"
+    return f"a list of {len(old)} -> {len(new)} names: {'; '.join(parts) or 'only repeats differ'}"
 
 
 def _relative(name: str, key: str) -> str:
@@ -203,7 +209,7 @@ def tie_changes(old: Side, new: Side, pairings: Iterable[Pairing]) -> list[Chang
         views = [(view, new.views[0]) for view in old.views] + [(old.views[0], view) for view in new.views]
     changes: dict[str, Change] = {}
     new_names: dict[str, str] | None = None
-    for before, after in views:
+    for before, after in {(id(before), id(after)): (before, after) for before, after in views}.values():
         old_ties, new_ties = before.ties(), after.ties()
         if old_ties or new_ties:
             if new_names is None:

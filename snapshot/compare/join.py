@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import compress
 from operator import attrgetter, ne, not_
 
-from snapshot.compare.fields import entry_changes, tie_changes
+from snapshot.compare.fields import FieldChange, as_change, entry_changes, tie_changes
 from snapshot.compare.pairing import SAME_NAME, Paired, pair
 from snapshot.compare.sides import Pairing, Side
+from snapshot.compare.unexplained import contradictions, regrouping_changes
 from snapshot.core.changes import KINDS, NO_TENSOR, Change, Judgement
 from snapshot.core.manifest import Parameter, TrainingNames
 from snapshot.core.patterns import natural_key
@@ -21,6 +22,7 @@ _JUDGEMENTS: dict[str, Judgement] = {
     "split": ("breaking", "a sync must fill several tensors in place of one"),
 }
 _KEPT: Judgement = ("compatible", "training names, shape and dtype are kept")
+_SECOND_NAME: Judgement = ("compatible", "a second name of a tensor that was there")
 _FIELD_WORDS = {"remapped": "training names", "reordered": "training names", "reshaped": "shape", "retyped": "dtype"}
 
 
@@ -49,8 +51,6 @@ def _join(old: Side, new: Side) -> tuple[list[str], list[str], list[str]]:
         list(compress(side.parameters, map(not_, kept))) for side, kept in ((old, old_kept), (new, new_kept))
     )
     kept = list(compress(old.parameters, old_kept))
-    if not (old.uniform and new.uniform):
-        return removed, added, kept
     before = compress(zip(old.parameters.values(), old.names, strict=True), old_kept)
     after: Iterable[tuple[Parameter, TrainingNames | None]]
     # Files are sorted alike, so both can be walked in step, which spares two look-ups for each key.
@@ -58,15 +58,19 @@ def _join(old: Side, new: Side) -> tuple[list[str], list[str], list[str]]:
         after = compress(zip(new.parameters.values(), new.names, strict=True), new_kept)
     else:
         after = ((new.parameters[key], new.mapping.get(key)) for key in kept)
-    return removed, added, list(compress(kept, map(ne, before, after)))
+    varying = [key for key in {*old.varying, *new.varying} if key in old.parameters and key in new.parameters]
+    return removed, added, list({*compress(kept, map(ne, before, after)), *varying})
 
 
-def _paired(pairings: Iterable[Pairing], old: Side, new: Side, *, tensors: bool) -> list[Change]:
-    changes = []
+def _paired(pairings: list[Pairing], old: Side, new: Side, *, tensors: bool) -> list[Change]:
+    changes: list[Change] = []
     uniform = old.uniform and new.uniform
     unchanged = _rename_judgement([], old) if tensors else NO_TENSOR
     old_parameter, new_parameter = old.parameters.get, new.parameters.get
     old_names, new_names = old.mapping.get, new.mapping.get
+    mapped_renames = [one for one in pairings if len(one[0]) == len(one[1]) and one.evidence is SAME_NAME]
+    mapped_renames += [one for one in pairings if one.evidence is not SAME_NAME and _keeps_names(one, old, new)]
+    contradicted = contradictions(mapped_renames) if tensors else {}
     for old_keys, new_keys, evidence in pairings:
         old_key, new_key = old_keys[0], new_keys[0]
         names = old_names(old_key)
@@ -75,14 +79,26 @@ def _paired(pairings: Iterable[Pairing], old: Side, new: Side, *, tensors: bool)
         if len(old_keys) != len(new_keys):
             kind = "merged" if len(old_keys) > 1 else "split"
             impact, reason = _JUDGEMENTS[kind] if tensors else NO_TENSOR
-        elif uniform and same_names and old_parameter(old_key) == new_parameter(new_key):
+            changes += regrouping_changes(Pairing(old_keys, new_keys, evidence), old, new) if tensors else ()
+        elif (
+            uniform and same_names and old_parameter(old_key) == new_parameter(new_key) and old_key not in contradicted
+        ):
             kind, (impact, reason) = "renamed", unchanged
         else:
             others = entry_changes(old_key, new_key, old, new)
+            if old_key in contradicted and all(other.kind != "remapped" for other in others):
+                others.append(
+                    as_change(FieldChange("remapped", contradicted[old_key], names, names), old_keys, new_keys)
+                )
             changes += others
             kind, (impact, reason) = "renamed", _rename_judgement(others, old) if tensors else NO_TENSOR
         changes.append(Change(kind, impact, reason, old_keys, new_keys, evidence, shared, shared))
     return changes
+
+
+def _keeps_names(pairing: Pairing, old: Side, new: Side) -> bool:
+    names = old.mapping.get(pairing.old_keys[0])
+    return len(pairing[0]) == len(pairing[1]) and names is not None and names == new.mapping.get(pairing.new_keys[0])
 
 
 def _rename_judgement(others: list[Change], side: Side) -> Judgement:
@@ -100,9 +116,26 @@ def _unpaired(paired: Paired, old: Side, new: Side, *, tensors: bool) -> Iterato
         detail = "the tensor is gone, but its mapping stays" if tensors and key in new.mapping else ""
         yield Change("removed", impact, reason, (key,), (), detail, candidates=candidates)
     impact, reason = _JUDGEMENTS["added"] if tensors else NO_TENSOR
+    second_names = _second_names(paired.added, new) if tensors else set()
     for key, candidates in paired.added.items():
         detail = "the tensor is new, but its mapping was there" if tensors and key in old.mapping else ""
-        yield Change("added", impact, reason, (), (key,), detail, candidates=candidates)
+        judgement = _SECOND_NAME if key in second_names else (impact, reason)
+        yield Change("added", *judgement, (), (key,), detail, candidates=candidates)
+
+
+def _second_names(added: Collection[str], new: Side) -> set[str]:
+    """The added keys that share, on every rank, a tensor that was there, and are not fed what another tensor is."""
+    found = {key for key in added if key in new.ties} if added else set()
+    if not found:
+        return found
+    for view in {id(view): view for view in new.manifest.distinct_views}.values():
+        ties = view.ties()
+        found -= {key for key in found if key in view.parameters and all(one in added for one in ties.get(key, ()))}
+    fed: dict[TrainingNames | None, set[str]] = defaultdict(set)
+    for key, names in new.mapping.items():
+        if key in new.parameters:
+            fed[names].add(key)
+    return {key for key in found if fed[new.mapping.get(key)] <= new.ties[key]}
 
 
 def _in_order(changes: list[Change]) -> list[Change]:

@@ -8,12 +8,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 from snapshot.compare.rewrites import pair_by_rewrite
 from snapshot.compare.sides import Candidates, Pairing, Side
-from snapshot.core.edits import FUSIONS
+from snapshot.core.edits import FUSIONS, add_up, edits_between, words_of
 from snapshot.core.manifest import TrainingNames, names_in
 
 Keys = tuple[str, ...]
@@ -85,7 +85,7 @@ def _by_names(
         if new_keys is None:
             old_rest += old_keys
         elif len(old_keys) == 1 or len(new_keys) == 1:
-            pairings.append(Pairing(old_keys, new_keys, SAME_NAME))
+            pairings.append(_one_tensor_each(old_keys, new_keys, old, new) or Pairing(old_keys, new_keys, SAME_NAME))
         else:
             candidates.update(dict.fromkeys(old_keys, new_keys) | dict.fromkeys(new_keys, old_keys))
     new_rest = [key for keys in new_groups.values() for key in keys]
@@ -96,6 +96,19 @@ def _by_names(
     found: set[tuple[Keys, Keys]] = {(parts, (whole,)) for whole, parts in _gathered(new_lists, new, old_rest, old)}
     found |= {((whole,), parts) for whole, parts in _gathered(old_lists, old, new_rest, new)}
     return pairings + [Pairing(*keys, "the same training names between them") for keys in _undisputed(found)]
+
+
+def _one_tensor_each(old_keys: Keys, new_keys: Keys, old: Side, new: Side) -> Pairing | None:
+    """Several names of one tensor are no merge or split: the nearest is the rename, and the others come or go."""
+    if len(old_keys) == len(new_keys):
+        return None
+    keys, side = (old_keys, old) if len(old_keys) > 1 else (new_keys, new)
+    if not side.ties.get(keys[0], frozenset()).issuperset(keys):
+        return None
+    before, after = min(
+        product(old_keys, new_keys), key=lambda pair: sum(edit.cost for edit in edits_between(*map(words_of, pair)))
+    )
+    return Pairing((before,), (after,), SAME_NAME)
 
 
 def _by_value(keys: Collection[str], mapping: Mapping[str, TrainingNames]) -> dict[TrainingNames, Keys]:
@@ -151,15 +164,8 @@ def _fused(
             wholes = [whole for name in fused_names if (whole := f"{before}{name}.{after}") in fused]
             if before[-1:] in ("", ".") and len(wholes) == 1 and all(part in separate for part in parts):
                 shapes = [separate_side.shape(part) or () for part in parts]
-                if "shapes" not in fused_side.shared or _add_up(shapes, fused_side.shape(wholes[0]) or ()):
+                if "shapes" not in fused_side.shared or add_up(shapes, fused_side.shape(wholes[0]) or ()):
                     yield tuple(parts), wholes[0]
-
-
-def _add_up(parts: list[tuple[int, ...]], whole: tuple[int, ...]) -> bool:
-    if any(len(part) != len(whole) for part in parts):
-        return False
-    differing = [axis for axis, length in enumerate(whole) if any(part[axis] != length for part in parts)]
-    return len(differing) == 1 and sum(part[differing[0]] for part in parts) == whole[differing[0]]
 
 
 def weights_of_scales(keys: Iterable[str], side: Side) -> dict[str, str]:

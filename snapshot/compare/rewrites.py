@@ -6,13 +6,13 @@ Two patterns are paired only when each is the other's one nearest, and something
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
 from snapshot.compare.sides import Candidates, Pairing, Side
-from snapshot.core.edits import Edit, Words, edits_between, rivals, words_of
+from snapshot.core.edits import Edit, Words, are_opposites, edits_between, rivals, words_of
 from snapshot.core.manifest import names_in
 from snapshot.core.patterns import Indices, Template, by_template, split_names
 
@@ -57,15 +57,6 @@ def _words(template: Template) -> Words:
     return words_of("#".join(template))
 
 
-def _proposals(removed: Collection[str], added: Collection[str], old: Side, new: Side) -> list[Proposal]:
-    old_groups, new_groups = (
-        [KeyPattern(template, _words(template), keys) for template, keys in by_template(side).items()]
-        for side in (removed, added)
-    )
-    proposals = (_propose(*groups, old, new) for groups in rivals(old_groups, new_groups, attrgetter("words")))
-    return [proposal for proposal in proposals if proposal is not None]
-
-
 def _propose(before: KeyPattern, after: KeyPattern, old: Side, new: Side) -> Proposal | None:
     if len(before.template) != len(after.template) or before.keys.keys().isdisjoint(after.keys):
         return None
@@ -98,17 +89,25 @@ def pair_by_rewrite(
     candidates: Candidates,
 ) -> list[Pairing]:
     """`paired` are the pairings so far, whose rewrites are trusted. What stays in doubt is put in `candidates`."""
-    proposals = _proposals(removed, added, old, new)
+    patterns = [
+        [KeyPattern(template, _words(template), keys) for template, keys in by_template(side).items()]
+        for side in (removed, added)
+    ]
+    pairs = rivals(patterns[0], patterns[1], attrgetter("words"))
+    proposals = [proposal for pair in pairs if (proposal := _propose(*pair, old, new))]
     if not proposals:
         return []
     proven = _edits_of(paired)
     trusted = set(proven)
+    movers = [_modules_of(side) for side in patterns]
     pairings: list[Pairing] = []
     while True:
         nearest = _nearest(proposals, trusted)
         mutual = [proposal for proposal in proposals if nearest[proposal.old] == nearest[proposal.new] == [proposal]]
         shared = trusted | _shared_edits(mutual)
-        accepted = {proposal: why for proposal in mutual if (why := _evidence(proposal, shared, proven, old, new))}
+        accepted = {
+            proposal: why for proposal in mutual if (why := _evidence(proposal, shared, proven, movers, old, new))
+        }
         if not accepted:
             break
         for proposal, evidence in accepted.items():
@@ -164,7 +163,9 @@ def _module(group: KeyPattern) -> str:
     return "#".join(group.template).removesuffix(".weight").removesuffix(".bias")
 
 
-def _evidence(proposal: Proposal, shared: set[Edit], proven: set[Edit], old: Side, new: Side) -> str | None:
+def _evidence(
+    proposal: Proposal, shared: set[Edit], proven: set[Edit], movers: Sequence[Counter[Words]], old: Side, new: Side
+) -> str | None:
     unshared = [edit for edit in proposal.edits if edit not in shared]
     indices = proposal.old.keys.keys(), proposal.new.keys.keys()
     same_indices = len(indices[0]) > 1 and indices[0] == indices[1]
@@ -187,12 +188,11 @@ def _evidence(proposal: Proposal, shared: set[Edit], proven: set[Edit], old: Sid
         if not (proposal.same_names or proposal.same_shape or (proposal.same_shape is None and several and plain)):
             return None
         why = "a respelling of the name"
-    elif (
-        proposal.same_shape
-        and same_indices
-        and len(proposal.edits) == 1
-        and _in_place_with_own_shape(proposal, old, new)
-    ):
+    elif not (proposal.same_shape and same_indices and (module := _replaced_in(proposal)) is not None):
+        return None
+    elif proposal.spans_segments(proposal.edits[0]) and all(side[module] == 1 for side in movers):
+        why = "the only pattern that left this module, and the only one that came"
+    elif _has_own_shape(proposal, old, new):
         why = "the only keys of this shape, in the same place"
     else:
         return None
@@ -200,13 +200,29 @@ def _evidence(proposal: Proposal, shared: set[Edit], proven: set[Edit], old: Sid
     return ", ".join([why, *(fact for fact, holds in facts.items() if holds)])
 
 
-def _in_place_with_own_shape(proposal: Proposal, old: Side, new: Side) -> bool:
-    before, after = ("#".join(group.template).split(".") for group in (proposal.old, proposal.new))
-    if len(before) != len(after) or before[-1] != after[-1] or sum(map(str.__ne__, before, after)) != 1:
-        return False
+def _segments(template: Template) -> Words:
+    return tuple("#".join(template).split("."))
+
+
+def _modules_of(patterns: list[KeyPattern]) -> Counter[Words]:
+    """How many of these patterns each module holds, at any depth."""
+    names = (_segments(pattern.template) for pattern in patterns)
+    return Counter(segments[:end] for segments in names for end in range(len(segments)))
+
+
+def _replaced_in(proposal: Proposal) -> Words | None:
+    """The module in which one segment, which is no `weight` and names no sibling, took the place of another."""
+    before, after = _segments(proposal.old.template), _segments(proposal.new.template)
+    places = [place for place, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]]
+    if len(before) != len(after) or len(places) != 1 or len(proposal.edits) != 1:
+        return None
+    lost, gained = map(set, proposal.edits[0])
+    return None if "weight" in lost ^ gained or are_opposites(lost, gained) else before[: places[0]]
+
+
+def _has_own_shape(proposal: Proposal, old: Side, new: Side) -> bool:
     shape = old.shape(next(proposal.pairs())[0])
-    counts = [sum(parameter.shape == shape for parameter in side.parameters.values()) for side in (old, new)]
-    return len(shape or ()) > 1 and counts == [len(proposal.old.keys)] * 2
+    return len(shape or ()) > 1 and old.shape_counts[shape] == new.shape_counts[shape] == len(proposal.old.keys)
 
 
 def _add_candidates(

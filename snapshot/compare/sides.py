@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
-from itertools import repeat
-from operator import is_not
-from typing import NamedTuple
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not, ne
+from typing import Any, NamedTuple
 
 from snapshot.core.manifest import Facet, Manifest, Parameter, Shape, TrainingNames, View
 from snapshot.core.patterns import Template, by_template, split_names
 
 Candidates = dict[str, tuple[str, ...]]  # for a key in doubt, the keys of the other side that it may be
+
+_FIELDS = {"reshaped": "shape", "retyped": "dtype", "resharded": "placement", "revalued": "digest"}
 
 
 class Entry(NamedTuple):
@@ -20,16 +23,37 @@ class Entry(NamedTuple):
     parameter: Parameter | None
     names: TrainingNames | None
 
+    @classmethod
+    def of(cls, view: View, key: str) -> Entry:
+        return cls(view.parameters.get(key), view.mapping.get(key))
+
+    def value(self, kind: str) -> Any:
+        """The field that a kind of change is about."""
+        return getattr(self.parameter, _FIELDS[kind], None) if kind in _FIELDS else self.names
+
+
+NOTHING = Entry(None, None)
+
 
 class Side:
     def __init__(self, manifest: Manifest, shared: frozenset[Facet]) -> None:
-        self.shared = shared
+        self.manifest, self.shared = manifest, shared
         self.ranks = len(manifest.views)
         self.uniform = manifest.uniform
-        union = self._narrow(manifest.union, manifest)
-        self.parameters: Mapping[str, Parameter] = union.parameters
-        self.mapping: Mapping[str, TrainingNames] = union.mapping
-        self.views = [union] * self.ranks if self.uniform else [self._narrow(view, manifest) for view in manifest.views]
+        self.union = self._narrow(manifest.union, manifest)
+        self.parameters: Mapping[str, Parameter] = self.union.parameters
+        self.mapping: Mapping[str, TrainingNames] = self.union.mapping
+        self.views = [self.union] * self.ranks
+        # Each view once, with the ranks that share it.
+        self.alike_ranks: list[tuple[View, list[int]]] = [(self.union, list(range(self.ranks)))]
+        if not self.uniform:
+            groups: dict[int, tuple[View, list[int]]] = {}
+            for rank, view in enumerate(manifest.views):
+                if id(view) not in groups:
+                    groups[id(view)] = self._narrow(view, manifest), []
+                self.views[rank], ranks = groups[id(view)]
+                ranks.append(rank)
+            self.alike_ranks = list(groups.values())
 
     def _narrow(self, view: View, manifest: Manifest) -> View:
         parameters = view.parameters
@@ -59,15 +83,44 @@ class Side:
         return {parts[::2] for parts in split_names(self.parameters)}
 
     @cached_property
-    def missing_on_some_ranks(self) -> set[str]:
-        """The tensors that some ranks lack, apart from those dealt out as experts are: each rank has a part."""
+    def ties(self) -> dict[str, frozenset[str]]:
+        """Also where the other side records none."""
+        return self.manifest.union.ties()
+
+    @cached_property
+    def shape_counts(self) -> Counter[Shape | None]:
+        return Counter(parameter.shape for parameter in self.parameters.values())
+
+    @cached_property
+    def varying(self) -> dict[str, list[tuple[list[int], Entry]]]:
+        """For each key that is not the same on every rank, its entries, each with the ranks that have it."""
         if self.uniform:
-            return set()
+            return {}
+        keys: set[str] = set()
+        for part in map(attrgetter, ("parameters", "mapping")):
+            whole, tables = part(self.union), [part(view) for view, _ in self.alike_ranks]
+            keys |= whole.keys() - set(whole).intersection(*tables)
+            for table in tables:
+                keys.update(compress(table, map(ne, table.values(), map(whole.__getitem__, table))))
+        found: dict[str, list[tuple[list[int], Entry]]] = {key: [] for key in keys}
+        for view, ranks in self.alike_ranks:
+            for key in keys.intersection(chain(view.parameters, view.mapping)):
+                found[key].append((ranks, Entry.of(view, key)))
+        return found
+
+    @cached_property
+    def missing_on_some_ranks(self) -> set[str]:
+        """The tensors that some ranks lack, apart from those of which every rank has a share, as of experts."""
+        holders = {
+            key: {rank for ranks, entry in entries if entry.parameter for rank in ranks}
+            for key, entries in self.varying.items()
+        }
+        partial = {key for key, ranks in holders.items() if 0 < len(ranks) < self.ranks}
         missing: set[str] = set()
-        for group in by_template(self.parameters).values():
-            held = [[key in view.parameters for view in self.views] for key in group.values()]
-            if any(map(all, held)) or not all(map(any, zip(*held, strict=True))):
-                missing.update(key for key, ranks in zip(group.values(), held, strict=True) if not all(ranks))
+        for group in by_template(self.parameters).values() if partial else ():
+            keys = set(group.values())
+            if not keys <= partial or len(set().union(*map(holders.__getitem__, keys))) < self.ranks:
+                missing |= keys & partial
         return missing
 
     def shape(self, key: str) -> Shape | None:
@@ -76,7 +129,13 @@ class Side:
 
     def entries(self, key: str) -> list[Entry]:
         """The key's entry on each rank."""
-        return [Entry(view.parameters.get(key), view.mapping.get(key)) for view in self.views]
+        if key not in self.varying:
+            return [Entry.of(self.union, key)] * self.ranks
+        entries = [NOTHING] * self.ranks
+        for ranks, entry in self.varying[key]:
+            for rank in ranks:
+                entries[rank] = entry
+        return entries
 
 
 class Pairing(NamedTuple):

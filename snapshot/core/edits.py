@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from difflib import SequenceMatcher
-from functools import lru_cache
+from functools import cache, lru_cache
+from itertools import product
 from typing import NamedTuple, TypeVar
 
 Words = tuple[str, ...]
@@ -19,10 +20,20 @@ FUSIONS = {
     ("q_proj", "k_proj", "v_proj"): ("qkv_proj",),
     ("gate_proj", "up_proj"): ("up_gate_proj", "gate_up_fused_proj", "gate_up_proj"),
 }
-# Past this many pairs of patterns, only those that end in the same words are held against each other.
+# Past this many pairs of names, only those that share their rarest words are held against each other.
 _MOST_PAIRS = 10_000
-_MOST_PAIRS_THAT_END_ALIKE = 36
-
+_FEW_RIVALS, _MOST_RIVALS = 6, 100
+# Words that tell sibling tensors apart. No refactor turns one into another of its row.
+_OPPOSITES = [
+    [{"q", "query"}, {"k", "key"}, {"v", "value"}, {"o"}],
+    [{"gate"}, {"up"}, {"down"}],
+    [{"w1"}, {"w2"}, {"w3"}],
+    [{"fc1"}, {"fc2"}],
+    [{"norm1"}, {"norm2"}],
+    [{"input", "pre"}, {"post"}],
+    [{"text"}, {"image"}],
+    [{"weight"}, {"bias"}],
+]
 _SEGMENT = re.compile(r"(?:\{[^{}]*\}|[^.])*\.")
 _INITIALS = {"q": ("query",), "k": ("key",), "v": ("value",), "o": ("out", "output"), "ln": ("layernorm",)}
 _SEPARATORS = re.compile(r"[._]+")
@@ -85,20 +96,49 @@ def _edits(old: Words, new: Words) -> tuple[Edit, ...]:
     return tuple(Edit(old[a:b], new[c:d]) for action, a, b, c, d in opcodes if action != "equal")
 
 
-def rivals(
-    old: Sequence[Named], new: Sequence[Named], words: Callable[[Named], Words], depth: int = 0
-) -> Iterator[tuple[Named, Named]]:
-    """The pairs that are worth holding against each other: all of them, or of very many those that end alike."""
-    if len(old) * len(new) <= (_MOST_PAIRS_THAT_END_ALIKE if depth else _MOST_PAIRS):
-        yield from ((before, after) for before in old for after in new)
-        return
-    by_word: dict[str, tuple[list[Named], list[Named]]] = defaultdict(lambda: ([], []))
-    for side, names in enumerate((old, new)):
-        for name in names:
-            if depth < min(len(words(name)), 64):
-                by_word[words(name)[-1 - depth]][side].append(name)
-    for old_part, new_part in by_word.values():
-        yield from rivals(old_part, new_part, words, depth + 1)
+def are_opposites(lost: Set[str], gained: Set[str]) -> bool:
+    """Whether a name that loses and gains these words now names a sibling, as `q_norm` to `k_norm` does."""
+    for row in _OPPOSITES:
+        was, now = ({place for place, words in enumerate(row) if words & side} for side in (lost, gained))
+        if was and now and was != now:
+            return True
+    return False
+
+
+def rivals(old: Sequence[Named], new: Sequence[Named], words: Callable[[Named], Words]) -> list[tuple[Named, Named]]:
+    """The pairs that are worth holding against each other."""
+    if len(old) * len(new) <= _MOST_PAIRS:
+        return list(product(old, new))
+    before, after = ([frozenset(words(name)) for name in side] for side in (old, new))
+    places = {*_sharing_rare_words(before, after), *(pair[::-1] for pair in _sharing_rare_words(after, before))}
+    return [(old[first], new[second]) for first, second in sorted(places)]
+
+
+def _sharing_rare_words(names: list[frozenset[str]], others: list[frozenset[str]]) -> Iterator[tuple[int, int]]:
+    holders: dict[str, set[int]] = defaultdict(set)
+    for place, words in enumerate(others):
+        for word in words:
+            holders[word].add(place)
+
+    @cache
+    def nearest(shared: frozenset[str]) -> set[int]:
+        found: set[int] = set()
+        for word in sorted(shared, key=lambda word: (len(holders[word]), word)):
+            found = (found & holders[word] or found) if found else holders[word]
+            if len(found) <= _FEW_RIVALS:
+                break
+        return found if len(found) <= _MOST_RIVALS else set()
+
+    for place, words in enumerate(names):
+        yield from ((place, other) for other in nearest(frozenset(filter(holders.__contains__, words))))
+
+
+def add_up(parts: list[tuple[int, ...]], whole: tuple[int, ...]) -> bool:
+    """Whether these shapes, joined along one axis, make that of the fused tensor."""
+    if any(len(part) != len(whole) for part in parts):
+        return False
+    differing = [axis for axis, length in enumerate(whole) if any(part[axis] != length for part in parts)]
+    return len(differing) == 1 and sum(part[differing[0]] for part in parts) == whole[differing[0]]
 
 
 def changed_part(old: str, new: str) -> tuple[str, str, str, str]:
