@@ -100,6 +100,28 @@ def in_fp8(tensors, block, *, powers_of_two=False):
     return quantized
 
 
+def in_integers(tensors, method):
+    """FastDeploy calls Paddle's quantizer on each rank's own [in, out] matrix, and on each expert by itself."""
+    quantized = dict(tensors)
+    for key in [key for key in tensors if key.endswith(QUANTIZED)]:
+        if tensors[key].ndim == 2:
+            codes, scales = paddle_quantized(tensors[key], method)
+        else:
+            codes, scales = map(np.stack, zip(*(paddle_quantized(one, method) for one in tensors[key]), strict=True))
+        quantized |= {key: codes, f"{key}_scale": scales}
+    return quantized
+
+
+def paddle_quantized(matrix, method, arch=80):
+    import paddle
+    from paddle.nn.quant import weight_quantize
+
+    assert len(matrix) % 64 == 0, "Paddle would write past the end of its buffer"
+    weight = paddle.to_tensor(as_bits({"": np.ascontiguousarray(matrix)})[""])
+    codes, scales = weight_quantize(weight, algo=method.replace("wint", "weight_only_int"), arch=arch)
+    return codes.numpy(), scales.numpy().view(matrix.dtype)
+
+
 def as_bits(tensors):
     """As Paddle hands them to numpy, and as its files store them."""
     carriers = {np.dtype(BFLOAT16): np.uint16, np.dtype(FLOAT8): np.int8}

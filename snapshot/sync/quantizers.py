@@ -1,0 +1,94 @@
+"""One rank's matrix in the quantized form that FastDeploy stores: its codes and their scales."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from snapshot.core.errors import SnapshotError
+from snapshot.tensors.data import Array
+from snapshot.tensors.numbers import cast, number_type
+
+FP8 = "float8_e4m3fn"
+FP8_LARGEST = 448.0
+FP8_SMALLEST_RANGE = 1e-4  # FastDeploy takes a block's largest magnitude to be at least this
+
+BITS = {"wint8": 8, "wint4": 4}
+ARCHS = (75, 80, 86, 89, 90)  # the GPUs that share one packing
+TILE_INPUTS = 64
+_TILE_OUTPUTS = 16
+
+
+def quantize(
+    matrix: Array, method: str, block: tuple[int, int] | None, scale_dtype: str, *, arch: int = 80
+) -> tuple[Array, Array]:
+    """`matrix` is [out, in]; of a stack, it is one expert's, as FastDeploy quantizes each expert by itself."""
+    if method in BITS:
+        return _weight_only(matrix, method, scale_dtype, arch)
+    if method != "block_wise_fp8" or block is None:
+        raise SnapshotError(f"weights cannot be quantized as {method} with block {block}")
+    codes, scales = _block_wise_fp8(matrix, block)
+    return codes, cast(scales, "float32", scale_dtype)
+
+
+def why_not_packed(method: str, outputs: int, inputs: int, arch: int) -> str | None:
+    """Why a wint8 or wint4 matrix has no packing that is known, if so."""
+    if arch not in ARCHS:
+        return f"the packing of {method} is known for arch {', '.join(map(str, ARCHS))}, but not for {arch}"
+    # Paddle lets some other numbers of inputs through, and then writes past the end of its buffer.
+    if inputs % TILE_INPUTS or outputs % _TILE_OUTPUTS or not inputs * outputs:
+        return (
+            f"{method} is packed in tiles of {TILE_INPUTS} inputs and {_TILE_OUTPUTS} outputs, "
+            f"but a rank's matrix has {inputs} inputs and {outputs} outputs"
+        )
+    return None
+
+
+def _weight_only(matrix: Array, method: str, dtype: str, arch: int) -> tuple[Array, Array]:
+    """The scales have the model's dtype, which is also what the weight is when FastDeploy quantizes it."""
+    if reason := why_not_packed(method, matrix.shape[0], matrix.shape[1], arch):
+        raise SnapshotError(reason)
+    if dtype not in ("bfloat16", "float16"):
+        raise SnapshotError(f"Paddle makes {method} weights for a bfloat16 or float16 model, but this one is {dtype}")
+    values = np.ascontiguousarray(cast(matrix, matrix.dtype.name, dtype).T)
+    _require_finite(values)
+    paddle = _paddle(method)
+    if not paddle.in_dynamic_mode():
+        raise SnapshotError(f"{method} weights cannot be made while Paddle is in static mode")
+    weight = paddle.to_tensor(values.view(np.uint16) if dtype == "bfloat16" else values, place=paddle.CPUPlace())
+    codes, scales = paddle.nn.quant.weight_quantize(weight, algo=f"weight_only_int{BITS[method]}", arch=arch)
+    return codes.numpy(), scales.numpy().view(number_type(dtype))
+
+
+def _paddle(method: str) -> Any:
+    try:
+        import paddle
+        import paddle.nn.quant
+    except ImportError as error:
+        raise SnapshotError(
+            f"{method} weights are made by Paddle's own quantizer, and Paddle cannot be imported ({error}); "
+            "its CPU build will do: pip install paddlepaddle"
+        ) from error
+    return paddle
+
+
+def _block_wise_fp8(matrix: Array, block: tuple[int, int]) -> tuple[Array, Array]:
+    """Each block is scaled so that its largest magnitude becomes FP8's largest."""
+    height, width = block
+    starts = np.arange(0, matrix.shape[1], width)
+    codes = np.empty(matrix.shape, number_type(FP8))
+    ranges = np.empty((-(-len(matrix) // height), len(starts)), np.float32)
+    for index, top in enumerate(range(0, len(matrix), height)):
+        band = matrix[top : top + height].astype(np.float32)
+        ranges[index] = np.maximum(np.maximum.reduceat(np.abs(band).max(axis=0), starts), FP8_SMALLEST_RANGE)
+        _require_finite(ranges[index])
+        band *= (FP8_LARGEST / ranges[index]).repeat(width)[: matrix.shape[1]]
+        codes[top : top + height] = band
+    return codes, ranges / FP8_LARGEST
+
+
+def _require_finite(values: Array) -> None:
+    """Quantizing would turn a NaN into an ordinary code, or spoil all the values that share its scale."""
+    if not np.isfinite(values).all():
+        raise SnapshotError("the weight holds NaN or infinity, which cannot be quantized")
