@@ -14,7 +14,7 @@ from snapshot.tensors.stored import Extent, StoredFile, StoredTensor
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{0,31}")
 # Each code's name in Paddle, and its size. The format keeps growing, so another code is kept, in lower case.
-_DTYPES = {
+DTYPES = {
     "BOOL": ("bool", 1),
     "U8": ("uint8", 1),
     "I8": ("int8", 1),
@@ -83,14 +83,14 @@ def _tensor(file: StoredFile, key: str, entry: Any, data_start: int, through_num
     if not is_name(key) or not isinstance(entry, dict):
         raise damaged("is not a named tensor")
     code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
-    if not isinstance(code, str) or not (code in _DTYPES or _DTYPE_CODE.fullmatch(code)):
+    if not isinstance(code, str) or not (code in DTYPES or _DTYPE_CODE.fullmatch(code)):
         raise damaged("has no valid dtype")
     if not is_shape(shape):
         raise damaged("has no valid shape")
     start, end = offsets if isinstance(offsets, list) and len(offsets) == 2 else (None, None)
     if type(start) is not int or type(end) is not int or not 0 <= start <= end < 1 << 63:
         raise damaged("has no valid data_offsets")
-    dtype, item_size = _DTYPES.get(code) or (code.lower(), None)
+    dtype, item_size = DTYPES.get(code) or (code.lower(), None)
     if item_size and end - start != math.prod(shape) * item_size:
         raise damaged(f"has {end - start:,} bytes, which do not fit {dtype} {shape}")
     extent = Extent(file, data_start + start, end - start)
