@@ -34,16 +34,20 @@ def capture_path(
     tensor_parallel_size: int = 1,
     *,
     timeout: float | None = None,
+    trainer: Any = None,
     **settings: Any,
 ) -> Manifest:
     """The manifest of the model whose config.json is in `model_path`.
 
-    `auto` predicts when FastDeploy is not installed; `manifest.predicted` tells.
+    `auto` predicts when FastDeploy is not installed; `manifest.predicted` tells. For `vllm`, `trainer` is a source
+    or a live model, whose names are traced.
     """
     from snapshot.workflows import capture
+    from snapshot.workflows.sources import as_source
 
+    fed = None if trainer is None else as_source(trainer, Path("baselines"), "trainer").manifest
     return capture.capture_path(
-        model_path, engine, {**settings, "tensor_parallel_size": tensor_parallel_size}, timeout=timeout
+        model_path, engine, {**settings, "tensor_parallel_size": tensor_parallel_size}, timeout=timeout, trainer=fed
     )
 
 

@@ -29,6 +29,9 @@ def capture(
         str | None, typer.Option("--baseline_path", metavar="SOURCE", help="Compare the capture with this baseline.")
     ] = None,
     engine: options.EngineOption = options.AUTO_ENGINE,
+    trainer: Annotated[
+        str | None, typer.Option("--trainer", metavar="PATH", help="For vllm: a checkpoint whose names are traced.")
+    ] = None,
     tensor_parallel_size: Annotated[
         int | None,
         typer.Option("--tensor_parallel_size", metavar="N", help="[default: 1, or the launcher's number of ranks]"),
@@ -72,6 +75,7 @@ def capture(
             "trainer_degree": trainer_degree,
         },
         assignments=assignments or [],
+        trainer=trainer,
         digests=digests,
         timeout=timeout,
         fail_on=fail_on.value,

@@ -26,16 +26,23 @@ def capture_model(
     digests: bool = False,
     group: Any = None,
     refuse_stale: bool = False,
+    trace_like: Trace | None = None,
 ) -> Manifest:
     """This rank's manifest or, with `group`, that of all its ranks. The model is left as it was found.
 
     `refuse_stale` is for a guard: it fails when the model would hand the trainer a mapping cached for another degree.
+    With `trace_like`, a model that has vLLM's `load_weights` is traced with the same names.
     """
 
     def capture_here() -> Manifest:
         checked(trainer_degree, Annotated[int, Meta(ge=1)] | None, "trainer_degree")
         answer = read_mapping(model, trainer_degree, refuse_stale=refuse_stale) if has_mapping(model) else None
-        return rank_manifest(model, answer, trainer_degree=trainer_degree, digests=digests)
+        manifest = rank_manifest(model, answer, trainer_degree=trainer_degree, digests=digests)
+        if trace_like is None or not hasattr(model, "load_weights") or not hasattr(model, "named_modules"):
+            return manifest
+        from snapshot.engines.vllm.tracer import trace_loader  # it imports torch, as the model has
+
+        return with_trace(manifest, trace_loader(model, trace_like.fed, trace_like.origin))
 
     return capture_here() if group is None else join_ranks(on_every_rank(capture_here, group))
 

@@ -15,6 +15,7 @@ ENGINES = {
     "fastdeploy": "snapshot.engines.fastdeploy:ENGINE",
     "predict": "snapshot.engines.fastdeploy:PREDICTOR",
     "paddleformers": "snapshot.engines.paddleformers:ENGINE",
+    "vllm": "snapshot.engines.vllm:ENGINE",
 }
 AUTO = ("fastdeploy", "predict")  # "auto" is the first of these that is available. They describe the same model
 

@@ -13,7 +13,7 @@ _LABELS = {"fastdeploy version": "fastdeploy", "fastdeploy GIT COMMIT ID": "fast
 
 def loaded_versions() -> dict[str, str]:
     versions = {"snapshot": __version__}
-    for name in ("fastdeploy", "paddle", "paddleformers", "torch", "vllm"):
+    for name in ("fastdeploy", "paddle", "paddleformers", "torch", "vllm", "transformers"):
         # Not getattr: FastDeploy prints a line for each attribute that it lacks.
         attributes = getattr(sys.modules.get(name), "__dict__", {})
         version = attributes.get("__version__")

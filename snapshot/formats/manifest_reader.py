@@ -15,8 +15,9 @@ from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, Recip
 from snapshot.core.patterns import count_ids, parse_ids
 from snapshot.core.validation import checked
 from snapshot.formats.model_config import from_stored
+from snapshot.formats.stored_trace import StoredTrace, traced_views
 
-NEWEST_FORMAT = 1
+NEWEST_FORMAT = 2
 MAX_RANKS = 4096
 MAX_EXPANDED = 20_000_000  # for the names that ranges stand for, and for the entries of ranks that differ
 MAX_EXPANDED_CHARACTERS = 1 << 30
@@ -62,6 +63,7 @@ class _StoredManifest(msgspec.Struct):
     holds: list[Facet]
     provenance: _StoredProvenance
     entries: list[_StoredEntry]
+    trace: StoredTrace | None = None  # format 2
 
 
 def from_sound_text(text: str, path: Path) -> Manifest | None:
@@ -70,7 +72,7 @@ def from_sound_text(text: str, path: Path) -> Manifest | None:
         stored = msgspec.json.decode(text, type=_StoredManifest)
     except (msgspec.DecodeError, RecursionError):
         return None
-    if text.count('"entries"') != 1:  # of two lists, msgspec would keep the last silently
+    if text.count('"entries"') != 1 or text.count('"trace"') > 1:  # of two lists, msgspec would keep the last silently
         return None
     _check_version(stored.format_version, path)
     return _manifest(stored, path)
@@ -106,7 +108,14 @@ def _manifest(stored: _StoredManifest, path: Path) -> Manifest:
             raise ValueError(f'"ranks" is {stored.ranks}; the limits are 1 and {MAX_RANKS}')
         if stored.predicted != (stored.provenance.engine == "predict"):
             raise ValueError(f'"predicted" contradicts the engine, {stored.provenance.engine}')
-        views = _ViewBuilder(stored.ranks, stored.holds).build(stored.entries)
+        builder = _ViewBuilder(stored.ranks, stored.holds)
+        views = builder.build(stored.entries)
+        if (stored.format_version == 2) != (stored.trace is not None):
+            raise ValueError('it must have a "trace" exactly when its format_version is 2')
+        if stored.trace is not None:
+            if not {"mapping", "shapes"} <= set(stored.holds) or any(view.mapping for view in views):
+                raise ValueError('with a "trace", "holds" lists "mapping" and "shapes", and no entry has "maps_to"')
+            views = traced_views(stored.trace, views, builder.count)
     except ValueError as error:
         raise SnapshotError(f"{path}: not a valid manifest: {error}") from error
     if not any(view.parameters for view in views):
@@ -142,7 +151,7 @@ class _ViewBuilder:
         first_ranks: dict[tuple[str | None, ...], int] = {}
         for rank, groups in enumerate(held):
             if first_ranks.setdefault(tuple(groups), rank) == rank and len(groups) > 1:
-                self._count(sum(len(by_ranks[ranks]) for ranks in groups))
+                self.count(sum(len(by_ranks[ranks]) for ranks in groups))
         expand = cache(_expand)
         for mapping, key, items in self.lists:
             mapping[key] = expand(items)
@@ -187,7 +196,7 @@ class _ViewBuilder:
     def _defer(self, mapping: dict[str, TrainingNames], key: str, items: _NameList) -> None:
         for item in items:
             if not isinstance(item, str):
-                self._count(count_ids(item[1]), len(item[0]) + len(item[2]))
+                self.count(count_ids(item[1]), len(item[0]) + len(item[2]))
         mapping[key] = ()
         self.lists.append((mapping, key, items))
 
@@ -196,10 +205,10 @@ class _ViewBuilder:
             return set(range(self.size))
         if count_ids(text) > self.size or max(ranks := set(parse_ids(text))) >= self.size:
             raise ValueError(f"an entry is on ranks {text}, but there are {self.size}")
-        self._count(len(ranks))
+        self.count(len(ranks))
         return ranks
 
-    def _count(self, items: int, length: int = 0) -> None:
+    def count(self, items: int, length: int = 0) -> None:
         self.expanded += items
         self.expanded_characters += items * length
         if self.expanded > MAX_EXPANDED or self.expanded_characters > MAX_EXPANDED_CHARACTERS:

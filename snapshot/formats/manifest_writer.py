@@ -7,23 +7,25 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from snapshot.core.manifest import Manifest, Parameter, TrainingNames
+from snapshot.core.manifest import Manifest, Parameter, TrainingNames, View
 from snapshot.core.patterns import format_ids, split_indices
 from snapshot.formats.model_config import without_local_paths
-
-FORMAT_VERSION = 1
+from snapshot.formats.stored_trace import trace_json
 
 
 def to_json(manifest: Manifest) -> str:
+    """Format 1, unless there is a trace. That takes format 2, where it stands in place of the training names."""
+    trace = f'  "trace": {trace_json(manifest.traces)},\n' if manifest.traces else ""
     provenance = json.dumps(_provenance(manifest), indent=2, sort_keys=True)
     entries = ",\n".join(f"    {json.dumps(entry)}" for entry in _entries(manifest))
     return (
         "{\n"
-        f'  "format_version": {FORMAT_VERSION},\n'
+        f'  "format_version": {2 if trace else 1},\n'
         f'  "predicted": {json.dumps(manifest.predicted)},\n'
         f'  "ranks": {len(manifest.views)},\n'
         f'  "holds": {json.dumps(sorted(manifest.holds))},\n'
         f'  "provenance": {textwrap.indent(provenance, "  ").lstrip()},\n'
+        f"{trace}"
         f'  "entries": [\n{entries}\n  ]\n'
         "}\n"
     )
@@ -47,7 +49,7 @@ def _provenance(manifest: Manifest) -> dict[str, Any]:
 
 def _entries(manifest: Manifest) -> Iterator[dict[str, Any]]:
     union = manifest.union
-    views = manifest.distinct_views
+    views = [View(view.parameters, {}) if view.trace else view for view in manifest.distinct_views]
     ranks_by_view: dict[int, list[int]] = {}  # ranks that share a view are looked at once
     for rank, view in enumerate(views):
         ranks_by_view.setdefault(id(view), []).append(rank)

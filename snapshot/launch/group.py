@@ -95,13 +95,21 @@ def local_rank(model: Any, size: int) -> int:
     if size == 1:
         return 0
     # FastDeploy's config comes last: it says rank 0 in every process whose caller did not pass `local_rank`.
-    for place in (_fleet_place(), launcher_place(), *_configured_places(model)):
+    for place in (_vllm_place(), _fleet_place(), launcher_place(), *_configured_places(model)):
         if place is not None and place[1] == size:
             return place[0]
     raise SnapshotError(
-        f"the baseline holds {size} ranks, and this process is not one of {size}, going by fleet, the launcher's "
+        f"the baseline holds {size} ranks, and this process is not one of {size}, going by vLLM, fleet, the launcher's "
         "variables and the model's fd_config. Run at the baseline's size, or choose its part with baseline.rank(N)"
     )
+
+
+def _vllm_place() -> tuple[int, int] | None:
+    state = sys.modules.get("vllm.distributed.parallel_state")
+    if state is None or not state.model_parallel_is_initialized():
+        return None
+    tensor, pipeline = state.get_tp_group(), state.get_pp_group()
+    return pipeline.rank_in_group * tensor.world_size + tensor.rank_in_group, pipeline.world_size * tensor.world_size
 
 
 def _fleet_place() -> tuple[int, int] | None:

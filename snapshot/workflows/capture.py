@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest, Recipe, RequestedPrediction
+from snapshot.core.manifest import Manifest, Parameter, Recipe, RequestedPrediction
 from snapshot.core.validation import checked
 from snapshot.engines.recipes import check_recipe, layout_environment
 from snapshot.engines.registry import Request, find_engine
@@ -48,10 +48,12 @@ def build(
     timeout: float | None,
     for_gate: bool = False,
     under_launcher: bool = False,
+    trainer: Manifest | Mapping[str, Parameter] | None = None,
 ) -> Manifest:
     """Without a `folder`, the recipe's config stands in for the model's. A gate predicts only when asked to by name.
 
     With `under_launcher`, this process is one of a launcher's ranks, inside `exit_together`.
+    `trainer` holds the tensors to feed to a loader that is traced.
     """
     seconds = DEFAULT_TIMEOUT if timeout is None else checked(timeout, _Seconds, "timeout")
     check_recipe(recipe)  # a stored one has not been through make_recipe
@@ -63,7 +65,21 @@ def build(
             "FastDeploy is not installed, and a prediction cannot catch a change in FastDeploy. "
             "Run this where FastDeploy is installed, or pass --engine predict to compare with a prediction"
         )
-    manifest = chosen.build(Request(name, recipe, folder, seconds, time.monotonic() + seconds, under_launcher))
+    if trainer is not None and not chosen.traces:
+        raise SnapshotError(f"--trainer names what vLLM's loader is fed; the {name} engine has a mapping of its own")
+    fed = _whole_tensors(trainer) if isinstance(trainer, Manifest) else trainer
+    manifest = chosen.build(Request(name, recipe, folder, seconds, time.monotonic() + seconds, under_launcher, fed))
     if engine == "predict":
         return RequestedPrediction(manifest.views, manifest.holds, manifest.provenance, manifest.recipe)
     return manifest.with_provenance(fallback=True) if fallback else manifest
+
+
+def _whole_tensors(trainer: Manifest) -> dict[str, Parameter]:
+    if "shapes" not in trainer.holds:
+        raise SnapshotError("--trainer holds no shapes, and a loader cannot be traced without them; give a checkpoint")
+    fed = {}
+    for name, part in trainer.parameters.items():
+        if not part.global_shape and (len(trainer.views) > 1 or part.placement not in (None, "replicated")):
+            raise SnapshotError(f"--trainer holds only a rank's part of {name}, and a loader is fed whole tensors")
+        fed[name] = Parameter(part.global_shape or part.shape, part.dtype)
+    return fed

@@ -42,6 +42,7 @@ class CaptureJob:
     allow_partial: bool
     read_project: Callable[[], tuple[Settings, Path]]  # the settings in force, and the default store
     print_report: Callable[[DiffReport], int]
+    trainer: str | None = None
     baseline: Source | None = None
 
     def run(self) -> int:
@@ -61,8 +62,9 @@ class CaptureJob:
             return self._build(self.model_path, settings)
         if self.checkpoint is None or self.model_path is not None:
             raise SnapshotError("give one of --model_path DIR and --checkpoint PATH")
-        if settings or self.engine != "auto":
-            raise SnapshotError(f"{next(iter(settings), 'engine')} is for --model_path; a checkpoint is read as it is")
+        if settings or self.engine != "auto" or self.trainer:
+            option = next(iter(settings), "trainer" if self.trainer else "engine")
+            raise SnapshotError(f"{option} is for --model_path; a checkpoint is read as it is")
         if not is_checkpoint(self.checkpoint):
             cause = (
                 "not a safetensors, pdparams or distributed checkpoint" if self.checkpoint.exists() else "no such path"
@@ -104,6 +106,7 @@ class CaptureJob:
             timeout=self.timeout,
             for_gate=self.baseline is not None,
             under_launcher=under_launcher(),
+            trainer=open_source(self.trainer, self.read_project()[0].baselines_dir).manifest if self.trainer else None,
         )
         if manifest.provenance.fallback:
             progress.notice(_PREDICTING)

@@ -43,7 +43,7 @@ def run_diff(
         return compare_capture(source, _capture_again(source, engine, model_path, timeout), default_root)
 
     if old is None:
-        comparisons = _compare_store(root, against_capture, model_path)
+        comparisons = _compare_store(root, against_capture, model_path, engine)
     elif new is None:
         comparisons = [against_capture(open_source(old, root))]
     elif model_path is None:
@@ -106,11 +106,12 @@ def _capture_again(old: Source, requested: str, model_path: Path | None, timeout
     # Another engine's layout is neither FastDeploy's nor predictable, so only that engine builds it.
     built_by = old.manifest.provenance.engine
     engine = built_by if built_by in ENGINES and built_by not in AUTO else requested
-    return build(recipe, engine, folder=folder, timeout=timeout, for_gate=True)
+    fed = next((trace.fed for trace in old.manifest.traces if trace.origin == "trainer"), None)
+    return build(recipe, engine, folder=folder, timeout=timeout, for_gate=True, trainer=fed)
 
 
 def _compare_store(
-    root: Path, against_capture: Callable[[Source], Comparison], model_path: Path | None
+    root: Path, against_capture: Callable[[Source], Comparison], model_path: Path | None, engine: str
 ) -> list[Comparison]:
     """Capture every stored baseline again. One that fails does not hide the others."""
     baselines = stored_baselines(root)
@@ -128,6 +129,9 @@ def _compare_store(
             old = open_baseline(baseline)
             if old.manifest.recipe is None and model_path is None:
                 comparisons.append(Comparison.skipped(old.name, _NO_RECIPE))
+            elif engine != "auto" and (engine == "vllm") != (old.manifest.provenance.engine == "vllm"):
+                other = "not a vLLM baseline" if engine == "vllm" else "a vLLM baseline, which --engine vllm captures"
+                comparisons.append(Comparison.skipped(old.name, other))
             else:
                 comparisons.append(against_capture(old))
         except SnapshotError as error:

@@ -45,7 +45,14 @@ def guard_report(
         actual = model
     else:
         digests = "digests" in expected.holds
-        actual = capture_model(model, trainer_degree=trainer_degree, digests=digests, group=group, refuse_stale=True)
+        actual = capture_model(
+            model,
+            trainer_degree=trainer_degree,
+            digests=digests,
+            group=group,
+            refuse_stale=True,
+            trace_like=next(iter(expected.traces), None),
+        )
     comparison = compare(expected, actual, old_name=name, new_name="model")
     return DiffReport(
         [comparison],

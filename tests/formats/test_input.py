@@ -83,7 +83,7 @@ def test_a_broken_text_baseline_is_exit_2_with_file_place_and_cause(tmp_path, te
     ("damage", "cause"),
     [
         (lambda text: text[:-30], "cut off"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "newer than this release"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "newer than this release"),
         (lambda text: text.replace('"key": "stack"', '"key": "a"'), "duplicate key"),
         (lambda text: text.replace('    {"key": "a"', '=======\n    {"key": "a"'), "merge-conflict marker"),
         (lambda text: text.replace("0..1", "0..999999999999"), "past the limit"),

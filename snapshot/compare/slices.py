@@ -1,0 +1,88 @@
+"""What two traces of a loader show beyond their mappings: which slices a rank takes, and what the loader raises on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+from snapshot.core.changes import Change
+from snapshot.core.copies import show_box
+from snapshot.core.manifest import Manifest
+from snapshot.core.trace import Trace, Write
+
+_REASONS = {"resharded": "a rank needs other slices", "reordered": "the same slices land in other places"}
+
+
+def with_slice_changes(changes: Sequence[Change], old: Manifest, new: Manifest) -> list[Change]:
+    """`changes`, with one more for each key that is cut in another way, unless a change of it says so already."""
+    if not (old.traces and new.traces):
+        return list(changes)
+    new_keys = {change.old_keys[0]: change.new_keys[0] for change in changes if change.kind == "renamed"}
+    said = {(change.kind, key) for change in changes for key in change.new_keys}
+    # With another number of ranks, only the first has a counterpart.
+    pairs = list(zip(old.traces, new.traces, strict=False))[: None if len(old.traces) == len(new.traces) else 1]
+    found: dict[tuple[str, str, str], dict[int, str]] = defaultdict(dict)
+    for rank, (before, after) in enumerate(pairs):
+        for old_key in before.writes:
+            key = new_keys.get(old_key, old_key)
+            if key in after.writes and ("reshaped", key) not in said:
+                difference = _difference(before, old_key, after, key, remapped=("remapped", key) in said)
+                if difference and (difference[0], key) not in said:
+                    found[difference[0], old_key, key][rank] = difference[1]
+    cut = [
+        Change(kind, "breaking", _REASONS[kind], (old_key,), (key,), details[min(details)], ranks=_some(details, pairs))
+        for (kind, old_key, key), details in found.items()
+    ]
+    recut = {key for _, _, key in found}
+    kept = [
+        replace(change, impact="breaking", reason="its slices changed too")
+        if change.kind == "renamed" and change.impact == "compatible" and change.new_keys[0] in recut
+        else change
+        for change in changes
+    ]
+    return [*kept, *cut, *_rejections(old.traces, new.traces)]
+
+
+def not_followed(manifest: Manifest) -> list[str]:
+    """What a manifest lacks because the tracer did not understand its loader."""
+    operations = {operation for trace in manifest.traces for operation in trace.unclear_keys.values()}
+    operations |= {operation for trace in manifest.traces for operation in trace.unclear_names.values()}
+    return [f"what the loader does through {operation}" for operation in sorted(operations)]
+
+
+def _some(ranks: dict[int, str], pairs: Sequence[object]) -> tuple[int, ...]:
+    return tuple(ranks) if len(ranks) < len(pairs) else ()
+
+
+def _difference(old: Trace, old_key: str, new: Trace, key: str, *, remapped: bool) -> tuple[str, str] | None:
+    for was, now in zip_longest(old.writes[old_key], new.writes[key]):
+        if was is None or now is None or was[1:] != now[1:] or (was.names != now.names and not remapped):
+            reads = [
+                sorted((name * (not remapped), write.source) for write in writes for name in write.names)
+                for writes in (old.writes[old_key], new.writes[key])
+            ]
+            return "reordered" if reads[0] == reads[1] else "resharded", f"{_text(was)} -> {_text(now)}"
+    zeros = [
+        " and ".join(f"[{show_box(box)}]" for box in boxes) or "nothing"
+        for boxes in (old.zeroed.get(old_key, ()), new.zeroed.get(key, ()))
+    ]
+    return None if zeros[0] == zeros[1] else ("resharded", f"filled with zeros: {zeros[0]} -> {zeros[1]}")
+
+
+def _text(write: Write | None) -> str:
+    if write is None:
+        return "nothing"
+    name = ".".join(write.names[0].split(".")[-2:])
+    return f"{name}[{show_box(write.source)}]{'.T' * write.transpose} at [{show_box(write.target)}]"
+
+
+def _rejections(old: Sequence[Trace], new: Sequence[Trace]) -> Iterator[Change]:
+    """A name that fed no key has no entry to change, but a sync that sends it now fails."""
+    used = {name for trace in old for writes in trace.writes.values() for write in writes for name in write.names}
+    skipped = old[0].fed.keys() - used - {name for trace in old for name in trace.rejected}
+    for name, error in {name: error for trace in new for name, error in trace.rejected.items()}.items():
+        if name in skipped:
+            detail = f"the loader skipped this training name, and now raises {error}"
+            yield Change("remapped", "breaking", "a sync that sends it fails", (name,), (name,), detail)

@@ -1,0 +1,92 @@
+"""vLLM's real model classes on CPU ranks. Apart from `EngineArgs` and the registry, these are vLLM's internals."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from snapshot.core.manifest import Recipe
+
+# Without the second row, vLLM sends usage statistics, asks the hub, and probes an outside address for its own.
+# Without an empty CUDA_VISIBLE_DEVICES, it turns Triton off, and its x86 platform refuses to start.
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+}
+
+
+def import_vllm() -> None:
+    """On its CPU platform, whatever the wheel was built for. The user's own VLLM_ variables are not recorded, so
+    they must not shape the layout.
+    """
+    for name in [name for name in os.environ if name.startswith("VLLM_")]:
+        del os.environ[name]
+    os.environ.update(ENVIRONMENT)
+    import vllm.platforms
+    from vllm.platforms.cpu import CpuPlatform
+
+    vllm.platforms._current_platform = CpuPlatform()  # 0.23 ignores VLLM_TARGET_DEVICE
+    import_module("vllm.model_executor.model_loader.utils")
+
+
+def engine_config(recipe: Recipe, folder: str) -> Any:
+    from vllm import ModelRegistry
+    from vllm.engine.arg_utils import EngineArgs
+
+    entry = ModelRegistry.models.get(recipe.architecture)
+    if entry is not None:  # else vLLM looks at the class in a process of its own, which imports everything again
+        ModelRegistry.register_model(recipe.architecture, entry.load_model_cls())
+    if recipe.config.get("quantization_config"):
+        _allow_block_fp8()
+    arguments = EngineArgs(
+        model=folder,
+        skip_tokenizer_init=True,
+        load_format="dummy",
+        enforce_eager=True,
+        distributed_executor_backend="mp",
+        **recipe.settings,
+    )
+    return arguments.create_engine_config()
+
+
+def _allow_block_fp8() -> None:
+    """The kernels ask for AMX, though none will run."""
+    from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8
+
+    CPUFp8BlockScaledMMKernel.is_supported = classmethod(lambda *_, **__: (True, None))
+    CPUExpertsFp8._supports_current_device = staticmethod(lambda: True)
+
+
+@contextmanager
+def rank_model(config: Any, rank: int, scratch: Path, *, weights: bool = False) -> Iterator[Any]:
+    """This rank's model, once for each process. Without `weights`, its tensors take no memory."""
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    sizes = config.parallel_config.tensor_parallel_size, config.parallel_config.pipeline_parallel_size
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        init_distributed_environment(sizes[0] * sizes[1], rank, (scratch / "rendezvous").as_uri(), rank, "gloo")
+        initialize_model_parallel(*sizes)
+        with _device(weights):
+            model = initialize_model(vllm_config=config)
+        yield model
+
+
+def _device(weights: bool) -> Any:
+    import torch
+
+    return torch.device("cpu" if weights else "meta")
