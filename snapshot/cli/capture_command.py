@@ -14,7 +14,7 @@ from snapshot.workflows.capture_job import CaptureJob
 
 def capture(
     model_path: Annotated[
-        str | None, typer.Option("--model_path", metavar="DIR", help="A local folder with the model's config.json.")
+        str | None, typer.Option("--model_path", metavar="DIR", help="A local model folder, or its config's file.")
     ] = None,
     checkpoint: Annotated[
         Path | None, typer.Option("--checkpoint", metavar="PATH", help="Read a checkpoint instead of building a model.")
@@ -52,15 +52,29 @@ def capture(
     ] = None,
     digests: Annotated[bool, typer.Option("--digests", help="Add the MD5 of each tensor of --checkpoint.")] = False,
     timeout: options.Timeout = None,
-    fail_on: options.FailOnChanges = FailingChanges.any,
+    fail_on: Annotated[
+        FailingChanges | None, typer.Option("--fail_on", help="Which changes give exit code 1. [default: any]")
+    ] = None,
     allow_partial: options.AllowPartial = False,
-    output_format: options.FormatOption = Format.text,
+    output_format: Annotated[
+        Format | None, typer.Option("--format", help="The report's format. [default: text]")
+    ] = None,
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
     """Write a model's manifest, or compare it with a baseline.
 
     With neither -o nor --baseline_path, the manifest goes to standard output.
+
+    Example:
+    snapshot capture --model_path models/glm --tensor_parallel_size 2 -o glm.json
+    snapshot capture --model_path models/glm --baseline_path baseline.txt
     """
+    report_options = {
+        "--fail_on": fail_on,
+        "--allow_partial": allow_partial,
+        "--format": output_format,
+        "--baselines_dir": None if trainer else baselines_dir,
+    }
     job = CaptureJob(
         model_path=model_path,
         checkpoint=checkpoint,
@@ -78,9 +92,10 @@ def capture(
         trainer=trainer,
         digests=digests,
         timeout=timeout,
-        fail_on=fail_on.value,
+        fail_on=(fail_on or FailingChanges.any).value,
         allow_partial=allow_partial,
+        report_options=[option for option, value in report_options.items() if value],
         read_project=lambda: options.project_settings(baselines_dir),
-        print_report=lambda report: options.print_report(report, output_format),
+        print_report=lambda report: options.print_report(report, output_format or Format.text),
     )
     return job.run()

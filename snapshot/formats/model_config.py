@@ -30,14 +30,6 @@ def find_config(model_path: str | os.PathLike[str]) -> Path:
     return path / "config.json"
 
 
-def find_model_folder(model_path: str | os.PathLike[str]) -> Path:
-    """The local folder that holds config.json."""
-    config = find_config(model_path)
-    if config.name != "config.json":
-        raise SnapshotError(f"model path {config}: no such folder")
-    return config.parent
-
-
 def read_config(path: Path) -> dict[str, Any]:
     """`path` is the file, or a folder with config.json."""
     path = path / "config.json" if os.path.isdir(path) else path

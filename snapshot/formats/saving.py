@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import user_path, write_atomically
 from snapshot.core.manifest import Manifest
+from snapshot.formats.loading import is_checkpoint
 from snapshot.formats.manifest_writer import to_json
 from snapshot.formats.upstream_text import to_text
 
 
 def save_manifest(manifest: Manifest, path: str | os.PathLike[str], *, allow_prediction: bool = False) -> None:
     target = user_path(path, "the path to save to")
-    folder = target.resolve().parent
-    if any(
-        (owner / "log.jsonl").is_file() and (owner / "manifest.json").is_file() for owner in (folder, folder.parent)
-    ):
-        raise SnapshotError(f"{target}: inside a stored baseline, which only `snapshot accept` writes")
+    refuse_target(target)
     if target.suffix.lower() != ".txt":
         write_atomically(target, to_json(manifest))
     elif manifest.predicted and not allow_prediction:
@@ -27,3 +25,14 @@ def save_manifest(manifest: Manifest, path: str | os.PathLike[str], *, allow_pre
         )
     else:
         write_atomically(target, to_text(manifest))
+
+
+def refuse_target(target: Path) -> None:
+    """Raise if a manifest at `target` would replace what cannot be captured again."""
+    folder = target.resolve().parent
+    if any(
+        (owner / "log.jsonl").is_file() and (owner / "manifest.json").is_file() for owner in (folder, folder.parent)
+    ):
+        raise SnapshotError(f"{target}: inside a stored baseline, which only `snapshot accept` writes")
+    if target.is_file() and is_checkpoint(target):
+        raise SnapshotError(f"{target}: a manifest would overwrite this file of a checkpoint; name another file")

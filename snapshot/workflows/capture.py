@@ -17,7 +17,7 @@ from snapshot.core.manifest import Manifest, Parameter, Recipe, RequestedPredict
 from snapshot.core.validation import checked
 from snapshot.engines.recipes import check_recipe, layout_environment
 from snapshot.engines.registry import Request, find_engine
-from snapshot.formats.model_config import find_model_folder, read_config
+from snapshot.formats.model_config import find_config, read_config
 from snapshot.launch.group import launcher_size
 
 DEFAULT_TIMEOUT = 600.0
@@ -28,13 +28,18 @@ def capture_path(
     model_path: str | os.PathLike[str], engine: str, settings: Mapping[str, Any], **options: Any
 ) -> Manifest:
     """Build the model whose config is at `model_path`. The options are those of `build`."""
-    folder = find_model_folder(model_path)
-    return build(make_recipe(folder, settings), engine, folder=folder, **options)
+    config = find_config(model_path)
+    return build(make_recipe(config, settings), engine, folder=model_folder(config), **options)
 
 
-def make_recipe(folder: Path, settings: Mapping[str, Any]) -> Recipe:
+def model_folder(config: Path) -> Path | None:
+    """A config of another name stands alone: the files beside it may be another model's."""
+    return config.parent if config.name == "config.json" else None
+
+
+def make_recipe(config: Path, settings: Mapping[str, Any]) -> Recipe:
     given = {name: value for name, value in settings.items() if value is not None}
-    recipe = Recipe(read_config(folder), given, layout_environment())
+    recipe = Recipe(read_config(config), given, layout_environment())
     check_recipe(recipe)
     given.setdefault("tensor_parallel_size", max(1, launcher_size() // recipe.replicas))
     return recipe

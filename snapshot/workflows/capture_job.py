@@ -15,6 +15,7 @@ from snapshot.core.manifest import Manifest
 from snapshot.core.settings import Settings
 from snapshot.formats.loading import is_checkpoint, load_file
 from snapshot.formats.manifest_writer import to_json
+from snapshot.formats.saving import refuse_target
 from snapshot.launch.group import under_launcher
 from snapshot.report.reports import DiffReport
 from snapshot.workflows.capture import capture_path
@@ -40,6 +41,7 @@ class CaptureJob:
     timeout: float | None
     fail_on: str
     allow_partial: bool
+    report_options: list[str]  # those that were given
     read_project: Callable[[], tuple[Settings, Path]]  # the settings in force, and the default store
     print_report: Callable[[DiffReport], int]
     trainer: str | None = None
@@ -55,6 +57,11 @@ class CaptureJob:
     def _capture(self) -> Manifest:
         """Everything that is cheap to check comes before the model is built."""
         settings = _engine_settings(self.flags, self.assignments)
+        if self.baseline_path is None and self.report_options:
+            raise SnapshotError(
+                f"{self.report_options[0]} is for a comparison, and without --baseline_path nothing is compared. "
+                "Give a baseline, or leave the option out"
+            )
         if self.baseline_path is not None:
             self.baseline = open_source(self.baseline_path, self.read_project()[0].baselines_dir)
         self._check_output()
@@ -62,9 +69,14 @@ class CaptureJob:
             return self._build(self.model_path, settings)
         if self.checkpoint is None or self.model_path is not None:
             raise SnapshotError("give one of --model_path DIR and --checkpoint PATH")
-        if settings or self.engine != "auto" or self.trainer:
-            option = next(iter(settings), "trainer" if self.trainer else "engine")
-            raise SnapshotError(f"{option} is for --model_path; a checkpoint is read as it is")
+        building = {
+            **settings,
+            "--engine": None if self.engine == "auto" else self.engine,
+            "--timeout": self.timeout,
+            "--trainer": self.trainer,
+        }
+        if given := [option for option, value in building.items() if value is not None]:
+            raise SnapshotError(f"{given[0]} is for --model_path; a checkpoint is read as it is")
         if not is_checkpoint(self.checkpoint):
             cause = (
                 "not a safetensors, pdparams or distributed checkpoint" if self.checkpoint.exists() else "no such path"
@@ -124,10 +136,28 @@ class CaptureJob:
             raise SnapshotError(f"-o {target}: a folder; name a file")
         if self.digests and target.suffix.lower() == ".txt":
             raise SnapshotError(f"-o {target}: the text format cannot hold digests; write JSON")
-        config = Path(self.model_path, "config.json") if self.model_path else None
-        for source in (self.baseline and self.baseline.file, self.checkpoint, config):
-            if source and source.exists() and target.exists() and source.samefile(target):
-                raise SnapshotError(f"-o {target} would overwrite an input of this command; name another file")
+        inputs = (
+            self.model_path,
+            self.checkpoint,
+            self.baseline_path,
+            self.trainer,
+            self.baseline and self.baseline.file,
+        )
+        if target.is_file() and any(_is_part_of(Path(source), target) for source in inputs if source):
+            raise SnapshotError(f"-o {target} would overwrite an input of this command; name another file")
+        refuse_target(target)
+
+
+def _is_part_of(source: Path, target: Path) -> bool:
+    """True for the file itself, under any name, and for a folder's files, except a manifest that was written there."""
+    if not source.is_dir():
+        return source.exists() and source.samefile(target)
+    if not target.stat().st_size or not any(file.is_file() and file.samefile(target) for file in source.iterdir()):
+        return False
+    try:
+        return is_checkpoint(target) or not load_file(target).parameters
+    except SnapshotError:
+        return True
 
 
 def _engine_settings(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:

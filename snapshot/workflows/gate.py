@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from snapshot.compare.comparison import Comparison, compare
@@ -14,11 +16,11 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest
 from snapshot.core.settings import Settings
 from snapshot.engines.registry import AUTO, ENGINES
-from snapshot.formats.model_config import find_model_folder, read_config
+from snapshot.formats.model_config import find_config, read_config
 from snapshot.report.reports import DiffReport
-from snapshot.store.baseline import Baseline, stored_baselines, stray_sources
+from snapshot.store.baseline import Baseline, is_pattern, matching, stored_baselines, stray_sources
 from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits
-from snapshot.workflows.capture import build, make_recipe
+from snapshot.workflows.capture import build, make_recipe, model_folder
 from snapshot.workflows.sources import Source, open_baseline, open_source
 
 _NO_RECIPE = "it has no recipe to capture it again, as an imported text file or a table of digests has none"
@@ -42,14 +44,20 @@ def run_diff(
     def against_capture(source: Source) -> Comparison:
         return compare_capture(source, _capture_again(source, engine, model_path, timeout), default_root)
 
-    if old is None:
-        comparisons = _compare_store(root, against_capture, model_path, engine)
+    if old is None or (new is None and is_pattern(old) and not os.path.exists(old)):
+        comparisons = _compare_store(root, old, against_capture, model_path, engine)
     elif new is None:
         comparisons = [against_capture(open_source(old, root))]
-    elif model_path is None:
-        comparisons = [compare_sources(open_source(old, root), open_source(new, root), default_root)]
     else:
-        raise SnapshotError("--model_path is for capturing again, but NEW is given; leave one of them out")
+        # --engine predict still has a meaning here: it consents to a NEW that is predicted.
+        unused = {
+            "--model_path": model_path,
+            "--timeout": timeout,
+            "--engine": None if engine in ("auto", "predict") else engine,
+        }
+        if given := [option for option, value in unused.items() if value is not None]:
+            raise SnapshotError(f"{given[0]} is for capturing again, but NEW is given; leave one of them out")
+        comparisons = [compare_sources(open_source(old, root), open_source(new, root), default_root)]
     return DiffReport(
         comparisons,
         fail_on=fail_on,
@@ -88,14 +96,14 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Compa
 
 def _capture_again(old: Source, requested: str, model_path: Path | None, timeout: float | None) -> Manifest:
     recorded = old.manifest.recipe
-    folder = find_model_folder(model_path) if model_path else None
-    if folder is not None and recorded is not None:
-        recipe = replace(recorded, config=read_config(folder))
-    elif folder is not None:
+    config = find_config(model_path) if model_path else None
+    if config is not None and recorded is not None:
+        recipe = replace(recorded, config=read_config(config))
+    elif config is not None:
         progress.notice(
             f"{old.name} records no settings, so the defaults apply; `capture --baseline_path` takes others"
         )
-        recipe = make_recipe(folder, {})
+        recipe = make_recipe(config, {})
     elif recorded is not None:
         recipe = recorded
     else:
@@ -106,15 +114,21 @@ def _capture_again(old: Source, requested: str, model_path: Path | None, timeout
     # Another engine's layout is neither FastDeploy's nor predictable, so only that engine builds it.
     built_by = old.manifest.provenance.engine
     engine = built_by if built_by in ENGINES and built_by not in AUTO else requested
+    if requested not in ("auto", engine):
+        progress.notice(f"--engine {requested} does not apply to {old.name}, which only {engine} can build")
     fed = next((trace.fed for trace in old.manifest.traces if trace.origin == "trainer"), None)
-    return build(recipe, engine, folder=folder, timeout=timeout, for_gate=True, trainer=fed)
+    return build(recipe, engine, folder=config and model_folder(config), timeout=timeout, for_gate=True, trainer=fed)
 
 
 def _compare_store(
-    root: Path, against_capture: Callable[[Source], Comparison], model_path: Path | None, engine: str
+    root: Path,
+    pattern: str | None,
+    against_capture: Callable[[Source], Comparison],
+    model_path: Path | None,
+    engine: str,
 ) -> list[Comparison]:
-    """Capture every stored baseline again. One that fails does not hide the others."""
-    baselines = stored_baselines(root)
+    """Capture every stored baseline again, or those that match. One that fails does not hide the others."""
+    baselines = stored_baselines(root) if pattern is None else matching(root, pattern)
     if not baselines:
         raise SnapshotError(
             f"nothing to compare: there is no baseline in {root}. Store one with `snapshot accept NAME SOURCE`, "
@@ -139,7 +153,8 @@ def _compare_store(
         except Exception as error:
             comparisons.append(Comparison.failed(baseline.name, f"a bug in rollout-snapshot: {error!r}"))
     not_stored = "not a stored baseline; `snapshot accept NAME SOURCE` makes one"
-    return comparisons + [Comparison.skipped(str(path), not_stored) for path in stray_sources(root)]
+    strays = [path for path in stray_sources(root) if fnmatchcase(path.name, pattern or "*")]
+    return comparisons + [Comparison.skipped(str(path), not_stored) for path in strays]
 
 
 def _compare(old: Source, new: Manifest, new_name: str) -> Comparison:

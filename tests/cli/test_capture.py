@@ -1,10 +1,16 @@
 """`snapshot capture` and `snapshot show`, where no model has to be built."""
 
+import hashlib
 import json
+import os
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
+import snapshot
+from snapshot.cli.app import parse_command
 from support import edited_example, example, reference, run
 
 QWEN = ("--model_path", example("qwen3-8b"))
@@ -55,6 +61,7 @@ def test_upstreams_flags_and_baselines(baseline, exit_code):
         ([*QWEN, "--baseline_path", "absent.txt"], "absent.txt"),
         (["--model_path", "dense"], "Ernie4_5_ForCausalLM"),
         (["--model_path", "dense", "-o", "dense/config.json"], "would overwrite"),
+        (["--model_path", "dense/config.json", "-o", "dense/../dense/config.json"], "would overwrite"),
     ],
 )
 def test_bad_input_is_exit_2_with_its_cause(tmp_path, arguments, cause):
@@ -78,3 +85,72 @@ def test_show_gives_the_overview(tmp_path):
     for fact in ("Qwen3ForCausalLM", "predicted", "8,190,735,360", "16,381,470,720", "layers.{0..35}.mlp.down_proj"):
         assert fact in text
     assert len(text.splitlines()) < 30
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """The command's exit code, from this process, beside a checkpoint of one shard."""
+    monkeypatch.chdir(tmp_path)
+    folder = edited_example("qwen3-8b", tmp_path / "saved")
+    save_file({"w": np.zeros(2, "float32")}, folder / "shard.safetensors")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"w": "shard.safetensors"}}')
+    (folder / "tokenizer.json").write_text('{"model": {}}')
+    os.link(folder / "config.json", "linked.json")
+
+    def command(words):
+        monkeypatch.setattr("sys.argv", ["snapshot", *words.split()])
+        return parse_command()()
+
+    return command
+
+
+@pytest.mark.parametrize(
+    ("words", "file"),
+    [
+        ("--checkpoint saved", "saved/model.safetensors.index.json"),
+        ("--checkpoint saved", "saved/shard.safetensors"),
+        ("--checkpoint saved", "saved/tokenizer.json"),
+        ("--checkpoint saved/model.safetensors.index.json", "saved/shard.safetensors"),
+        ("--engine predict --model_path saved", "saved/shard.safetensors"),
+        ("--engine predict --model_path saved", "linked.json"),
+        ("--engine predict --model_path linked.json", "linked.json"),
+        ("--engine predict --model_path linked.json --baseline_path saved", "saved/tokenizer.json"),
+    ],
+)
+def test_the_output_replaces_no_file_of_an_input(command, tmp_path, words, file):
+    before = (tmp_path / file).read_bytes()
+    with pytest.raises(snapshot.SnapshotError, match="would overwrite"):
+        command(f"capture {words} -o {file}")
+    assert (tmp_path / file).read_bytes() == before
+
+
+def test_a_manifest_in_the_checkpoints_folder_is_written_again(command):
+    assert [command(f"capture --checkpoint saved -o saved/m.json {more}") for more in ("", "--digests")] == [0, 0]
+    assert snapshot.load("saved/m.json").parameters["w"].digest == hashlib.md5(bytes(8)).hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("words", "option"),
+    [
+        ("capture --checkpoint saved", "--fail_on any"),
+        ("capture --checkpoint saved", "--format text"),
+        ("capture --checkpoint saved", "--allow_partial"),
+        ("capture --checkpoint saved", "--baselines_dir other"),
+        ("capture --checkpoint saved", "--timeout 5"),
+        ("diff saved saved", "--timeout 5"),
+        ("diff saved saved", "--engine fastdeploy"),
+        ("diff saved saved", "--model_path saved"),
+    ],
+)
+def test_an_option_that_would_have_no_effect_is_refused(command, words, option):
+    assert command(words) == 0
+    with pytest.raises(snapshot.SnapshotError, match=f"^{option.split()[0]} is for"):
+        command(f"{words} {option}")
+
+
+def test_a_config_may_have_any_name(command, tmp_path):
+    (edited_example("qwen3-8b", tmp_path / "short", num_hidden_layers=1) / "config.json").rename("saved/short.json")
+    assert command("capture --engine predict --model_path saved/short.json -o m.json") == 0
+    assert len(snapshot.load("m.json").parameters) == 3 + 8  # embedding, norm and head, and one layer
+    assert command("diff m.json --engine predict --model_path saved/short.json") == 0
+    assert command("diff m.json --engine predict --model_path linked.json") == 1
