@@ -4,7 +4,7 @@ from snapshot.version import __version__
 
 TYPE_CHECKING = False  # as typing's, without the time that importing it takes
 if TYPE_CHECKING:
-    from snapshot.api import accept, assert_matches, capture, capture_path, check, diff, load
+    from snapshot.api import accept, assert_matches, capture, capture_path, check, diff, load, plan
     from snapshot.core.errors import MismatchError, SnapshotError
     from snapshot.core.manifest import Manifest
 else:
@@ -32,4 +32,5 @@ __all__ = [
     "check",
     "diff",
     "load",
+    "plan",
 ]

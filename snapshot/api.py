@@ -13,6 +13,7 @@ from snapshot.core.manifest import Manifest, RequestedPrediction
 if TYPE_CHECKING:
     from snapshot.core.settings import Settings, SettingsSource
     from snapshot.report.reports import CheckReport, DiffReport
+    from snapshot.workflows.plan import SyncPlan
 
 PathLike = str | os.PathLike[str]
 
@@ -99,18 +100,47 @@ def check(
     allow_partial: bool = False,
     baselines_dir: PathLike | None = None,
     settings: SettingsSource = None,
+    trainer_format: str | None = None,
 ) -> CheckReport:
     """Is the mapping right? See `.ok` and `.findings`; `str()` is the text report.
 
     `trainer` is a source or a live model. `sent` is a path, or tensors by rollout name: a mapping or a model, or a
-    list of them by rank.
+    list of them by rank. Without a `trainer_format`, such as "auto", the mapping's names are taken literally.
     """
     from snapshot.workflows.check import run_check
     from snapshot.workflows.sources import as_source
 
     given = _settings(settings, baselines_dir)
     source = as_source(manifest, given.baselines_dir, "manifest")
-    return run_check(source, trainer, sent, values=values, settings=given, fail_on=fail_on, allow_partial=allow_partial)
+    return run_check(
+        source,
+        trainer,
+        sent,
+        values=values,
+        settings=given,
+        fail_on=fail_on,
+        allow_partial=allow_partial,
+        trainer_format=trainer_format,
+    )
+
+
+def plan(
+    manifest: Manifest | PathLike,
+    trainer: Any,
+    *,
+    baselines_dir: PathLike | None = None,
+    settings: SettingsSource = None,
+    trainer_format: str | None = None,
+) -> SyncPlan:
+    """Which box of which trainer tensor goes to which box of each rank's. It is built from shapes alone.
+
+    See `.copies(rank)` and `.apply(trainer_tensors, rank)`; `str()` is the plan, folded.
+    """
+    from snapshot.workflows.plan import make_sync_plan
+    from snapshot.workflows.sources import as_source
+
+    given = _settings(settings, baselines_dir)
+    return make_sync_plan(as_source(manifest, given.baselines_dir, "manifest"), trainer, given, trainer_format)
 
 
 def accept(

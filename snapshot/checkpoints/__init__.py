@@ -11,7 +11,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, View
 from snapshot.tensors.stored import StoredTensor
 
-__all__ = ["Checkpoint", "checkpoint_manifest", "open_checkpoint", "read_checkpoint"]
+__all__ = ["Checkpoint", "checkpoint_manifest", "manifest_of", "open_checkpoint", "read_checkpoint"]
 
 
 def open_checkpoint(path: Path) -> Mapping[str, StoredTensor]:
@@ -26,8 +26,11 @@ def open_checkpoint(path: Path) -> Mapping[str, StoredTensor]:
 
 
 def checkpoint_manifest(path: Path, *, digests: bool = False) -> Manifest:
+    return manifest_of(read_checkpoint(Path(path)), digests=digests)
+
+
+def manifest_of(checkpoint: Checkpoint, *, digests: bool = False) -> Manifest:
     """A tensor-parallel trainer's files give a view for each rank."""
-    checkpoint = read_checkpoint(Path(path))
     by_rank = checkpoint.by_rank
     knows_ties = all(tensor.saved_as for tensors in by_rank for tensor in tensors.values())
     holds: list[Facet] = ["shapes"]

@@ -66,6 +66,7 @@ def check(
     trainer: Annotated[
         str | None, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint or manifest.")
     ] = None,
+    trainer_format: options.TrainerFormatOption = None,
     sent: Annotated[
         str | None, typer.Option("--sent", metavar="PATH", help="What a sync delivers: model_state.tp*.pdparams.")
     ] = None,
@@ -88,6 +89,7 @@ def check(
         trainer,
         sent,
         values=values,
+        trainer_format=trainer_format,
         settings=settings,
         fail_on=fail_on.value,
         allow_partial=allow_partial,

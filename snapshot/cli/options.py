@@ -44,6 +44,14 @@ SOURCE_HELP = "A manifest, a baseline.txt, a checkpoint, a table of MD5s, or a s
 EngineOption = Annotated[
     Engine, typer.Option("--engine", help="What builds the model. auto is FastDeploy where it is installed.")
 ]
+TrainerFormatOption = Annotated[
+    str | None,
+    typer.Option(
+        "--trainer_format",
+        metavar="NAME",
+        help="Translate the trainer's names and layouts: auto, paddleformers or huggingface.",
+    ),
+]
 FormatOption = Annotated[Format, typer.Option("--format", help="The report's format.")]
 FailOnChanges = Annotated[FailingChanges, typer.Option("--fail_on", help="Which changes give exit code 1.")]
 AllowPartial = Annotated[

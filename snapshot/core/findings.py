@@ -61,6 +61,9 @@ class Outcome:
     compared: int = 0  # tensors that were really compared, each key once
     conversions: dict[str, list[str]] = field(default_factory=dict)  # what a sync must do -> the keys that need it
     notices: list[str] = field(default_factory=list)
+    partial: list[str] = field(default_factory=list)  # what was skipped, and `allow_partial` may excuse
+    undecided: list[str] = field(default_factory=list)  # why it could not tell; nothing excuses that
+    echoes: list[Finding] = field(default_factory=list)  # the other side of its errors: shown if those are all declared
 
 
 class Causes:

@@ -50,6 +50,14 @@ class Parameter(NamedTuple):
     digest: str | None = None
 
 
+class Variant(NamedTuple):
+    """One key, as some ranks hold it."""
+
+    parameter: Parameter
+    names: TrainingNames | None
+    ranks: tuple[int, ...]
+
+
 class View(NamedTuple):
     """What one rank holds. Ranks that hold the same may share one View, so never change one."""
 
@@ -179,6 +187,28 @@ class Manifest:
             parameters.update(view.parameters)
             mapping.update(view.mapping)
         return View(parameters, mapping)
+
+    @cached_property
+    def variants(self) -> dict[str, list[Variant]]:
+        """For each key that has a tensor, the ways in which ranks hold it. Digests are left out."""
+        ranks_of_view: dict[int, list[int]] = {}
+        for rank, view in enumerate(self._views):
+            ranks_of_view.setdefault(0 if self.uniform else id(view), []).append(rank)
+        # A list of experts is long, and ranks share it, so it is told by its identity before it is hashed.
+        shared: dict[tuple[str, Parameter, int], tuple[TrainingNames | None, list[int]]] = {}
+        for ranks in ranks_of_view.values():
+            view = self._views[ranks[0]]
+            for key, parameter in view.parameters.items():
+                names = view.mapping.get(key)
+                shared.setdefault((key, parameter, id(names)), (names, []))[1].extend(ranks)
+        equal: dict[tuple[str, Parameter, TrainingNames | None], list[int]] = {}
+        for (key, parameter, _), (names, ranks) in shared.items():
+            bare = parameter._replace(digest=None) if parameter.digest else parameter
+            equal.setdefault((key, bare, names), []).extend(ranks)
+        variants: dict[str, list[Variant]] = {}
+        for (key, parameter, names), ranks in equal.items():
+            variants.setdefault(key, []).append(Variant(parameter, names, tuple(sorted(ranks))))
+        return variants
 
     def rank(self, rank: int) -> Manifest:
         """That rank's view, as a manifest."""

@@ -1,4 +1,4 @@
-"""From a role to what one rank holds: its shape, and how the tensor is placed over ranks."""
+"""What a rollout parameter is, and which share of it each rank holds. Predictions and the sync plan both read this."""
 
 from __future__ import annotations
 
@@ -59,21 +59,58 @@ def padded_vocabulary(size: int) -> int:
     return size + -size % _VOCABULARY_MULTIPLE
 
 
-def rank_shape(role: Role, size: int) -> Shape:
-    """The shape on every rank, at tensor-parallel size `size`."""
+def divided_axis(role: Role) -> int:
+    """The axis of the whole shape that is fused, or that ranks share."""
+    return len(role.whole_shape) - 1 if role.fused else role.split_axis or 0
+
+
+def sections(role: Role) -> tuple[int, ...]:
+    """The lengths of q, k and v, or of gate and up, or of the one section that the divided axis has."""
+    length = role.whole_shape[divided_axis(role)]
+    if isinstance(qkv := role.fused, QKV):
+        return tuple(heads * qkv.head_dim for heads in (qkv.heads, qkv.kv_heads, qkv.kv_heads))
+    return (length // 2,) * 2 if role.fused else (length,)
+
+
+def shares(role: Role, size: int, rank: int) -> list[range]:
+    """The run of each section that a rank holds. What lies past the vocabulary's end is padding."""
+    size = 1 if role.split_axis is None else size
+    rank %= size
+    widths = [length // size for length in ((role.padded_to,) if role.padded_to else sections(role))]
+    runs = [range(rank * width, (rank + 1) * width) for width in widths]
+    if isinstance(qkv := role.fused, QKV) and qkv.kv_heads < size:  # neighbouring ranks hold the same KV head
+        start = rank * qkv.kv_heads // size * qkv.head_dim
+        runs[1:] = [range(start, start + qkv.head_dim)] * 2
+    return runs
+
+
+def experts_of(role: Role, rank: int) -> range:
+    """The experts of a stack that a rank holds, by their place in the mapping's list."""
+    count = (role.experts or 0) // role.expert_parallel_size
+    first = rank % role.expert_parallel_size * count
+    return range(first, first + count)
+
+
+def unquantized_shape(role: Role, size: int) -> Shape:
+    """What every rank holds at tensor-parallel size `size`, before quantization packs it."""
     shape = list(role.whole_shape)
-    if role.padded_to is not None:
-        shape[0 if role.kind == "embedding" else 1] = role.padded_to
-    if role.split_axis is not None:
-        shape[role.split_axis] = _share(role, shape[role.split_axis], size)
-    if role.transposed:
-        shape.reverse()
-    if role.kind == "scale":
-        shape = _scale_shape(role, shape)
-    elif role.quantization == "wint4":  # two outputs share a byte
-        shape[0] //= 2
-    stack = () if role.experts is None else (role.experts // role.expert_parallel_size,)
-    return (*stack, *shape)
+    if shape:
+        shape[divided_axis(role)] = sum(map(len, shares(role, size, 0)))
+    stack = () if role.experts is None else (len(experts_of(role, 0)),)
+    return (*stack, *(shape[::-1] if role.transposed else shape))
+
+
+def rank_shape(role: Role, size: int) -> Shape:
+    """The shape that every rank stores."""
+    shape = unquantized_shape(role, size)
+    if role.quantization is None:
+        return shape
+    *stack, outputs, inputs = shape
+    if role.kind != "scale":
+        return (*stack, outputs // 2, inputs) if role.quantization == "wint4" else shape  # two outputs share a byte
+    if role.block is None:
+        return (*stack, outputs)
+    return (*stack, -(-outputs // role.block[0]), -(-inputs // role.block[1]))
 
 
 def placement(role: Role, size: int) -> str:
@@ -85,16 +122,3 @@ def placement(role: Role, size: int) -> str:
     if role.kind == "scale" and role.block is None and axis == 1:  # one scale for each output, and inputs are split
         return REPLICATED
     return split_on(axis if role.experts is None else axis + 1)
-
-
-def _share(role: Role, length: int, size: int) -> int:
-    if isinstance(role.fused, QKV):
-        qkv = role.fused
-        return (qkv.heads // size + 2 * max(1, qkv.kv_heads // size)) * qkv.head_dim
-    return 2 * (length // 2 // size) if role.fused else length // size
-
-
-def _scale_shape(role: Role, weight: list[int]) -> list[int]:
-    if role.block is None:
-        return weight[:1]
-    return [-(-length // side) for length, side in zip(weight, role.block, strict=True)]

@@ -51,7 +51,7 @@ def rank_manifest(
     model: Any, answer: ModelMapping | None, *, trainer_degree: int | None = None, digests: bool = False
 ) -> Manifest:
     """One rank's tensors, with the mapping that the caller has asked the model for."""
-    tensors = _tensors_of(model)
+    tensors = tensors_of(model)
     fd_config = getattr(model, "fd_config", None)
     trust_split_axis = fd_config is None and not _has_fastdeploy_layers(tensors.values())
     parameters = _parameters(tensors, trust_split_axis, whole=configured_size(fd_config) == 1)
@@ -89,7 +89,7 @@ def join_ranks(parts: Sequence[Manifest]) -> Manifest:
     return Manifest(views, first.holds, first.provenance, first.recipe).with_provenance(notes=tuple(notes))
 
 
-def _tensors_of(model: Any) -> dict[str, Any]:
+def tensors_of(model: Any) -> dict[str, Any]:
     state = model
     if callable(getattr(model, "state_dict", None)):
         try:

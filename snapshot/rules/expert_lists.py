@@ -43,12 +43,11 @@ def check_expert_lists(manifest: Manifest) -> list[Finding]:
 
 def _lists(manifest: Manifest) -> list[NameList]:
     """The lists that have a tensor behind them. The others are `dangling-mapping`, and feed nothing."""
-    ranks = Counter(
-        (key, names)
-        for view in manifest.views
-        for key, names in view.mapping.items()
-        if isinstance(names, tuple) and key in view.parameters
-    )
+    ranks: Counter[tuple[str, tuple[str, ...]]] = Counter()
+    for key, variants in manifest.variants.items():
+        for variant in variants:
+            if isinstance(variant.names, tuple):
+                ranks[key, variant.names] += len(variant.ranks)
     parameters = manifest.parameters
     return [NameList(key, names, parameters[key], count, _ids(key, names)) for (key, names), count in ranks.items()]
 

@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 
 from snapshot.core.findings import Causes, Finding, Outcome
-from snapshot.core.manifest import Manifest, names_in
+from snapshot.core.manifest import Manifest, View, names_in
 from snapshot.core.patterns import split_indices
+from snapshot.engines.fastdeploy.predictor import is_draft, known_twins
 from snapshot.rules.expert_lists import check_expert_lists
-
-# By its last segment. FastDeploy leaves out any key with `_scale` in it, a learned `logit_scale` too.
-_QUANTIZATION_SCALE = re.compile(
-    r"(weight_scale(_inv|_2)?|(^|[._])(in|input|act|activation)_scale|(^|\.)cache_[kv]_(out_)?(scale|zp))$"
-)
-# A draft (MTP) model numbers its layers from 0, while the trainer appends them to the main model's.
-_DRAFT = re.compile(r"mtp|draft|nextn|\.(eh_proj|enorm|hnorm|shared_head)\.")
-# A text baseline cannot show that GLM's two names are one tensor.
-_GLM_BIAS_NAMES = ("experts.gate_correction_bias", "gate.e_score_correction_bias")
+from snapshot.sync.plan import QUANTIZATION_SCALE
 
 
 def lint(manifest: Manifest) -> Outcome:
     findings = [*_dangling(manifest), *_unmapped(manifest), *check_expert_lists(manifest), *_other_layers(manifest)]
     return Outcome(findings, compared=len(manifest.mapping))
-
-
-def known_twins(key: str) -> list[str]:
-    """The keys that FastDeploy is known to share this one's tensor with, for a source that does not record ties."""
-    second, first = _GLM_BIAS_NAMES
-    return [key.removesuffix(second) + first] if key.endswith(second) else []
 
 
 def _dangling(manifest: Manifest) -> list[Finding]:
@@ -40,16 +26,25 @@ def _dangling(manifest: Manifest) -> list[Finding]:
 
 def _unmapped(manifest: Manifest) -> list[Finding]:
     message = "no training name, so a sync that follows the mapping never updates it"
-    causes = Causes(len(manifest.distinct_views))
-    for rank, view in enumerate(manifest.distinct_views):
-        ties = view.ties()
-        for key in view.parameters:
-            if view.mapping.get(key) or _QUANTIZATION_SCALE.search(key):
+    causes = Causes(len(manifest.views))
+    ties = manifest.union.ties()
+    for key, variants in manifest.variants.items():
+        other_names = ties.get(key, ()) if "ties" in manifest.holds else known_twins(key)
+        for variant in variants:
+            if variant.names or QUANTIZATION_SCALE.search(key):
                 continue
-            other_names = ties.get(key, ()) if "ties" in manifest.holds else known_twins(key)
-            if not any(view.mapping.get(other) and other in view.parameters for other in other_names):
-                causes.add("unmapped-parameter", message, key, [rank])
+            for rank in variant.ranks:
+                view = manifest.views[rank]
+                if not any(_feeds(view, other, key, "ties" in manifest.holds) for other in other_names):
+                    causes.add("unmapped-parameter", message, key, [rank])
     return causes.findings()
+
+
+def _feeds(view: View, other: str, key: str, knows_ties: bool) -> bool:
+    """True when `other` is mapped, and is the same tensor as `key` on this rank."""
+    if not view.mapping.get(other) or other not in view.parameters:
+        return False
+    return not knows_ties or (view.parameters[other].same_as or other) == (view.parameters[key].same_as or key)
 
 
 def _layer_of(name: str) -> tuple[str, int] | None:
@@ -61,13 +56,12 @@ def _layer_of(name: str) -> tuple[str, int] | None:
 def _other_layers(manifest: Manifest) -> list[Finding]:
     # Siblings are the keys of one stack of layers: key -> its layer, and its training names' offsets from that.
     stacks: dict[str, dict[str, tuple[int, set[int]]]] = defaultdict(dict)
-    for view in manifest.distinct_views:
-        for key, names in view.mapping.items():
-            if key in view.parameters and (own := _layer_of(key)):
-                stack, layer = own
-                offsets = {other[1] - layer for other in map(_layer_of, names_in(names)) if other}
-                if offsets:
-                    stacks[stack].setdefault(key, (layer, set()))[1].update(offsets)
+    for key, variants in manifest.variants.items():
+        if own := _layer_of(key):
+            stack, layer = own
+            names = (name for variant in variants for name in names_in(variant.names))
+            if offsets := {other[1] - layer for other in map(_layer_of, names) if other}:
+                stacks[stack][key] = layer, offsets
     return [finding for siblings in stacks.values() for finding in _against_siblings(siblings)]
 
 
@@ -77,7 +71,7 @@ def _against_siblings(siblings: dict[str, tuple[int, set[int]]]) -> list[Finding
     last_target = usual + max(layer for layer, _ in siblings.values())
     keys_by_offset: dict[int, list[str]] = defaultdict(list)
     for key, (layer, offsets) in siblings.items():
-        if offsets != {usual} and not (layer + min(offsets) > last_target and _DRAFT.search(key)):
+        if offsets != {usual} and not (layer + min(offsets) > last_target and is_draft(key)):
             keys_by_offset[min(offsets - {usual})].append(key)
     return [
         Finding(

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from snapshot.checkpoints.delivery import Delivery, open_sent
+from snapshot.checkpoints.delivery import Delivery
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.manifest import Manifest, Parameter, Shape, View, names_in
-from snapshot.rules.lint import known_twins
+from snapshot.engines.fastdeploy.predictor import known_twins
 from snapshot.tensors.metadata import dtype_of, is_lazy, number_name, shape_of, went_through_numpy
 from snapshot.tensors.stored import StoredTensor
-
-__all__ = ["check_sent", "open_sent"]
 
 _SKIPPED = "the rollout model has no such key, so the receiver skips it silently"
 _LIKELY_TWIN = "not sent. In GLM it is a second name of a tensor that is sent, which this manifest cannot confirm"
@@ -124,7 +122,7 @@ class _SentCheck:
         return ""
 
     def _ties_embeddings(self) -> bool:
-        recipe = self.manifest.provenance.recipe
+        recipe = self.manifest.recipe
         return recipe is not None and recipe.config.get("tie_word_embeddings") is True
 
 

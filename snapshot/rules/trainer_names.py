@@ -1,90 +1,154 @@
-"""Do the mapping and the trainer have the same names?"""
+"""`--trainer`: does every rollout tensor have a source, and does every trained tensor reach a rank?"""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 
 from snapshot.core.findings import Finding, Outcome
-from snapshot.core.manifest import Manifest, names_in
+from snapshot.core.manifest import names_in
+from snapshot.core.patterns import fold, split_indices
 from snapshot.core.settings import Conventions
 from snapshot.rules.missing_names import explain_missing
+from snapshot.sync.descriptions import model_field
+from snapshot.sync.plan import QUANTIZATION_SCALE, Plan, Supply
 
-_NO_CAUSE = "the trainer has no tensor of that training name, and none like it"
-_TIED_HEAD = (
-    "the trainer has no `lm_head.weight`, as is usual with tied embeddings, but the rollout's head is a tensor of its "
-    "own. Send it the embedding, and declare that as a rewrite of `lm_head`"
-)
+_LEFT_BEHIND = "trained, but no rollout tensor is fed from it, so the rollout model computes without it"
+_PARTLY_LEFT = "a part of it reaches no rank, since not every rank holds the tensor that it feeds"
+_ADAPTERS = "these LoRA adapters reach no rank; merge them into their base weights as you send"
+
+# What a trainer may hold that a rollout model has no use for.
+_NOT_NEEDED = {
+    "optimizer state": r"(^|\.)(optimizer|master_weights?|LR_Scheduler|exp_avg(_sq)?)(\.|$)"
+    r"|[._](moment[12]|beta[12]_pow)",
+    "a value or reward head": r"(^|\.)(v_head|value_head|value_net|score|critic|reward_head|reward_model)\.",
+    "a buffer that is not trained": r"(inv_freq|(cos|sin)_cached|position_ids|causal_mask|num_batches_tracked"
+    r"|expert_usage|_extra_state)$",
+}
+_DRAFT = re.compile(r"(^|[._])(mtp|nextn|draft)[._]|(^|\.)(eh_proj|enorm|hnorm|shared_head)\.")
+_TOWER = re.compile(r"(^|\.)(visual|vision_model|vision_tower|resampler_model|audio_tower|multi_modal_projector)\.")
+_LANGUAGE_MODEL = re.compile(r"(^|\.)(lm_head|embed_tokens|layers|norm)\.")
+_HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 
 
-def check_names(manifest: Manifest, trainer: Manifest, conventions: Conventions) -> Outcome:
-    wanted = _wanted_names(manifest, conventions)
-    held = trainer.parameters.keys()
-    fed = {key for key, names in wanted.items() if held >= names}
-    rollout_ties, trainer_ties = manifest.union.ties(), trainer.union.ties()
-    # A second name of a tensor needs no source, and no use, of its own.
-    missing = {
-        key: names - held
-        for key, names in wanted.items()
-        if key not in fed and fed.isdisjoint(rollout_ties.get(key, ()))
-    }
-    used = {name for names in wanted.values() for name in names if name in held}
+def check_names(plan: Plan, declared: Conventions) -> Outcome:
+    held = plan.trainer.headers
+    asking = [supply for supply in plan if supply.names and not supply.second_name]
+    used = {name for supply in plan for name in supply.names if name in held}
     unnamed = [name for name in held if name not in used]
-    unused = [name for name in unnamed if used.isdisjoint(trainer_ties.get(name, ()))]
-    missing_names = {name for names in missing.values() for name in names}
+    # A second name of a tensor needs no use of its own.
+    unused = [name for name in unnamed if used.isdisjoint(plan.trainer.ties.get(name, ()))]
+
+    missing_names = {name for supply in asking for name in supply.missing}
     causes, suggested = explain_missing(missing_names, unnamed, some_found=bool(used))
-
-    keys_by_cause: dict[str, list[str]] = defaultdict(list)
-    for key, names in missing.items():
-        for cause in sorted(
-            {cause for name in names for cause in causes.get(name) or [_plain_cause(key, name, names, manifest)]}
-        ):
-            keys_by_cause[cause].append(key)
+    keys_by_cause: dict[str, dict[str, None]] = defaultdict(dict)
+    for supply in asking:
+        explained = [causes.get(name) for name in supply.missing]
+        for cause in sorted({cause for found in explained for cause in found or ()}):
+            keys_by_cause[cause][supply.key] = None
+        if not all(explained):
+            keys_by_cause[_plain_cause(supply)][supply.key] = None
     widest_first = sorted(keys_by_cause.items(), key=lambda item: (-len(item[1]), item[0]))
-    findings = [Finding("missing-in-trainer", tuple(keys), cause) for cause, keys in widest_first]
-    findings += _unused([name for name in unused if name not in suggested], _unused_message(unused))
-    findings += _unused([name for name in unused if name in suggested], "the trainer's side of the missing names")
-    return Outcome(findings, compared=len(wanted), notices=_rewrite_notices(manifest, conventions))
+
+    outcome = Outcome(compared=len({supply.key for supply in asking}), notices=_rewrite_notices(plan, declared))
+    outcome.findings = [Finding("missing-in-trainer", tuple(keys), cause) for cause, keys in widest_first]
+    excuses = _Excuses(plan, used | missing_names)
+    outcome.findings += [*excuses.findings([name for name in unused if name not in suggested]), *_partly_read(plan)]
+    if not asking:
+        outcome.undecided.append("no trainer names could be compared")
+    outcome.echoes = list(excuses.findings([name for name in unused if name in suggested]))
+    return outcome
 
 
-def _wanted_names(manifest: Manifest, conventions: Conventions) -> dict[str, set[str]]:
-    """For each mapped tensor, the trainer's names that any rank asks for."""
-    wanted: dict[str, set[str]] = defaultdict(set)
-    for key, names in {entry: None for view in manifest.views for entry in view.mapping.items()}:
-        if names and key in manifest.union.parameters:
-            wanted[key].update(map(conventions.trainer_name, names_in(names)))
-    return wanted
+def _plain_cause(supply: Supply) -> str:
+    if len(supply.missing) == len(supply.names):
+        return "the trainer has no tensor of that training name, and none like it"
+    # Without the layer's number, so that layers with the same gap make one finding.
+    ends = [re.sub(r"^.*?\.[0-9]+\.(?=.*\.[0-9]+\.)", "", name) for name in supply.missing]
+    lacking = ", ".join(f"`{pattern.text}`" for pattern in fold(set(ends))[:3])
+    return f"the trainer lacks {len(supply.missing)} of the {len(supply.names)} listed names: {lacking}"
 
 
-def _plain_cause(key: str, name: str, missing: set[str], manifest: Manifest) -> str:
-    recipe = manifest.provenance.recipe
-    if name == "lm_head.weight" and recipe and recipe.config.get("tie_word_embeddings"):
-        return _TIED_HEAD
-    listed = len(names_in(manifest.mapping[key]))
-    if len(missing) < listed:
-        return f"the trainer lacks {len(missing)} of the {listed} listed names, such as `{min(missing)}`"
-    return _NO_CAUSE
+class _Excuses:
+    """Sorts the trainer's unused tensors. One is left behind unless the rollout model has no use for it."""
+
+    def __init__(self, plan: Plan, wanted: set[str]) -> None:
+        manifest = plan.manifest
+        both_sides = [*wanted, *manifest.parameters]
+        self.roots = {_root(name) for name in both_sides}
+        self.has_draft, self.has_tower = (any(map(part.search, both_sides)) for part in (_DRAFT, _TOWER))
+        self.tied_head = model_field(manifest, "tie_word_embeddings") is True
+        self.draft_layers = {_layer(name) for name in plan.trainer.headers if _DRAFT.search(name)} - {None}
+        self.draft_layers -= {_layer(name) for name in wanted}
+        layers, tail = (model_field(manifest, name) for name in ("num_hidden_layers", "remove_tail_layer"))
+        self.removed_layers = (
+            range(layers - tail, layers) if type(layers) is int and isinstance(tail, int) else range(0)
+        )
+
+    def findings(self, names: list[str]) -> Iterator[Finding]:
+        groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for name in names:
+            if excuse := self._excuse(name):
+                groups["unused-by-rollout", f"no rollout tensor is fed from it; it is {excuse}"].append(name)
+            else:
+                groups["left-behind", _ADAPTERS if "lora_" in name else _LEFT_BEHIND].append(name)
+        return (Finding(rule, tuple(group), message) for (rule, message), group in groups.items())
+
+    def _excuse(self, name: str) -> str | None:
+        for what, pattern in _NOT_NEEDED.items():
+            if re.search(pattern, name):
+                return what
+        layer = _layer(name)
+        if not self.has_draft and (_DRAFT.search(name) or layer in self.draft_layers):
+            return "a part of a draft (MTP) layer, which is switched off"
+        if _TOWER.search(name):
+            return None if self.has_tower else "a part of a tower that the rollout model does not have"
+        if layer and layer[0].endswith("layers.") and layer[1] in self.removed_layers:
+            return "in a layer that the config's remove_tail_layer takes away"
+        if QUANTIZATION_SCALE.search(name):
+            return "a quantization scale"
+        if self.tied_head and _HEAD.search(name):
+            return "the head, which the config ties to the embedding"
+        if _root(name) not in self.roots and not _LANGUAGE_MODEL.search(name) and "lora_" not in name:
+            return "in a module that the rollout model does not have"
+        return None
 
 
-def _unused_message(unused: list[str]) -> str:
-    message = "no rollout tensor is fed from these trainer tensors"
-    if any("lora_" in name for name in unused):
-        return f"{message}; merge LoRA adapters into their base weights before a sync"
-    return message
+def _root(name: str) -> str:
+    return name.partition(".")[0] if "." in name else ""
 
 
-def _unused(names: list[str], message: str) -> list[Finding]:
-    return [Finding("unused-by-rollout", tuple(names), message)] if names else []
+def _layer(name: str) -> tuple[str, int] | None:
+    template, indices = split_indices(name)
+    return (template[0], indices[0]) if indices else None
 
 
-def _rewrite_notices(manifest: Manifest, conventions: Conventions) -> list[str]:
-    if not conventions.rewrites:
-        return []
+def _partly_read(plan: Plan) -> Iterator[Finding]:
+    """Trainer tensors of which some part reaches no rank through any of the keys that they feed."""
+    left: dict[str, bool] = {}
+    for supplies in plan.supplies.values():
+        by_names: dict[tuple[str, ...], list[Supply]] = defaultdict(list)
+        for supply in supplies:
+            by_names[supply.names].append(supply)
+        for names, alike in by_names.items():
+            route, unread = alike[0].route, {}
+            if route and not any(supply.gap for supply in alike):
+                shapes = {name: plan.trainer.headers[name].shape or () for name in names}
+                unread = route.unread([rank for supply in alike for rank in supply.ranks], shapes)
+            for name in names:
+                left[name] = left.get(name, True) and bool(unread.get(name))
+    if names := tuple(name for name, is_left in left.items() if is_left):
+        yield Finding("left-behind", names, _PARTLY_LEFT)
+
+
+def _rewrite_notices(plan: Plan, declared: Conventions) -> list[str]:
     notices = []
-    names = [name for value in manifest.mapping.values() for name in names_in(value)]
-    for rewrite in conventions.rewrites:
-        rewritten = list(map(Conventions(rewrites=(rewrite,)).trainer_name, names))
-        count = sum(before != after for before, after in zip(names, rewritten, strict=True))
-        effect = f"renames {count} training name(s)" if count else "matches no training name"
-        notices.append(f"the declared rewrite `{rewrite.mapping}` -> `{rewrite.trainer}` {effect}")
+    names = [name for value in plan.manifest.mapping.values() for name in names_in(value)] if declared.rewrites else []
+    for rewrite in declared.rewrites:
+        rewritten = list(map(rewrite.apply, names))
+        # One that matches nothing is for another model.
+        if count := sum(before != after for before, after in zip(names, rewritten, strict=True)):
+            notices.append(f"the declared rewrite `{rewrite.mapping}` -> `{rewrite.trainer}` renames {count} name(s)")
         names = rewritten
     return notices

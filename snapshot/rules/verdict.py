@@ -23,22 +23,26 @@ class JudgedCheck(Judged):
         *,
         predicted: bool = False,
         notices: Sequence[str] = (),
-        partial: Sequence[str] = (),
-        undecided: Sequence[str] = (),
         fail_on: str = "error",
         allow_partial: bool = False,
         known: Sequence[Known] = (),
         source_file: Path | None = None,
     ) -> None:
-        """`outcomes` are by what each stage counts. `partial` is what was skipped, `undecided` a lack of results."""
+        """`outcomes` are by what each stage counts."""
         self.fail_on = check_fail_on(fail_on, ("error", "warning"))
         self.source, self.source_file, self.predicted = source_name, source_file, predicted
         self.outcomes = outcomes
         self.notices = [*(notice for outcome in outcomes.values() for notice in outcome.notices), *notices]
         self.declared = [declared for declared in known if declared.kind not in KINDS]
         self.hidden = Counter()
-        shown = (self._shown_part(finding) for outcome in outcomes.values() for finding in outcome.findings)
-        self.findings: list[Finding] = sorted(filter(None, shown), key=lambda finding: finding.level != "error")
+        shown = []
+        for outcome in outcomes.values():
+            own = list(filter(None, map(self._shown_part, outcome.findings)))
+            is_explained = any(finding.level == "error" for finding in own)
+            shown += own if is_explained else [*own, *filter(None, map(self._shown_part, outcome.echoes))]
+        self.findings: list[Finding] = sorted(shown, key=lambda finding: finding.level != "error")
+        partial = [what for outcome in outcomes.values() for what in outcome.partial]
+        undecided = [why for outcome in outcomes.values() for why in outcome.undecided]
         errors = any(finding.level == "error" for finding in self.findings)
         failed = any(map(self.fails, self.findings))
         self.undecided = [] if errors else list(undecided)
@@ -54,7 +58,9 @@ class JudgedCheck(Judged):
         return self.fail_on == "warning" or finding.level == "error"
 
     def _shown_part(self, finding: Finding) -> Finding | None:
-        declarations = [declared for declared in self.declared if declared.kind == finding.rule]
+        # Who declares that the rollout model does not use a tensor, declares that it may be left behind.
+        kinds = (finding.rule, "unused-by-rollout") if finding.rule == "left-behind" else (finding.rule,)
+        declarations = [declared for declared in self.declared if declared.kind in kinds]
         keys = []
         for key in finding.keys:
             matching = [declared for declared in declarations if declared.matches(key)]

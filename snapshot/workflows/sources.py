@@ -11,7 +11,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.files import user_path
 from snapshot.core.manifest import Manifest
 from snapshot.formats.digest_table import from_table, is_digest_table
-from snapshot.formats.loading import load_file
+from snapshot.formats.loading import is_checkpoint, load_file
 from snapshot.store.baseline import LOG_FILE, NAME, Baseline, stored_baselines
 
 _STORED = re.compile(rf"(?P<name>{NAME.pattern})(?:@(?P<version>[0-9]{{1,9}}))?")
@@ -23,6 +23,11 @@ class Source(NamedTuple):
     file: Path | None = None
     baseline: Baseline | None = None  # set when this is the current version of a stored baseline
     fingerprint: str = ""  # of that version
+
+    @property
+    def baseline_name(self) -> str | None:
+        """For any version of a stored baseline, its name."""
+        return self.name.rpartition("@")[0] if self.fingerprint else None
 
 
 def as_source(value: Any, baselines_dir: Path, name: str) -> Source:
@@ -40,6 +45,19 @@ def as_source(value: Any, baselines_dir: Path, name: str) -> Source:
 
 def open_source(source: str | os.PathLike[str], baselines_dir: Path) -> Source:
     """Text may be a path or a baseline's name. A path object is always a path."""
+    found = _locate(source, baselines_dir)
+    if isinstance(found, Path):
+        return Source(os.fspath(source), load_file(found), found if found.is_file() else None)
+    return open_baseline(*found)
+
+
+def checkpoint_path(source: str | os.PathLike[str], baselines_dir: Path) -> Path | None:
+    """The source's path, if it is a checkpoint."""
+    found = _locate(source, baselines_dir)
+    return found if isinstance(found, Path) and is_checkpoint(found) else None
+
+
+def _locate(source: str | os.PathLike[str], baselines_dir: Path) -> Path | tuple[Baseline, int | None]:
     path, word = user_path(source, "the source"), os.fspath(source)
     stored = _STORED.fullmatch(word) if isinstance(source, str) else None
     try:
@@ -49,12 +67,12 @@ def open_source(source: str | os.PathLike[str], baselines_dir: Path) -> Source:
                     f"{word} is both a path and a baseline in {baselines_dir}. "
                     f"Write ./{word} for the path, or {baseline.folder} for the baseline"
                 )
-            return open_baseline(baseline, int(stored["version"]) if stored["version"] else None)
+            return baseline, int(stored["version"]) if stored["version"] else None
         if (path / LOG_FILE).is_file() and (path / "manifest.json").is_file() and NAME.fullmatch(path.name):
-            return open_baseline(Baseline(path.parent, path.name))
+            return Baseline(path.parent, path.name), None
         if not path.exists():
             raise SnapshotError(_not_found(word, baselines_dir if stored else None))
-        return Source(word, load_file(path), path if path.is_file() else None)
+        return path
     except OSError as error:
         raise SnapshotError(f"{word}: cannot be read: {error.strerror}") from error
 

@@ -143,10 +143,11 @@ def test_local_expert_ids_are_taken_for_global_ones():
     assert "duplicate-source" in keys_by_rule(snapshot.check(manifest_of(rank, rank)))
 
 
-def test_local_expert_ids_in_the_keys_leave_the_trainers_other_experts_unused():
+def test_local_expert_ids_in_the_keys_leave_the_trainers_other_experts_behind():
     rank = view(dict.fromkeys(experts([0, 1]), (2,)))
     report = snapshot.check(manifest_of(rank, rank), trainer(dict.fromkeys(experts(range(4)), (2,))))
-    assert keys_by_rule(report)["unused-by-rollout"] == set(experts([2, 3]))
+    assert keys_by_rule(report)["left-behind"] == set(experts([2, 3]))
+    assert report.exit_code == 1
 
 
 def test_each_pipeline_stage_numbers_its_layers_from_0():
@@ -184,7 +185,7 @@ def test_float32_adapters_give_both_faults_in_one_run():
         rollout({"q.weight": [2]}), trainer({"q.weight": float32(2), "q.lora_A.weight": float32(2)})
     )
     found = keys_by_rule(report)
-    assert (found["dtype-mismatch"], found["unused-by-rollout"]) == ({"q.weight"}, {"q.lora_A.weight"})
+    assert (found["dtype-mismatch"], found["left-behind"]) == ({"q.weight"}, {"q.lora_A.weight"})
 
 
 def test_an_exclusion_meant_for_the_router_spares_a_projection_too():

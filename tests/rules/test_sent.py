@@ -7,8 +7,9 @@ import safetensors.numpy
 
 import snapshot
 from snapshot import SnapshotError
+from snapshot.checkpoints.delivery import open_sent
 from snapshot.core.manifest import Parameter, Recipe
-from snapshot.rules.sent import check_sent, open_sent
+from snapshot.rules.sent import check_sent
 from support import ROOT, manifest_of, run, view
 
 TIED = Recipe({"tie_word_embeddings": True}, {"tensor_parallel_size": 1})

@@ -50,6 +50,7 @@ def test_an_unrelated_name_gets_no_suggestion():
     assert keys_by_rule(report)["unused-by-rollout"] == {"value_head.weight"}
 
 
-def test_a_rewrite_that_matches_nothing_is_reported():
+def test_only_a_rewrite_that_matches_is_a_notice():
     settings = {"trainer": {"rewrites": [{"mapping": "gate", "trainer": "router"}]}}
-    assert "matches no training name" in str(check(["gate_up.w"], ["gate_up.w"], settings=settings))
+    assert "rewrite" not in str(check(["gate_up.w"], ["gate_up.w"], settings=settings))
+    assert "`gate` -> `router` renames 1" in str(check(["gate.w"], ["router.w"], settings=settings))

@@ -1,90 +1,136 @@
-"""Walks the keys: compares what can be compared, and accounts for the rest."""
+"""Walks the plan: compares what can be compared, and accounts for the rest."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from snapshot.core.findings import Causes, Outcome
-from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import natural_key
 from snapshot.core.progress import track
-from snapshot.core.roles import GateUp, Role
-from snapshot.core.settings import Conventions
-from snapshot.rules.shapes.storage import Storage
-from snapshot.rules.values.comparing import Comparison
+from snapshot.core.roles import GateUp
+from snapshot.rules.values.comparing import KeyComparison, Sent, read_sent
 from snapshot.rules.values.faults import Fault, findings_of
-from snapshot.rules.values.pairing import CannotCompare, Delivery, Origin, Pairing
+from snapshot.rules.values.mistakes import ALL_ZEROS
+from snapshot.rules.values.received import CannotCompare
+from snapshot.sync.applying import SourceReader
+from snapshot.sync.plan import Plan, Supply
+from snapshot.sync.routes import CutRoute, Route
+from snapshot.tensors.metadata import dtype_of, number_name, shape_of
 
 
-def check_values(
-    manifest: Manifest,
-    trainer: Mapping[str, Any],
-    sent: Mapping[int, Mapping[str, Any]],
-    roles: Mapping[str, Role],
-    conventions: Conventions,
-) -> Outcome:
-    """`trainer` holds whole tensors by name, and `sent` each rank's tensors by rollout key."""
+def check_values(plan: Plan, tensors: Mapping[str, Any], sent: Mapping[int, Mapping[str, Any]]) -> Outcome:
+    """`tensors` are the trainer's, by name. `sent` holds each rank's by rollout key."""
     with np.errstate(all="ignore"):  # NaN and overflow are findings, not warnings
-        return _ValueCheck(Pairing(manifest, trainer, sent, Storage(manifest, roles, conventions))).run()
+        return _ValueCheck(plan, tensors, sent).run()
 
 
 class _ValueCheck:
-    def __init__(self, pairing: Pairing) -> None:
-        self.pairing = pairing
-        self.views = pairing.manifest.views
-        self.ties = [view.ties() for view in self.views]
+    def __init__(self, plan: Plan, tensors: Mapping[str, Any], sent: Mapping[int, Mapping[str, Any]]) -> None:
+        self.plan, self.tensors, self.sent = plan, tensors, sent
+        self.reader = SourceReader(plan, tensors)
+        self.ties = plan.manifest.union.ties()
         self.faults: list[Fault] = []
-        self.compared: set[str] = set()
+        self.compared: dict[str, Supply] = {}
         self.covered: set[tuple[str, int]] = set()  # the scales, and the unsent second names, of what was compared
         self.skipped: list[tuple[str, int, str]] = []
-        self.joined_shards = False
 
     def run(self) -> Outcome:
-        keys = sorted(self.pairing.manifest.parameters, key=natural_key)
+        keys = sorted(self.plan.supplies, key=natural_key)
         for key in track(keys, "Comparing values", len(keys)):
-            self._check(key)
-        causes = Causes(len(self.views))
-        for key, rank, reason in self.skipped:
-            if (key, rank) not in self.covered:
-                causes.add("not-checked", f"values: {reason}", key, [rank])
-        return Outcome([*findings_of(self.faults), *causes.findings()], len(self.compared), notices=self._notices())
+            for supply in self.plan.supplies[key]:
+                self._check(supply)
+            self.reader.release()
+        causes = Causes(len(self.plan.manifest.views))
+        skipped = [(key, rank, reason) for key, rank, reason in self.skipped if (key, rank) not in self.covered]
+        for key, rank, reason in skipped:
+            causes.add("not-checked", f"values: {reason}", key, [rank])
+        outcome = Outcome([*findings_of(self.faults), *causes.findings()], len(self.compared), notices=self._notices())
+        if not self.compared:
+            outcome.undecided.append("no tensor's values could be compared")
+        elif skipped:
+            outcome.partial.append(f"the values of {len({key for key, *_ in skipped})} tensor(s) could not be compared")
+        return outcome
 
-    def _check(self, key: str) -> None:
-        origin_of = cache(self.pairing.origin)  # the ranks nearly always agree
-        batches: dict[Origin, dict[int, Delivery]] = {}
-        for rank, view in enumerate(self.views):
-            if key not in view.parameters:
-                continue
-            # A second name is filled from the training name of the first.
-            twins = sorted(self.ties[rank].get(key, ()))
-            mapped = next((name for name in (key, *twins) if view.mapping.get(name)), key)
+    def _check(self, supply: Supply) -> None:
+        key, route, gap = supply.key, supply.route, supply.gap
+        if supply.is_derived_scale:
+            self.skipped += [(key, rank, "it is the scale of a weight that was not compared") for rank in supply.ranks]
+            return
+        arrivals = {}
+        for rank in supply.ranks:
             try:
-                origin = origin_of(mapped, view.mapping.get(mapped), view.parameters[key].shape)
-                delivery = self.pairing.delivery(key, rank, origin)
+                arrivals[rank] = self._arrival(supply, rank)
             except CannotCompare as reason:
-                self.skipped.append((key, rank, str(reason)))
-                continue
-            batches.setdefault(origin, {})[rank] = delivery
-            unsent = [twin for twin in twins if twin not in self.pairing.sent[rank]]
-            self.covered.update((name, rank) for name in (*unsent, origin.cut.role.scale_key) if name)
-        for (cut, names), deliveries in batches.items():
-            sources = [(name, self.pairing.trainer[name]) for name in names]
-            transposes = self.pairing.storage.trainer_transposes(cut.role)
-            self.faults += Comparison(key, cut, sources, transposes).faults(deliveries)
-            self.compared.add(key)
-            self.joined_shards |= isinstance(cut.role.fused, GateUp) and cut.groups > 1
+                self.skipped.append((key, rank, gap.message if gap else str(reason)))
+        if not arrivals:
+            return
+        try:
+            if gap is None and route is not None:
+                self._compare(supply, route, arrivals)
+            elif gap is not None:
+                self.skipped += [(key, rank, gap.message) for rank in arrivals]
+                if gap.cause == "ranks" and route is not None:
+                    self._compare_with_any_rank(supply, route, arrivals)
+                elif gap.cause == "unknown layout":
+                    self._look_for_zeros(supply, arrivals)
+        except CannotCompare as reason:
+            self.skipped += [(key, rank, str(reason)) for rank in arrivals]
+
+    def _compare(self, supply: Supply, route: Route, arrivals: Mapping[int, Sent]) -> None:
+        self.faults += KeyComparison(self.plan, supply, route, self.reader).faults(arrivals)
+        self.compared[supply.key] = supply
+        scale_key = supply.role.scale_key if supply.role else None
+        for rank in arrivals:
+            unsent = [twin for twin in self.ties.get(supply.key, ()) if twin not in self.sent[rank]]
+            self.covered.update((name, rank) for name in (*unsent, scale_key) if name)
+
+    def _compare_with_any_rank(self, supply: Supply, route: Route, arrivals: Mapping[int, Sent]) -> None:
+        """Which rank this is, the manifest does not say. What is no rank's part is wrong all the same."""
+        recipe = self.plan.manifest.recipe
+        comparison = KeyComparison(self.plan, supply, route, self.reader)
+        for rank, arrival in arrivals.items():
+            if not any(comparison.fits(arrival, other) for other in range(recipe.ranks if recipe else 1)):
+                self.faults += comparison.faults({rank: arrival})
+
+    def _look_for_zeros(self, supply: Supply, arrivals: Mapping[int, Sent]) -> None:
+        """In any layout, a tensor that is zero on every rank cannot come from one that is not."""
+        if len(arrivals) < len(self.plan.manifest.views) or not supply.names:
+            return
+        if any(read_sent(arrival.tensor, supply.key, rank).any() for rank, arrival in arrivals.items()):
+            return
+        if any(self.reader.whole(name).any() for name in supply.names):
+            self.faults += [Fault(ALL_ZEROS, supply.key, rank, None) for rank in arrivals]
+
+    def _arrival(self, supply: Supply, rank: int) -> Sent:
+        tensor, dtype = self._tensor(supply.key, rank, "it")
+        scale_key = supply.role.scale_key if supply.role else None
+        return Sent(tensor, dtype, self._tensor(scale_key, rank, "its scale")[0] if scale_key else None)
+
+    def _tensor(self, key: str, rank: int, what: str) -> tuple[Any, str]:
+        parameter = self.plan.manifest.views[rank].parameters.get(key)
+        if parameter is None or key not in self.sent.get(rank, ()):
+            raise CannotCompare(f"{what} was not sent")
+        tensor = self.sent[rank][key]
+        dtype = number_name(dtype_of(tensor))
+        wanted = number_name(parameter.dtype or dtype)
+        if shape_of(tensor) != parameter.shape:
+            raise CannotCompare(f"{what} was sent in the wrong shape")
+        if dtype != wanted and not (dtype == "int8" and wanted.startswith("float8")):
+            raise CannotCompare(f"{what} was sent in the wrong dtype")
+        return tensor, wanted
 
     def _notices(self) -> list[str]:
-        roles = [self.pairing.storage.roles.get(key) for key in self.compared]
         notices = []
-        if copies := roles.count(None):
+        routes = [supply.route for supply in self.compared.values() if isinstance(supply.route, CutRoute)]
+        if copies := sum(self.compared[route.key].role is None for route in routes):
             notices.append(f"{copies} tensor(s) have no description and were compared as plain copies")
-        if quantized := sum(1 for role in roles if role and role.quantization):
-            notices.append(f"{quantized} FP8 tensor(s) were compared with their scales, to within FP8's rounding")
-        if self.joined_shards:
+        methods = [supply.role.quantization for supply in self.compared.values() if supply.role]
+        for method, name in (("block_wise_fp8", "FP8"), ("wint8", "wint8"), ("wint4", "wint4")):
+            if count := methods.count(method):  # type: ignore[arg-type]
+                notices.append(f"{count} {name} tensor(s) were compared with their scales, to within {name}'s rounding")
+        if any(isinstance(route.role.fused, GateUp) and route.groups > 1 for route in routes):
             notices.append("each shard of the trainer's checkpoint was taken to hold its own gate and up, as in Paddle")
         return notices

@@ -1,118 +1,134 @@
-"""One key on all of its ranks. Each of the trainer's tensors is read once, and let go before the next."""
+"""One key on all of its ranks, one matrix at a time. Each of the trainer's tensors is read once."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from snapshot.core.copies import Copy
 from snapshot.core.errors import SnapshotError
-from snapshot.rules.values.experts import experts_of, holds_expert, name_misplaced_runs
-from snapshot.rules.values.faults import Fault
+from snapshot.core.roles import experts_of
+from snapshot.rules.values.faults import Fault, name_misplaced_runs
 from snapshot.rules.values.fp8 import ReceivedFp8
-from snapshot.rules.values.mistakes import Mistake, find_mistake
-from snapshot.rules.values.pairing import Delivery
-from snapshot.rules.values.pieces import Cut, Expected, matrix_shape
-from snapshot.rules.values.received import Received, corner
+from snapshot.rules.values.mistakes import ALL_ZEROS, Mistake, Slot, find_mistake, holds_expert
+from snapshot.rules.values.received import CannotCompare, Piece, Received, corner, matrix_shape
+from snapshot.sync.applying import SourceReader
+from snapshot.sync.plan import Plan, Supply
+from snapshot.sync.routes import CutRoute, Route
 from snapshot.tensors.data import Array, read_array
 from snapshot.tensors.metadata import dtype_of, number_name
 from snapshot.tensors.numbers import cast
 
 _UNEXPLAINED = "no known mistake explains the values"
-_ALL_ZEROS = "all zeros, as if never written"
 _HAS_NAN = "there is NaN, which equals nothing"
 _PADDING = "the vocabulary's padding is not zero"
 
 
+class Sent(NamedTuple):
+    """What one rank was sent for one key."""
+
+    tensor: Any
+    dtype: str  # that its bits stand for
+    scale: Any = None
+
+
 @dataclass
-class Comparison:
-    key: str
-    cut: Cut
-    sources: Sequence[tuple[str, Any]]  # the trainer's names and tensors: one, or one for each expert
-    trainer_transposes: bool
-    _corners: dict[int, list[Expected]] = field(default_factory=dict)
-    _stack: Array | None = None
+class KeyComparison:
+    plan: Plan
+    supply: Supply
+    route: Route
+    reader: SourceReader
+    _corners: dict[tuple[Copy, ...], list[Piece]] = field(default_factory=dict)
 
-    def faults(self, deliveries: Mapping[int, Delivery]) -> list[Fault]:
-        role = self.cut.role
-        arrays = {rank: self._read_delivery(rank, delivery) for rank, delivery in deliveries.items()}
-        spans = {rank: self.cut.spans(rank) for rank in deliveries}
+    def faults(self, arrivals: Mapping[int, Sent]) -> list[Fault]:
+        arrays = {rank: self._read(sent, rank) for rank, sent in arrivals.items()}
+        slots = [slot for rank in arrivals for slot in self._slots(rank)]
         faults = []
-        for expert in range(role.experts) if role.experts else [None]:
-            ranks = [rank for rank in deliveries if expert is None or expert in experts_of(role, rank)]
-            if not ranks:
-                continue
-            whole, dtype = self._whole(expert)
-            # A trainer that holds the vocabulary's padding itself may send that, or zeros.
-            bare = whole[:, : self.cut.length] if self.cut.axis else whole[: self.cut.length]
-            rights = [bare] if bare.shape == whole.shape else [bare, whole]
-            for rank in ranks:
-                received = self._received(*arrays[rank], deliveries[rank].dtype, rank, expert)
-                if not any(received.fits(self.cut.take(right, spans[rank], dtype)) for right in rights):
-                    faults.append(self._explain(received, bare, dtype, rank, expert))
-        return name_misplaced_runs(role, faults)
+        for slot in sorted(slots, key=lambda slot: slot.expert or 0):  # all ranks' parts of one expert together
+            received = self._received(*arrays[slot.rank], arrivals[slot.rank].dtype, slot)
+            if not self._is_right(received, slot):
+                faults.append(self._explain(received, slot))
+        return name_misplaced_runs(self.route.role, faults)
 
-    def _explain(self, received: Received, whole: Array, dtype: str, rank: int, expert: int | None) -> Fault:
-        expected = self.cut.take(whole, self.cut.spans(rank), dtype)
-        mistake: Mistake | None
-        if received.is_zero():  # zeros would fit any guess that happens to be zero
-            mistake = Mistake("values-differ", _ALL_ZEROS)
-        else:
-            mistake = find_mistake(received, self.cut, whole, dtype, rank) or self._other_expert(received, rank)
+    def fits(self, sent: Sent, rank: int) -> bool:
+        arrays = self._read(sent, rank)
+        return all(self._is_right(self._received(*arrays, sent.dtype, slot), slot) for slot in self._slots(rank))
+
+    def _slots(self, rank: int) -> list[Slot]:
+        route = self.route
+        if not route.stacked:
+            return [Slot(route, self.reader, rank, None, None, route.copies(rank))]
+        by_place: dict[int, list[Copy]] = defaultdict(list)
+        for copy in route.copies(rank):
+            by_place[copy.target[0][0]].append(copy)
+        experts = experts_of(route.role, rank) if isinstance(route, CutRoute) else range(route.shape[0])
+        return [Slot(route, self.reader, rank, place, expert, by_place[place]) for place, expert in enumerate(experts)]
+
+    def _is_right(self, received: Received, slot: Slot) -> bool:
+        if received.fits(slot.expected(slot.copies)):
+            return True
+        route = self.route
+        if not (isinstance(route, CutRoute) and route.trainer_pads):
+            return False
+        # A trainer that holds the vocabulary's padding itself may send that, or zeros.
+        padded = route.source_shapes[0][::-1] if route.holding.out_in else route.source_shapes[0]
+        return received.fits(
+            slot.expected(replace(route, role=replace(route.role, whole_shape=padded)).copies(slot.rank))
+        )
+
+    def _explain(self, received: Received, slot: Slot) -> Fault:
+        # Zeros would fit any guess that happens to be zero.
+        mistake = (
+            ALL_ZEROS if received.is_zero() else find_mistake(received, slot) or self._other_expert(received, slot)
+        )
         if mistake is not None and mistake.rule != "values-differ":
-            return Fault(mistake, self.key, rank, expert)
+            return Fault(mistake, self.supply.key, slot.rank, slot.expert)
+        expected = slot.expected(slot.copies)
         difference = received.difference(expected)
         if mistake is None:
-            only_padding = self.cut.role.padded_to and received.fits(expected._replace(pieces=expected.pieces[:1]))
+            only_padding = received.fits(expected[: len(slot.copies)])
             cause = _HAS_NAN if difference.nan_sent else _PADDING if only_padding else _UNEXPLAINED
             mistake = Mistake("values-differ", cause)
-        return Fault(mistake, self.key, rank, expert, difference)
+        return Fault(mistake, self.supply.key, slot.rank, slot.expert, difference)
 
-    def _other_expert(self, received: Received, rank: int) -> Mistake | None:
-        part = rank % self.cut.size
-        if part not in self._corners:
-            experts = range(self.cut.role.experts or 0)
-            self._corners[part] = [corner(self._expected(expert, rank)) for expert in experts]
-        for expert, start in enumerate(self._corners[part]):
-            if received.fits(start) and received.fits(self._expected(expert, rank)):
+    def _other_expert(self, received: Received, slot: Slot) -> Mistake | None:
+        for expert, copies in self._every_expert(slot):
+            if (first := tuple(copies[:1])) not in self._corners:
+                self._corners[first] = corner(slot.expected(copies))
+            if received.fits(self._corners[first]) and received.fits(slot.expected(copies)):
                 return holds_expert(expert)
         return None
 
-    def _expected(self, expert: int, rank: int) -> Expected:
-        whole, dtype = self._whole(expert)
-        return self.cut.take(whole, self.cut.spans(rank), dtype)
+    def _every_expert(self, slot: Slot) -> Iterator[tuple[int, list[Copy]]]:
+        """The copies that would put this rank's part of each expert in the slot."""
+        route = self.route
+        if isinstance(route, CutRoute):
+            spans = route.spans(slot.rank)
+            for expert in range(route.role.experts or 0):
+                yield expert, route.copies_of(spans, 0, 0, expert)
+        elif route.stacked:
+            yield from ((other.expert or 0, other.copies) for other in self._slots(slot.rank))
 
-    def _whole(self, expert: int | None) -> tuple[Array, str]:
-        """The trainer's tensor as a matrix, in the role's own orientation."""
-        role = self.cut.role
-        name, tensor = self.sources[expert if expert and len(self.sources) > 1 else 0]
-        array = self._stack if self._stack is not None else _read(tensor, f"the trainer's {name}")
-        if expert is not None and array.ndim > len(role.whole_shape):  # the trainer holds the stack itself
-            self._stack, array = array, array[expert]
-        if role.kind == "plain":
-            array = array.reshape(role.whole_shape)
-        array = array.T if self.trainer_transposes else array.reshape(matrix_shape(array.shape))
-        return array, number_name(dtype_of(tensor))
-
-    def _read_delivery(self, rank: int, delivery: Delivery) -> tuple[Array, Array | None]:
-        where = f"{self.key}, sent to rank {rank}"
-        bits = _read(delivery.tensor, where)
-        if delivery.scale is None:
+    def _read(self, sent: Sent, rank: int) -> tuple[Array, Array | None]:
+        bits = read_sent(sent.tensor, self.supply.key, rank)
+        if sent.scale is None:
             return bits, None
-        scales = _read(delivery.scale, f"the scale of {where}")
-        return bits, cast(scales, number_name(dtype_of(delivery.scale)), "float32")
+        scales = read_sent(sent.scale, f"the scale of {self.supply.key}", rank)
+        return bits, cast(scales, number_name(dtype_of(sent.scale)), "float32")
 
-    def _received(self, bits: Array, scales: Array | None, dtype: str, rank: int, expert: int | None) -> Received:
-        role = self.cut.role
-        place = ... if expert is None else experts_of(role, rank).index(expert)
-        matrix = bits[place].reshape(matrix_shape(bits[place].shape))
-        if scales is None or role.block is None:
-            return Received(matrix, dtype)
-        return ReceivedFp8(matrix, scales[place], role.block)
+    def _received(self, bits: Array, scales: Array | None, dtype: str, slot: Slot) -> Received:
+        role, place = self.supply.role, ... if slot.place is None else slot.place
+        if scales is None or role is None or role.quantization is None:
+            return Received(bits[place].reshape(matrix_shape(bits[place].shape)), dtype)
+        if role.block is None:
+            raise CannotCompare("wint8 and wint4 weights are packed for the GPU kernel")
+        return ReceivedFp8(bits[place], scales[place], role.block)
 
 
-def _read(tensor: Any, where: str) -> Array:
+def read_sent(tensor: Any, what: str, rank: int) -> Array:
     try:
         return read_array(tensor)
     except SnapshotError as error:
-        raise SnapshotError(f"{where}: {error}") from error
+        raise SnapshotError(f"{what}, sent to rank {rank}: {error}") from error

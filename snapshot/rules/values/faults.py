@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from snapshot.core.findings import Finding
 from snapshot.core.patterns import format_ids
-from snapshot.rules.values.mistakes import Mistake
+from snapshot.core.roles import Role, experts_of
+from snapshot.rules.values.mistakes import ANOTHER_RANK, Mistake, holds_expert
 from snapshot.rules.values.received import Difference
 
 _PLACES_SHOWN = 4
+_SORTED_AS_TEXT = "the experts' ids were sorted as text (0, 1, 10, 11, ..., 2)"
 
 
 class Fault(NamedTuple):
@@ -19,6 +21,29 @@ class Fault(NamedTuple):
     rank: int
     expert: int | None  # its position in the mapping's list
     difference: Difference | None = None  # when no known mistake fits
+
+
+def name_misplaced_runs(role: Role | None, faults: list[Fault]) -> list[Fault]:
+    """One key's faults, with those of a rank renamed where one cause explains them all."""
+    if role is None or role.experts is None:
+        return faults
+    named = []
+    for rank in sorted({fault.rank for fault in faults}):
+        named += _name_run(role, rank, [fault for fault in faults if fault.rank == rank])
+    return named
+
+
+def _name_run(role: Role, rank: int, faults: list[Fault]) -> list[Fault]:
+    mistakes = {fault.expert: fault.mistake for fault in faults}
+    own = experts_of(role, rank)
+    held = [mistakes.get(expert, holds_expert(expert)) for expert in own]
+    # Under expert parallelism, another rank's experts in their right order are a wrong shard.
+    for other in range(role.expert_parallel_size):
+        if held == list(map(holds_expert, experts_of(role, other))):
+            return [Fault(Mistake("wrong-shard", ANOTHER_RANK, f"rank {other}'s experts"), faults[0].key, rank, None)]
+    if held == list(map(holds_expert, sorted(range(role.experts or 0), key=str)[own.start : own.stop])):
+        return [fault._replace(mistake=fault.mistake._replace(cause=_SORTED_AS_TEXT)) for fault in faults]
+    return faults
 
 
 def findings_of(faults: Iterable[Fault]) -> list[Finding]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.rules.values.pieces import Expected, run
+from snapshot.core.manifest import Shape
 from snapshot.tensors.data import Array
 from snapshot.tensors.numbers import cast, has_nan, number_type, same_bits, widen
 
@@ -16,6 +18,21 @@ Window = tuple[slice, slice]
 _TILE = 1 << 18
 _TRANSPOSED_SIDE = 384
 _CORNER = 8
+
+
+class CannotCompare(Exception):
+    """The message is the reason."""
+
+
+class Piece(NamedTuple):
+    """Values, in a true number dtype, that a matrix should hold from row `top` and column `left` on."""
+
+    top: int
+    left: int
+    values: Array
+
+
+Expected = list[Piece]
 
 
 @dataclass
@@ -35,7 +52,7 @@ class Received:
         self.dtype = dtype
 
     def fits(self, expected: Expected) -> bool:
-        return all(self._agrees(window, tile, expected.dtype) for window, tile in _tiles(expected))
+        return all(self._agrees(window, tile, tile.dtype.name) for window, tile in _tiles(expected))
 
     def starts_like(self, expected: Expected) -> bool:
         """A quick look that rules out nearly every wrong guess."""
@@ -44,7 +61,7 @@ class Received:
     def difference(self, expected: Expected) -> Difference:
         difference = Difference()
         for window, tile in _tiles(expected):
-            found, wanted, wrong = self._compare(window, tile, expected.dtype)
+            found, wanted, wrong = self._compare(window, tile, tile.dtype.name)
             difference.total += wrong.size
             if wrong.any():
                 difference.wrong += np.count_nonzero(wrong)
@@ -71,24 +88,28 @@ class Received:
 
 
 def corner(expected: Expected) -> Expected:
-    return expected._replace(pieces=[expected.pieces[0][:_CORNER, :_CORNER].copy()])
+    return [piece._replace(values=piece.values[:_CORNER, :_CORNER].copy()) for piece in expected[:1]]
+
+
+def matrix_shape(shape: Shape) -> tuple[int, int]:
+    """A vector is one row. Further axes fold into the columns."""
+    rows, *rest = shape if len(shape) > 1 else (1, *shape)
+    return rows, math.prod(rest)
 
 
 def _tiles(expected: Expected) -> Iterator[tuple[Window, Array]]:
-    offset = 0
-    for piece in expected.pieces:
-        rows, columns = piece.shape
-        top, left = (0, offset) if expected.axis else (offset, 0)
-        offset += piece.shape[expected.axis]
-        if not piece.size:
+    for top, left, values in expected:
+        rows, columns = values.shape
+        if not values.size:
             continue
-        transposed = min(piece.shape) > 1 and abs(piece.strides[0]) < abs(piece.strides[1])
+        transposed = min(values.shape) > 1 and 0 < abs(values.strides[0]) < abs(values.strides[1])
         width = min(columns, _TRANSPOSED_SIDE if transposed else _TILE)
         height = _TRANSPOSED_SIDE if transposed else _TILE // width
         for row in range(0, rows, height):
             for column in range(0, columns, width):
-                tile = piece[row : row + height, column : column + width]
-                window = run(top + row, tile.shape[0]), run(left + column, tile.shape[1])
+                tile = values[row : row + height, column : column + width]
+                first_row, first_column = top + row, left + column
+                window = slice(first_row, first_row + len(tile)), slice(first_column, first_column + tile.shape[1])
                 yield window, _by_rows(tile) if transposed else tile
 
 

@@ -51,7 +51,7 @@ def test_ernie_fits_apart_from_the_fusion_that_this_paddleformers_lacks(tmp_path
     report = check(model, 2)
     found = rules_and_keys(report)
     fused = {key for key in model.predict().mapping if "qkv" in key or "up_gate" in key}
-    assert found.keys() == {"missing-in-trainer", "unused-by-rollout"}
+    assert found.keys() == {"missing-in-trainer"}
     assert found["missing-in-trainer"] == fused
     assert compared(report, "trainer shapes") == len(model.predict().mapping) - len(fused)
 

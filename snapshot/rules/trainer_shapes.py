@@ -1,0 +1,69 @@
+"""`--trainer`: do the trainer's shapes and dtypes give the rollout model's, and by which conversions?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from snapshot.core.findings import Causes, Outcome
+from snapshot.sync.fitting import is_quantized
+from snapshot.sync.plan import Plan, Supply
+from snapshot.tensors.metadata import number_name
+
+
+def check_shapes(plan: Plan) -> Outcome:
+    outcome = Outcome(notices=[*plan.notices, *plan.trainer.notices])
+    causes = Causes(len(plan.manifest.views))
+    compared: set[str] = set()
+    unjudged: dict[str, set[str]] = {}
+    conversions: dict[str, dict[str, None]] = {}
+    for supply in plan:
+        key, gap = supply.key, supply.gap
+        for misfit in supply.misfits:
+            causes.add("shape-mismatch", misfit, key, supply.ranks)
+        if not supply.source_dtypes or supply.second_name:  # unmapped keys and missing names have rules of their own
+            continue
+        if supply.route or supply.misfits:
+            compared.add(key)
+        elif gap:
+            causes.add("not-checked", f"shapes: {gap.message}", key, supply.ranks)
+            unjudged.setdefault(gap.cause, set()).add(key)
+        for source in _other_dtypes(supply):
+            message = (
+                f"the trainer has {source}, the rollout model {supply.parameter.dtype}; "
+                "FastDeploy's receiver rejects another dtype, so the sync must convert"
+            )
+            causes.add("dtype-mismatch", message, key, supply.ranks)
+        for step in conversions_of(supply):
+            conversions.setdefault(step, {})[key] = None
+    outcome.findings, outcome.compared = causes.findings(), len(compared)
+    outcome.conversions = {step: list(keys) for step, keys in conversions.items()}
+    if keys := unjudged.get("trainer not whole"):
+        outcome.undecided.append(f"the trainer is not whole: of {len(keys)} tensor(s) it holds only a rank's part")
+    if keys := unjudged.get("unknown layout"):
+        outcome.partial.append(f"the shapes of {len(keys)} tensor(s) could not be judged")
+    return outcome
+
+
+def conversions_of(supply: Supply) -> Iterator[str]:
+    """What a sync must do to the trainer's tensors for this key."""
+    if supply.route is None:
+        return
+    yield from supply.route.conversions()
+    if supply.role and any(_quantizes(supply, source) for source in supply.source_dtypes):
+        yield f"quantize to {supply.role.quantization}"
+    for source in _other_dtypes(supply):
+        yield f"cast {source} to {supply.parameter.dtype}"
+
+
+def _quantizes(supply: Supply, source: str | None) -> bool:
+    quantized = bool(supply.role and supply.role.quantization) and is_quantized(supply.parameter.dtype)
+    return quantized and not is_quantized(source)
+
+
+def _other_dtypes(supply: Supply) -> list[str]:
+    target = supply.parameter.dtype
+    return [
+        source
+        for source in supply.source_dtypes
+        if source and target and number_name(source) != number_name(target) and not _quantizes(supply, source)
+    ]
