@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 from snapshot.core.copies import Copy
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Parameter, Shape, TrainingNames
-from snapshot.core.roles import QKV, Role, rank_shape, sections
+from snapshot.core.roles import QKV, Role, rank_shape, sections, unquantized_shape
 from snapshot.core.settings import Settings
 from snapshot.sync.descriptions import Description, describe_keys, model_field
 from snapshot.sync.fitting import is_quantized, rollout_misfit, trainer_misfits, undescribed_misfit
@@ -79,10 +79,7 @@ class Plan:
 
     @property
     def packing(self) -> int:
-        """The GPU architecture that weight-only codes are packed for. Paddle packs alike from 80 to 90."""
-        recipe = self.manifest.recipe
-        arch = recipe.environment.get("FLAGS_weight_only_linear_arch", "") if recipe else ""
-        return int(arch) if arch.isdecimal() else 80
+        return _packing(self.manifest)
 
     def of_rank(self, rank: int) -> list[Supply]:
         self.manifest.rank(rank)
@@ -109,6 +106,12 @@ def make_plan(manifest: Manifest, trainer: Trainer, settings: Settings, trainer_
         )
     best.notices.append(f"the trainer's format is taken to be {best.format.name}, which its names and shapes fit best")
     return best
+
+
+def _packing(manifest: Manifest) -> int:
+    """The GPU architecture that weight-only codes are packed for. Paddle packs alike from 80 to 90."""
+    arch = manifest.recipe.environment.get("FLAGS_weight_only_linear_arch", "") if manifest.recipe else ""
+    return int(arch) if arch.isdecimal() else 80
 
 
 def _fault_count(plan: Plan) -> int:
@@ -196,9 +199,10 @@ class _Planner:
         supply.route = route = CutRoute(supply.key, role, self.size, holding, source_shapes, groups or 1)
         if groups is None or len(shapes) > 1:
             return Gap("unknown layout", "the trainer divides or shapes these tensors unevenly")
-        if len(self.manifest.views) < max(route.size, role.expert_parallel_size):
+        gap = self._quantization_gap(supply, role)
+        if gap is None and len(self.manifest.views) < max(route.size, role.expert_parallel_size):
             return Gap("ranks", "the manifest holds only some ranks, and does not say which; give that of all ranks")
-        return self._quantization_gap(supply, role)
+        return gap
 
     def _groups(self, role: Role, holding: Holding, rows: list[tuple[Header, ...]]) -> int | None:
         """Into how many groups the trainer's fused axis falls, each with its share of every section."""
@@ -226,6 +230,12 @@ class _Planner:
             return Gap("unknown layout", "it is quantized in a layout that is not known")
         if scale.shape != rank_shape(scale_role, self.size) or not re.search("float|uint16", scale.dtype or ""):
             return Gap("unknown layout", "its scales are in a layout that is not known")
+        if role.block is None:
+            from snapshot.sync.quantizers import why_not_packed  # it needs numpy
+
+            *_, outputs, inputs = unquantized_shape(role, self.size)
+            if reason := why_not_packed(role.quantization, outputs, inputs, _packing(self.manifest)):
+                return Gap("unknown layout", reason)
         return None
 
     def _undescribed(

@@ -14,11 +14,14 @@ from snapshot.core.roles import GateUp
 from snapshot.rules.values.comparing import KeyComparison, Sent, read_sent
 from snapshot.rules.values.faults import Fault, findings_of
 from snapshot.rules.values.mistakes import ALL_ZEROS
-from snapshot.rules.values.received import CannotCompare
 from snapshot.sync.applying import SourceReader
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.routes import CutRoute, Route
 from snapshot.tensors.metadata import dtype_of, number_name, shape_of
+
+
+class CannotCompare(Exception):
+    """The message is the reason."""
 
 
 def check_values(plan: Plan, tensors: Mapping[str, Any], sent: Mapping[int, Mapping[str, Any]]) -> Outcome:
@@ -67,17 +70,14 @@ class _ValueCheck:
                 self.skipped.append((key, rank, gap.message if gap else str(reason)))
         if not arrivals:
             return
-        try:
-            if gap is None and route is not None:
-                self._compare(supply, route, arrivals)
-            elif gap is not None:
-                self.skipped += [(key, rank, gap.message) for rank in arrivals]
-                if gap.cause == "ranks" and route is not None:
-                    self._compare_with_any_rank(supply, route, arrivals)
-                elif gap.cause == "unknown layout":
-                    self._look_for_zeros(supply, arrivals)
-        except CannotCompare as reason:
-            self.skipped += [(key, rank, str(reason)) for rank in arrivals]
+        if gap is None and route is not None:
+            self._compare(supply, route, arrivals)
+        elif gap is not None:
+            self.skipped += [(key, rank, gap.message) for rank in arrivals]
+            if gap.cause == "ranks" and route is not None:
+                self._compare_with_any_rank(supply, route, arrivals)
+            elif gap.cause == "unknown layout":
+                self._look_for_zeros(supply, arrivals)
 
     def _compare(self, supply: Supply, route: Route, arrivals: Mapping[int, Sent]) -> None:
         self.faults += KeyComparison(self.plan, supply, route, self.reader).faults(arrivals)

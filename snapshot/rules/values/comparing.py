@@ -11,9 +11,9 @@ from snapshot.core.copies import Copy
 from snapshot.core.errors import SnapshotError
 from snapshot.core.roles import experts_of
 from snapshot.rules.values.faults import Fault, name_misplaced_runs
-from snapshot.rules.values.fp8 import ReceivedFp8
 from snapshot.rules.values.mistakes import ALL_ZEROS, Mistake, Slot, find_mistake, holds_expert
-from snapshot.rules.values.received import CannotCompare, Piece, Received, corner, matrix_shape
+from snapshot.rules.values.quantized import received_quantized
+from snapshot.rules.values.received import Piece, Received, corner, matrix_shape
 from snapshot.sync.applying import SourceReader
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.routes import CutRoute, Route
@@ -122,9 +122,7 @@ class KeyComparison:
         role, place = self.supply.role, ... if slot.place is None else slot.place
         if scales is None or role is None or role.quantization is None:
             return Received(bits[place].reshape(matrix_shape(bits[place].shape)), dtype)
-        if role.block is None:
-            raise CannotCompare("wint8 and wint4 weights are packed for the GPU kernel")
-        return ReceivedFp8(bits[place], scales[place], role.block)
+        return received_quantized(bits[place], scales[place], role.quantization, role.block, self.plan.packing)
 
 
 def read_sent(tensor: Any, what: str, rank: int) -> Array:

@@ -20,10 +20,6 @@ _TRANSPOSED_SIDE = 384
 _CORNER = 8
 
 
-class CannotCompare(Exception):
-    """The message is the reason."""
-
-
 class Piece(NamedTuple):
     """Values, in a true number dtype, that a matrix should hold from row `top` and column `left` on."""
 
