@@ -30,6 +30,7 @@ class Request(NamedTuple):
     deadline: float  # on the monotonic clock
     under_launcher: bool  # this process is a rank of the user's launcher, and only rank 0 needs every view
     trainer: Mapping[str, Parameter] | None = None  # the tensors to feed to a loader that is traced
+    families: Mapping[str, str] | None = None  # for a prediction: an architecture -> the one that it is laid out as
 
 
 class Engine(NamedTuple):

@@ -54,6 +54,7 @@ def build(
     for_gate: bool = False,
     under_launcher: bool = False,
     trainer: Manifest | Mapping[str, Parameter] | None = None,
+    families: Mapping[str, str] | None = None,
 ) -> Manifest:
     """Without a `folder`, the recipe's config stands in for the model's. A gate predicts only when asked to by name.
 
@@ -73,7 +74,8 @@ def build(
     if trainer is not None and not chosen.traces:
         raise SnapshotError(f"--trainer names what vLLM's loader is fed; the {name} engine has a mapping of its own")
     fed = _whole_tensors(trainer) if isinstance(trainer, Manifest) else trainer
-    manifest = chosen.build(Request(name, recipe, folder, seconds, time.monotonic() + seconds, under_launcher, fed))
+    deadline = time.monotonic() + seconds
+    manifest = chosen.build(Request(name, recipe, folder, seconds, deadline, under_launcher, fed, families))
     if engine == "predict":
         return RequestedPrediction(manifest.views, manifest.holds, manifest.provenance, manifest.recipe)
     return manifest.with_provenance(fallback=True) if fallback else manifest

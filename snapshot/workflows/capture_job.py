@@ -119,6 +119,7 @@ class CaptureJob:
             for_gate=self.baseline is not None,
             under_launcher=under_launcher(),
             trainer=open_source(self.trainer, self.read_project()[0].baselines_dir).manifest if self.trainer else None,
+            families=self.read_project()[0].families,
         )
         if manifest.provenance.fallback:
             progress.notice(_PREDICTING)

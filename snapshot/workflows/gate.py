@@ -42,7 +42,8 @@ def run_diff(
     root = settings.baselines_dir
 
     def against_capture(source: Source) -> Comparison:
-        return compare_capture(source, _capture_again(source, engine, model_path, timeout), default_root)
+        capture = _capture_again(source, engine, model_path, timeout, settings)
+        return compare_capture(source, capture, default_root)
 
     if old is None or (new is None and is_pattern(old) and not os.path.exists(old)):
         comparisons = _compare_store(root, old, against_capture, model_path, engine)
@@ -94,7 +95,9 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Compa
     return replace(comparison, accept_command=_accept_command(old.baseline, old.manifest, capture, default_root))
 
 
-def _capture_again(old: Source, requested: str, model_path: Path | None, timeout: float | None) -> Manifest:
+def _capture_again(
+    old: Source, requested: str, model_path: Path | None, timeout: float | None, settings: Settings
+) -> Manifest:
     recorded = old.manifest.recipe
     config = find_config(model_path) if model_path else None
     if config is not None and recorded is not None:
@@ -117,7 +120,8 @@ def _capture_again(old: Source, requested: str, model_path: Path | None, timeout
     if requested not in ("auto", engine):
         progress.notice(f"--engine {requested} does not apply to {old.name}, which only {engine} can build")
     fed = next((trace.fed for trace in old.manifest.traces if trace.origin == "trainer"), None)
-    return build(recipe, engine, folder=config and model_folder(config), timeout=timeout, for_gate=True, trainer=fed)
+    folder = config and model_folder(config)
+    return build(recipe, engine, folder=folder, timeout=timeout, for_gate=True, trainer=fed, families=settings.families)
 
 
 def _compare_store(

@@ -1,10 +1,14 @@
 """An architecture of your own: declared to be laid out as a known one, or made of the usual modules."""
 
+import json
+
 import pytest
 
+import snapshot
 from snapshot import SnapshotError
 from snapshot.core.roles import QKV, GateUp, Role, rank_shape
 from snapshot.engines.fastdeploy.predictor import describe, describe_usual, predict, training_names
+from support import run
 
 ACME = {"architectures": ["AcmeForCausalLM"]}
 AS_GLM = {"AcmeForCausalLM": "Glm4MoeForCausalLM"}
@@ -33,6 +37,16 @@ def test_a_declared_architecture_is_laid_out_as_its_family(models, family):
 def test_a_declaration_that_is_wrong_or_missing(models, families, message):
     with pytest.raises(SnapshotError, match=message):
         predict(models.recipe("glm", 1, ACME), families)
+
+
+def test_the_commands_take_the_declaration(models, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(models.config("glm", **ACME)))
+    (tmp_path / "pyproject.toml").write_text('[tool.snapshot]\nfamilies = { AcmeForCausalLM = "Glm4MoeForCausalLM" }')
+    captured = run("capture", "--engine", "predict", "--model_path", ".", "-o", "acme.json", cwd=tmp_path)
+    assert captured.returncode == 0, captured.stderr
+    compared = run("diff", "acme.json", "--engine", "predict", cwd=tmp_path)
+    assert compared.returncode == 0, compared.stderr
+    assert snapshot.load(tmp_path / "acme.json") == models.predict("glm")
 
 
 def test_the_usual_modules_are_described_under_any_root(models):

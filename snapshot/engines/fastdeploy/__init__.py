@@ -23,7 +23,7 @@ def _build(request: Request) -> Manifest:
 def _predict(request: Request) -> Manifest:
     from snapshot.engines.fastdeploy.predictor import predict
 
-    return _with_folders_loader(request, lambda request: predict(request.recipe))
+    return _with_folders_loader(request, lambda request: predict(request.recipe, request.families))
 
 
 def _with_folders_loader(request: Request, build: Callable[[Request], Manifest]) -> Manifest:
