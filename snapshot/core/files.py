@@ -24,6 +24,7 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_LAST_COMMA = re.compile(r",\s*[]}]")
 _CONFLICT_MARKER = re.compile(r"^(<{7}( |$)|={7}\s*$|>{7}( |$))", re.MULTILINE)
 
 
@@ -134,11 +135,21 @@ def parse_json(text: str, path: Path, *, check_duplicates: bool = True) -> Any:
         return json.loads(text, object_pairs_hook=unique if check_duplicates else None)
     except json.JSONDecodeError as error:
         refuse_conflict_markers(text, path)
-        cut_off = not text.rstrip().endswith(("}", "]")) or error.pos >= len(text.rstrip())
-        cause = "the file is cut off, or is not JSON" if cut_off else "not valid JSON"
+        cause = _json_fault(text, error.pos)
         raise SnapshotError(f"{path}, line {error.lineno}, column {error.colno}: {cause} ({error.msg})") from error
     except (RecursionError, ValueError) as error:
         raise SnapshotError(f"{path}: not usable JSON: nested too deeply, or a number is too long") from error
+
+
+def _json_fault(text: str, position: int) -> str:
+    if text.startswith("```", position):
+        return "a Markdown code fence; remove it"
+    if text.startswith(("//", "/*", "#"), position):
+        return "a comment, which JSON does not allow"
+    if _LAST_COMMA.match(text, max(text.rfind(",", 0, position + 1), 0)):
+        return "a comma after the last item, which JSON does not allow"
+    cut_off = not text.rstrip().endswith(("}", "]")) or position >= len(text.rstrip())
+    return "the file is cut off, or is not JSON" if cut_off else "not valid JSON"
 
 
 def write_atomically(path: Path, text: str) -> None:

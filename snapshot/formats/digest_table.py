@@ -43,6 +43,8 @@ def from_table(table: Mapping[Any, Any], where: object) -> Manifest:
 def may_be_python(text: str) -> bool:
     if len(text) > _MOST_CHARACTERS or "{" not in text or '"format_version"' in text:
         return False
+    if text.lstrip().startswith(("```", "//", "/*")):  # the JSON parser explains these
+        return False
     return bool(_OPENING.search(text) and MD5.search(text))
 
 

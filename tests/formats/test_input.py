@@ -83,6 +83,9 @@ def test_a_broken_text_baseline_is_exit_2_with_file_place_and_cause(tmp_path, te
     ("damage", "cause"),
     [
         (lambda text: text[:-30], "cut off"),
+        (lambda text: f"```json\n{text}```\n", "line 1, .* code fence"),
+        (lambda text: f"// from CI\n{text}", "line 1, .* a comment"),
+        (lambda text: text.replace("}\n  ]", "},\n  ]"), "a comma after the last item"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "newer than this release"),
         (lambda text: text.replace('"key": "stack"', '"key": "a"'), "duplicate key"),
         (lambda text: text.replace('    {"key": "a"', '=======\n    {"key": "a"'), "merge-conflict marker"),
