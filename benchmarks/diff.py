@@ -1,4 +1,4 @@
-"""`snapshot diff` beside a plain join, difflib and DeepDiff, as whole processes. Run: python benchmarks/diff.py"""
+"""`snapshot diff` beside a plain join and difflib, as whole processes. Run: python benchmarks/diff.py"""
 
 import tempfile
 import time
@@ -13,6 +13,8 @@ from snapshot.core.manifest import Manifest, Parameter, Provenance, View
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples" / "models"
 PARTS = [f"{name}.{kind}" for name in ("gate_proj", "up_proj", "down_proj") for kind in ("weight", "bias")]
 EXPERTS = 167
+RANKS = 256
+DIFF = ("-m", "snapshot", "diff")
 
 LOAD = """
 import json, sys
@@ -22,7 +24,6 @@ PLAIN_JOIN = f"""{LOAD}
 changed = [key for key in old.keys() & new.keys() if old[key] != new[key]]
 print(len(old.keys() - new.keys()), len(new.keys() - old.keys()), len(changed))
 """
-DEEPDIFF = f"from deepdiff import DeepDiff\n{LOAD}\nprint(DeepDiff(old, new))"
 DIFFLIB_SECONDS = 30  # it is quadratic here, and would take many minutes
 DIFFLIB = f"""
 import difflib, signal, sys
@@ -50,6 +51,40 @@ def write_pair(folder, layers, *, self_mapped=False):
     return paths
 
 
+def write_ranks(folder):
+    """61 layers of 512 stacked experts on 256 ranks: alike, with one key on rank 0 only, and with a list for each."""
+
+    def stacks(experts, *others):
+        names = {
+            f"layers.{layer}.experts.{part}": tuple(f"layers.{layer}.experts.{expert}.{part}" for expert in experts)
+            for layer in range(61)
+            for part in ("up", "down")
+        } | {key: key for key in others}
+        return View(dict.fromkeys(names, Parameter((2, 8, 8), "bfloat16", "split:0")), names)
+
+    alike, lacking = stacks(range(2 * RANKS), "bias"), stacks(range(2 * RANKS))
+    ranks = {
+        "alike": [alike] * RANKS,
+        "one-differs": [alike] + [lacking] * (RANKS - 1),
+        "own-lists": [stacks((2 * rank, 2 * rank + 1), "bias") for rank in range(RANKS)],
+    }
+    for name, views in ranks.items():
+        Manifest(views, ("shapes", "mapping"), Provenance("live")).save(folder / f"{name}.json")
+    return [folder / f"{name}.json" for name in ranks]
+
+
+def compare_ranks(folder, rounds=5):
+    alike, one_differs, own_lists = write_ranks(folder)
+    commands = {
+        f"{RANKS} ranks that are alike": (0, *DIFF, alike, alike),
+        "one key on rank 0 only": (1, *DIFF, alike, one_differs),
+        "each rank gets a list of its own": (1, *DIFF, alike, own_lists),
+    }
+    uniform, *others = in_turn(commands, rounds, turn_seconds=1)
+    for name, cost in zip(list(commands)[1:], others, strict=True):
+        show(f"{name}, against ranks that are alike", cost.seconds / uniform.seconds, at_most=2)
+
+
 def in_turn(commands, rounds, turn_seconds=5):
     """Each command's median time, and its memory. They take turns, so that a slow minute of the machine hits all."""
     runs = {name: [] for name in commands}
@@ -65,32 +100,31 @@ def in_turn(commands, rounds, turn_seconds=5):
 
 
 def main(folder):
-    diff = ("-m", "snapshot", "diff")
     pair = write_pair(folder / "small", 100)
-    ours, harder, plain, deep, large = in_turn(
+    ours, harder, plain, large = in_turn(
         {
-            "100,200 keys, a third renamed": (1, *diff, *pair),
+            "100,200 keys, a third renamed": (1, *DIFF, *pair),
             "the same, where the training names change too": (
                 1,
-                *diff,
+                *DIFF,
                 *write_pair(folder / "self", 100, self_mapped=True),
             ),
             "plain join": (0, "-c", PLAIN_JOIN, *pair),
-            "DeepDiff": (0, "-c", DEEPDIFF, *pair),
-            "1,002,000 keys, a third renamed": (1, *diff, *write_pair(folder / "large", 1000)),
+            "1,002,000 keys, a third renamed": (1, *DIFF, *write_pair(folder / "large", 1000)),
         },
         rounds=5,
     )
     in_turn({f"difflib, stopped after {DIFFLIB_SECONDS} s at most": (0, "-c", DIFFLIB, *pair)}, rounds=1)
-    show("against the plain join", ours.seconds / plain.seconds, at_most=2.5)
-    show("the same, where the training names change too", harder.seconds / plain.seconds, at_most=2.5)
-    show("times as fast as DeepDiff", deep.seconds / ours.seconds, at_least=10)
+    show("against the plain join", ours.seconds / plain.seconds, at_most=1.5)
+    show("the same, where the training names change too", harder.seconds / plain.seconds, at_most=2)
     show("a million keys against 100,200", large.seconds / ours.seconds, at_most=12)
     show("a million keys, peak MB", large.megabytes, at_most=2000)
 
+    compare_ranks(folder)
+
     real = folder / "real.json"
     snapshot.capture_path(EXAMPLES / "qwen3-235b-a22b-fp8", "predict", 4).save(real)
-    commands = {"Qwen3-235B-A22B, unchanged": (0, *diff, real, real), "an empty typer command": (0, "-c", EMPTY_TYPER)}
+    commands = {"Qwen3-235B-A22B, unchanged": (0, *DIFF, real, real), "an empty typer command": (0, "-c", EMPTY_TYPER)}
     same, empty = in_turn(commands, rounds=10, turn_seconds=0.5)
     show("against the empty command", same.seconds / empty.seconds, at_most=1.5)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,28 +11,30 @@ import typer
 from snapshot.cli import options
 from snapshot.cli.options import FailingChanges, FailingFindings, Format, print_report, project_settings
 from snapshot.core import progress
-from snapshot.core.errors import COULD_NOT_TELL, SnapshotError
-from snapshot.report.overview import describe_acceptance, describe_baselines, describe_log, overview
-from snapshot.store.accepting import accept_version
-from snapshot.store.baseline import Baseline, stored_baselines
-from snapshot.store.pending import discard_pending, read_pending
+from snapshot.core.errors import PASSED
+from snapshot.report.overview import overview_lines
+from snapshot.report.text import print_lines, terminal_width
 from snapshot.workflows import gate
+from snapshot.workflows.baselines import Answer, run_accept, run_baselines
 from snapshot.workflows.sources import open_source
 
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=options.SOURCE_HELP)]
 
 
 def show(source: SourceArgument, baselines_dir: options.BaselinesDir = None) -> int:
-    """Give an overview of a manifest: model, engine, size and key patterns."""
-    settings, _ = project_settings(baselines_dir)
-    opened = open_source(source, settings.baselines_dir)
-    print(overview(opened.name, opened.manifest))
-    return 0
+    """Show a manifest's model, engine, size and key patterns.
+
+    Example:
+    snapshot show glm-air@2
+    """
+    opened = open_source(source, project_settings(baselines_dir)[0].baselines_dir)
+    print_lines(overview_lines(opened.name, opened.manifest, terminal_width(sys.stdout)), sys.stdout)
+    return PASSED
 
 
 def diff(
-    old: Annotated[str | None, typer.Argument(metavar="[OLD]", help=options.SOURCE_HELP)] = None,
-    new: Annotated[str | None, typer.Argument(metavar="[NEW]", help="The same; a fresh capture if left out.")] = None,
+    old: Annotated[str | None, typer.Argument(metavar="OLD", help=options.SOURCE_HELP)] = None,
+    new: Annotated[str | None, typer.Argument(metavar="NEW", help="The same; a fresh capture if left out.")] = None,
     engine: options.EngineOption = options.AUTO_ENGINE,
     model_path: Annotated[
         Path | None, typer.Option("--model_path", metavar="DIR", help="Use this config, not the recorded one.")
@@ -44,7 +47,12 @@ def diff(
 ) -> int:
     """Compare OLD with NEW, or baselines with a fresh capture.
 
-    Without NEW, OLD's model is captured again. Without either, every stored baseline's is.
+    Without NEW, OLD's model is captured again. Without either, every stored baseline's is. OLD may then be a pattern
+    of names.
+
+    Example:
+    snapshot diff old.json new.json
+    snapshot diff 'glm-*' --fail_on breaking
     """
     settings, default_root = project_settings(baselines_dir)
     report = gate.run_diff(
@@ -98,44 +106,44 @@ def check(
 
 
 def accept(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The baseline's name.")],
     reason: Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why it changes, for the log.")],
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="The baseline's name.")] = None,
     source: Annotated[
-        str | None, typer.Argument(metavar="[SOURCE]", help="If left out, the capture that `diff` left waiting.")
+        str | None, typer.Argument(metavar="SOURCE", help="If left out, the capture that `diff` left waiting.")
     ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Accept every capture that is waiting.")] = False,
     allow_partial: Annotated[
         bool, typer.Option("--allow_partial", help="Replace a baseline even with a prediction, or with less.")
     ] = False,
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
-    """Store SOURCE as the next version of the baseline NAME."""
-    baseline = Baseline(project_settings(baselines_dir)[0].baselines_dir, name)
-    manifest, base = read_pending(baseline) if source is None else (open_source(source, baseline.root).manifest, None)
-    acceptance = accept_version(baseline, manifest, reason, allow_partial=allow_partial, base=base)
-    print(describe_acceptance(name, acceptance.entry, acceptance.added, acceptance.comparison))
-    if source is None:
-        discard_pending(baseline)
-    return 0
+    """Store SOURCE as the next version of the baseline NAME.
+
+    Example:
+    snapshot accept glm-air glm-air.json --reason "First capture"
+    snapshot accept --all --reason "Upgrade FastDeploy"
+    """
+    root = project_settings(baselines_dir)[0].baselines_dir
+    return _print_answer(run_accept(root, name, source, reason, every=every, allow_partial=allow_partial))
 
 
 def baselines(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show this baseline's log.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="A name, for its log, or a pattern such as 'glm-*'.")
+    ] = None,
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
-    """List the stored baselines, or one's log."""
+    """List the stored baselines, or one's log.
+
+    Example:
+    snapshot baselines 'glm-*'
+    """
     root = project_settings(baselines_dir)[0].baselines_dir
-    if name is not None:
-        print(describe_log(name, Baseline(root, name).log()))
-        return 0
-    stored = stored_baselines(root)
-    current = {}
-    for baseline in stored:
-        try:
-            current[baseline.name] = baseline.read().entry
-        except SnapshotError as error:
-            progress.notice(f"error: {error}")
-    if current:
-        print(describe_baselines(current))
-    elif not stored:
-        progress.notice(f"there is no baseline in {root}; `snapshot accept NAME SOURCE --reason TEXT` stores one")
-    return 0 if len(current) == len(stored) else COULD_NOT_TELL
+    return _print_answer(run_baselines(root, name, terminal_width(sys.stdout)))
+
+
+def _print_answer(answer: Answer) -> int:
+    print_lines(answer.lines, sys.stdout)
+    for notice in answer.notices:
+        progress.notice(notice)
+    return answer.exit_code

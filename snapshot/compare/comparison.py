@@ -28,10 +28,12 @@ class Comparison:
     lacking: Sequence[str] = ()  # what the old side holds and the new one does not
     old_predicted: bool = False
     new_predicted: bool = False
-    prediction_requested: bool = False
+    new_is_fallback: bool = False  # predicted only because FastDeploy was missing
     digests_compared: Mapping[Template, int] = field(default_factory=dict)  # only when some differ
     old_file: Path | None = None
+    baseline: str | None = None  # the old side's name in the store, to which declarations may be scoped
     accept_command: str | None = None
+    accept_all_command: str | None = None  # where that would accept this capture too
     error: str | None = None  # why there is no result
     skip_reason: str | None = None
 
@@ -76,7 +78,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         lacking=lacks(new, old),
         old_predicted=old.predicted,
         new_predicted=new.predicted,
-        prediction_requested=new.provenance.prediction_requested,
+        new_is_fallback=new.provenance.fallback,
         digests_compared=_digests_compared(changes, before, after),
     )
 

@@ -34,7 +34,9 @@ class JudgedDiff(Judged):
         self.fail_on = check_fail_on(fail_on, ("any", "breaking"))
         self._allow_partial = allow_partial
         self._allow_prediction = allow_prediction
-        self.declared = [declared for declared in known if declared.kind in KINDS]
+        comparisons = list(comparisons)
+        names = {comparison.baseline for comparison in comparisons}
+        self.declared = [one for one in known if one.kind in KINDS and any(map(one.holds_for, names))]
         self.hidden = Counter()
         self.verdicts = [self._judge(comparison) for comparison in comparisons]
         ran = [verdict.exit_code for verdict in self.verdicts if verdict.comparison.skip_reason is None]
@@ -45,24 +47,36 @@ class JudgedDiff(Judged):
         """One for each entry and kind, without those that are declared as known."""
         return [change for verdict in self.verdicts for change in verdict.comparison.changes]
 
+    @property
+    def accept_commands(self) -> list[str]:
+        """One for all the captures that are waiting, if there are several, and one for each other baseline."""
+        offered = [verdict.comparison for verdict in self.verdicts]
+        several = sum(comparison.accept_all_command is not None for comparison in offered) > 1
+        commands = ((one.accept_all_command if several else None) or one.accept_command for one in offered)
+        return list(dict.fromkeys(filter(None, commands)))
+
     def fails(self, change: Change) -> bool:
         return self.fail_on == "any" or change.impact == "breaking"
 
     def _judge(self, comparison: Comparison) -> JudgedComparison:
         found = len(comparison.changes)
-        if self.declared:
-            comparison = replace(comparison, changes=[one for one in comparison.changes if not self._hide(one)])
+        if known := [declared for declared in self.declared if declared.holds_for(comparison.baseline)]:
+            comparison = replace(comparison, changes=[one for one in comparison.changes if not self._hide(one, known)])
         failed = any(map(self.fails, comparison.changes))
         undecided = []
         if comparison.error is not None:
             undecided.append(comparison.error)
         elif not comparison.compared and comparison.skip_reason is None:
             undecided.append("nothing was compared: neither side holds a tensor")
-        consented = self._allow_prediction or comparison.prediction_requested
-        if comparison.new_predicted and not comparison.old_predicted and not consented:
+        if comparison.new_predicted and not comparison.old_predicted and not self._allow_prediction:
             undecided.append(
                 f"{comparison.new} is predicted and {comparison.old} is not, and a prediction cannot catch a change "
                 "in FastDeploy. Capture with FastDeploy, or ask for the prediction by name with --engine predict"
+            )
+        elif comparison.new_is_fallback and not self._allow_prediction and not failed:
+            undecided.append(
+                f"{comparison.new} was predicted only because FastDeploy was missing, and a prediction cannot catch a "
+                "change in FastDeploy. Capture with FastDeploy, or ask for the prediction by name with --engine predict"
             )
         if comparison.lacking and not self._allow_partial and not failed:
             undecided.append(
@@ -71,14 +85,14 @@ class JudgedDiff(Judged):
             )
         exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
         if undecided or not comparison.changes:
-            comparison = replace(comparison, accept_command=None)
+            comparison = replace(comparison, accept_command=None, accept_all_command=None)
         return JudgedComparison(comparison, exit_code, undecided, found - len(comparison.changes))
 
-    def _hide(self, change: Change) -> bool:
+    def _hide(self, change: Change, known: Sequence[Known]) -> bool:
         sides = [keys for keys in (change.old_keys, change.new_keys) if keys]
         matching = [
             declared
-            for declared in self.declared
+            for declared in known
             if declared.kind == change.kind and any(all(map(declared.matches, keys)) for keys in sides)
         ]
         self.hidden.update(matching)

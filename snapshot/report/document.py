@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -66,6 +67,7 @@ class Section:
     groups: list[Group] = field(default_factory=list)
     after: list[Fact] = field(default_factory=list)
     file: Path | None = None
+    sides: tuple[str, ...] = ()  # a comparison's old and new name
 
     @property
     def facts(self) -> list[Fact]:
@@ -99,7 +101,7 @@ def _diff_document(report: JudgedDiff) -> Document:
         conclusion = "no change is breaking" if report.ok and report.changes else ""
     if any(verdict.comparison.new_predicted for verdict in report.verdicts):
         conclusion += "; " * bool(conclusion) + "compared with a predicted layout, not with FastDeploy itself"
-    commands = [one_line(comparison.accept_command) for comparison, *_ in report.verdicts if comparison.accept_command]
+    commands = list(map(one_line, report.accept_commands))
     status = STATUS_OF_EXIT_CODE[report.exit_code]
     return Document("snapshot diff", sections, list(_declared_facts(report)), status, conclusion, commands)
 
@@ -121,9 +123,9 @@ def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
 
 def comparison_section(comparison: Comparison, fails: Callable[[Change], bool]) -> Section:
     sides = (comparison.old, comparison.old_predicted), (comparison.new, comparison.new_predicted)
-    title = " -> ".join(one_line(name) + " (predicted)" * predicted for name, predicted in sides)
+    names = tuple(one_line(name) + " (predicted)" * predicted for name, predicted in sides)
     summary = summarize(comparison.changes) or f"no change in {comparison.compared:,} keys"
-    section = Section(title, summary, "passed", file=comparison.old_file)
+    section = Section(" -> ".join(names), summary, "passed", file=comparison.old_file, sides=names)
     if comparison.changes:
         section.before += [fact("cause", one_line(cause)) for cause in comparison.causes]
         section.groups = _change_groups(comparison, fails)
@@ -133,6 +135,35 @@ def comparison_section(comparison: Comparison, fails: Callable[[Change], bool]) 
         section.after.append(fact("notice", one_line(lacking_notice(comparison))))
     section.after += [fact("notice", one_line(notice)) for notice in comparison.notices]
     return section
+
+
+def shared_sections(sections: Sequence[Section]) -> list[Section]:
+    """Baselines with the same changes in one section, so that an upgrade is read once."""
+    alike: dict[object, list[Section]] = defaultdict(list)
+    for place, section in enumerate(sections):
+        said = section.status, section.summary, repr(section.groups) if len(sections) > 1 else ""
+        alike[said if section.groups and section.sides else place].append(section)
+    return [members[0] if len(members) == 1 else _joined(members) for members in alike.values()]
+
+
+def _joined(members: list[Section]) -> Section:
+    new_names = {member.sides[1] for member in members}
+    names = [member.sides[0] if len(new_names) == 1 else member.title for member in members]
+    title = f"{len(members)} baselines" + f" -> {min(new_names)}" * (len(new_names) == 1)
+    before, after = (_joined_facts(names, map(attrgetter(part), members)) for part in ("before", "after"))
+    return replace(members[0], title=title, before=[Fact("baselines", [", ".join(names)]), *before], after=after)
+
+
+def _joined_facts(names: list[str], facts: Iterable[list[Fact]]) -> list[Fact]:
+    """Each line once. One that holds for only some of the baselines names them."""
+    holders: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, own in zip(names, facts, strict=True):
+        for label, line in dict.fromkeys((one.label, line) for one in own for line in one.lines):
+            holders[label, line].append(name)
+    return [
+        Fact(label, [line if len(some) == len(names) else f"{', '.join(some)}: {line}"])
+        for (label, line), some in holders.items()
+    ]
 
 
 def lacking_notice(comparison: Comparison) -> str:

@@ -6,26 +6,46 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 
-from snapshot.compare.comparison import Comparison
 from snapshot.core.manifest import Manifest, Parameter, View
 from snapshot.core.patterns import fold, natural_key
 from snapshot.core.progress import one_line
 from snapshot.report.document import comparison_section
-from snapshot.report.text import align, section_lines, title_line
+from snapshot.report.text import Line, align, titled_lines
+from snapshot.store.accepting import Acceptance
 from snapshot.store.baseline import LogEntry
 
 _BITS = re.compile(r"[a-z]+([0-9]+)")
 
 
-def overview(name: str, manifest: Manifest) -> str:
-    lines = [one_line(name), *align(_facts(manifest), indent="  "), "", *align(_patterns(manifest))]
+def overview_lines(name: str, manifest: Manifest, width: int | None) -> list[Line]:
+    """`width` is the terminal's, if there is one."""
+    facts = _facts(manifest)
+    lead = max(len(label) for label, _ in facts)
+    lines = [Line(body=one_line(name)), *(Line(f"  {label:{lead}}  ", one_line(text)) for label, text in facts)]
+    lines += [Line(), *_pattern_lines(_patterns(manifest), width)]
     union = manifest.union
     if dangling := union.mapping.keys() - union.parameters.keys():
         rows = [(str(count), pattern) for pattern, count, _ in fold(dangling)]
-        lines += ["", "mapped, with no tensor:", *align(rows)]
-    return "\n".join(lines)
+        lines += [Line(), Line("mapped, with no tensor:"), *_pattern_lines(rows, width)]
+    return lines
+
+
+def _pattern_lines(rows: Sequence[Sequence[str]], width: int | None) -> Iterator[Line]:
+    """Rows of a count, a pattern and a layout. Where they do not fit, the layout goes under a long pattern."""
+    lead = max((len(row[0]) for row in rows), default=0) + 2
+    patterns, layouts = [one_line(row[1]) for row in rows], align([row[2:] for row in rows])
+    room = max(map(len, patterns), default=0)
+    if width is not None:
+        room = max(min(room, width - lead - max(map(len, layouts), default=0) - 2), 0)
+    for row, pattern, layout in zip(rows, patterns, layouts, strict=True):
+        if len(pattern) <= room or not layout:
+            yield Line(row[0].ljust(lead), f"{pattern:{room}}  {layout}".rstrip())
+        else:
+            yield Line(row[0].ljust(lead), pattern)
+            yield Line(" " * (lead + room + 2), layout)
 
 
 def _facts(manifest: Manifest) -> list[tuple[str, str]]:
@@ -100,27 +120,38 @@ def _split(parameter: Parameter) -> str:
     return parameter.placement if parameter.placement and parameter.placement.startswith("split") else ""
 
 
-def describe_baselines(current: Mapping[str, LogEntry]) -> str:
+def baseline_lines(current: Mapping[str, LogEntry], width: int | None) -> list[Line]:
+    """A table. Where it does not fit, each reason goes under its row."""
+    if not current:
+        return []
     rows = [(name, str(entry.version), entry.date, _engine(entry), entry.reason) for name, entry in current.items()]
-    return "\n".join(align([("NAME", "VERSION", "DATE", "ENGINE", "REASON"), *rows]))
+    rows.insert(0, ("NAME", "VERSION", "DATE", "ENGINE", "REASON"))
+    whole = align(rows)
+    if width is None or max(map(len, whole)) <= width:
+        return [Line(text) for text in whole]
+    heads = [Line(body=text) for text in align([row[:-1] for row in rows])]
+    reasons = [Line("  ", one_line(entry.reason), body_style="dim") for entry in current.values()]
+    return [heads[0], *chain.from_iterable(zip(heads[1:], reasons, strict=True))]
 
 
-def describe_log(name: str, entries: Sequence[LogEntry]) -> str:
-    return "\n\n".join(
-        one_line(f"{name}@{entry.version}  {entry.date}  {_engine(entry)}")
-        + f"\n  reason:  {one_line(entry.reason)}\n  changes: {one_line(entry.summary)}"
-        for entry in reversed(entries)
-    )
+def log_lines(name: str, entries: Sequence[LogEntry]) -> list[Line]:
+    lines = []
+    for entry in reversed(entries):
+        lines += [Line(), Line(body=one_line(f"{name}@{entry.version}  {entry.date}  {_engine(entry)}"))]
+        lines += [Line("  reason:  ", one_line(entry.reason)), Line("  changes: ", one_line(entry.summary))]
+    return lines[1:]
 
 
-def describe_acceptance(name: str, entry: LogEntry, added: bool, comparison: Comparison | None) -> str:
-    if not added:
-        return f"{name}@{entry.version} already has this content; nothing changed"
-    outcome = one_line(f"accepted {name}@{entry.version} ({_engine(entry)}): {entry.summary}")
-    if comparison is None or not comparison.changes:
-        return outcome
-    section = comparison_section(comparison, fails=lambda _: False)
-    return "\n".join([*map(str, [title_line(section), *section_lines(section)]), "", outcome])
+def acceptance_lines(taken: Mapping[str, Acceptance]) -> list[Line]:
+    """The changes, each set of them once, and then a line for each baseline."""
+    comparisons = [one.comparison for one in taken.values() if one.comparison and one.comparison.changes]
+    lines = list(titled_lines([comparison_section(one, fails=lambda _: False) for one in comparisons]))
+    lines += [Line()] * bool(lines)
+    for name, (entry, added, _) in taken.items():
+        accepted = f"accepted {name}@{entry.version} ({_engine(entry)}): {entry.summary}"
+        unchanged = f"{name}@{entry.version} already has this content; nothing changed"
+        lines.append(Line(body=one_line(accepted if added else unchanged)))
+    return lines
 
 
 def _engine(entry: LogEntry) -> str:

@@ -11,7 +11,7 @@ from snapshot.report.github import to_annotations
 from snapshot.report.json_report import to_json
 from snapshot.report.junit import to_junit
 from snapshot.report.markdown import to_markdown
-from snapshot.report.text import print_document, to_text
+from snapshot.report.text import document_lines, print_lines, to_text
 from snapshot.rules.verdict import JudgedCheck
 
 _FROM_DOCUMENT = {"text": to_text, "markdown": to_markdown, "github": to_annotations, "junit": to_junit}
@@ -23,7 +23,7 @@ def render(report: Judged, output_format: str) -> str:
 
 def write(report: Judged, output_format: str, stream: TextIO) -> None:
     if output_format == "text" and stream.isatty():
-        print_document(document_of(report), stream)
+        print_lines(document_lines(document_of(report)), stream)
     else:
         stream.write(render(report, output_format) + "\n")
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 from snapshot.core.progress import one_line
-from snapshot.report.document import Document, Fact, Group, Section
+from snapshot.report.document import Document, Fact, Group, Section, shared_sections
 from snapshot.report.folding import END, NEW, OLD, unmarked
 
 if TYPE_CHECKING:
@@ -18,8 +19,9 @@ _LABEL_WIDTH = 10
 _STATUS_STYLES = {"passed": "bold green", "failed": "bold red", "could not tell": "bold yellow", "skipped": "bold dim"}
 _FACT_STYLES = {"error": "bold red", "cause": "bold cyan"}
 _MARKED = re.compile(f"([{OLD}{NEW}])([^{END}]*){END}")
-# A line may break after a blank, or after a name's dot or comma.
-_PIECE = re.compile(r".+?(?: +|(?<!\.)\.(?!\.)|,(?! )|$)")
+# A line breaks after a blank, but not within a shape. A name that no line can hold breaks after a dot or a comma.
+_WORD = re.compile(r" *(?:\[[0-9, ]*\]|[^ ])+ *")
+_PIECE = re.compile(r".+?(?:(?<!\.)\.(?!\.)|,(?! )|$)")
 _NARROWEST = 30
 
 
@@ -40,21 +42,26 @@ def to_text(document: Document) -> str:
 
 
 def document_lines(document: Document) -> Iterator[Line]:
-    spaced = False
-    for place, section in enumerate(document.sections):
-        body = list(section_lines(section))
-        if place and (spaced or body):
-            yield Line()
-        yield title_line(section)
-        yield from body
-        spaced = bool(body)
-    if spaced or document.facts or len(document.sections) > 1:
+    lines = list(titled_lines(document.sections))
+    yield from lines
+    if len(lines) > 1 or document.facts:
         yield Line()
     yield from fact_lines(document.facts)
     yield Line(document.status.capitalize(), f": {document.conclusion}" * bool(document.conclusion), _style(document))
     if document.next_steps:
         yield Line("Intended? Accept it:")
         yield from _paste_lines(document.next_steps, 2)
+
+
+def titled_lines(sections: Sequence[Section]) -> Iterator[Line]:
+    spaced = False
+    for place, section in enumerate(shared_sections(sections)):
+        body = list(section_lines(section))
+        if place and (spaced or body):
+            yield Line()
+        yield title_line(section)
+        yield from body
+        spaced = bool(body)
 
 
 def title_line(section: Section) -> Line:
@@ -106,12 +113,20 @@ def _style(part: Document | Section) -> str:
     return _STATUS_STYLES[part.status]
 
 
-def print_document(document: Document, stream: TextIO) -> None:
+def terminal_width(stream: TextIO) -> int | None:
+    return shutil.get_terminal_size().columns if stream.isatty() else None
+
+
+def print_lines(lines: Iterable[Line], stream: TextIO) -> None:
+    """Plain for a pipe. On a terminal in colour, and wrapped between words or the segments of a name."""
+    if not stream.isatty():
+        stream.writelines(f"{line}\n" for line in lines)
+        return
     from rich.console import Console
 
     # rich keeps bold and dim under NO_COLOR; who sets it wants no escape codes at all.
     console = Console(file=stream, highlight=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
-    for line in document_lines(document):
+    for line in lines:
         for text in _wrapped(line, console.width, console.encoding):
             console.print(text, soft_wrap=True)
 
@@ -124,11 +139,13 @@ def _wrapped(line: Line, width: int, encoding: str) -> Iterator[Text]:
     room = max(width - cell_len(line.lead), _NARROWEST)
     breaks = []
     used = 0
-    for piece in _PIECE.finditer(body.plain):
-        if used and used + cell_len(piece[0].rstrip()) > room:
-            breaks.append(piece.start())
-            used = 2
-        used += cell_len(piece[0])
+    for word in _WORD.finditer(body.plain):
+        fits = cell_len(word[0].rstrip()) <= room - 2
+        for piece in [word] if fits else _PIECE.finditer(body.plain, *word.span()):
+            if used and used + cell_len(piece[0].rstrip()) > room:
+                breaks.append(piece.start())
+                used = 2
+            used += cell_len(piece[0])
     for place, part in enumerate(body.divide(breaks)):
         part.rstrip()
         lead = Text(" " * (len(line.lead) + 2)) if place else Text(line.lead, line.lead_style)

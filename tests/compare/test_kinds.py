@@ -130,3 +130,33 @@ def test_experts_that_are_dealt_out_match_a_baseline_of_all_of_them():
     report = snapshot.diff(manifest_of(dealt.union), dealt)
     assert report.ok
     assert "old does not record 2 ranks" in str(report)
+
+
+def second_name(of):
+    return Parameter((2,), "bfloat16", same_as=of)
+
+
+@pytest.mark.parametrize(("names", "passes"), [(None, True), ("a", True), ("z", True), ("b", False)])
+def test_a_new_second_name_is_compatible_unless_it_is_fed_what_another_tensor_is(names, passes):
+    old = view({"a": [2], "b": [2]})
+    new = view({**old.parameters, "z": second_name("a")}, old.mapping | ({"z": names} if names else {}))
+    report = diff(old, new, fail_on="breaking")
+    assert (changes_of(report), report.ok) == ({("added", "", "z")}, passes)
+    assert not diff(new, old, fail_on="breaking").ok
+
+
+def test_two_names_of_a_new_tensor_are_breaking():
+    report = diff(view({"a": [2]}), view({"a": [2], "y": [2], "z": second_name("y")}))
+    assert [change.impact for change in report.changes] == ["breaking"] * 2
+
+
+def test_a_second_name_must_be_one_on_every_rank():
+    old, tied, apart = view({"a": [2]}), view({"a": [2], "z": second_name("a")}), view({"a": [2], "z": [2]})
+    assert not snapshot.diff(manifest_of(old, old), manifest_of(tied, apart), fail_on="breaking").ok
+
+
+def test_a_rename_that_gains_a_second_name_is_no_split():
+    new = view({"alias": [2], "experts.routed.w": second_name("alias")}, {"alias": "t", "experts.routed.w": "t"})
+    report = diff(view({"experts.w": [2]}, {"experts.w": "t"}), new, fail_on="breaking")
+    assert changes_of(report) == {("renamed", "experts.w", "experts.routed.w"), ("added", "", "alias")}
+    assert report.ok

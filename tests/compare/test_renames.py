@@ -213,3 +213,22 @@ def test_a_prefix_change_is_found_among_thousands_of_keys_without_indices():
     old = {f"old.block{n}.weight": [1] for n in range(3000)}
     new = {key.replace("old", "fresh"): [1] for key in old}
     assert renames(diff(view(old), view(new))) == dict(zip(old, new, strict=True))
+
+
+def experts(*names):
+    return {f"layers.{n}.experts.{e}.{name}.weight": (4, 8) for n in LAYERS for e in range(16) for name in names}
+
+
+def test_the_only_pattern_that_left_a_module_is_the_only_one_that_came():
+    kept = experts("up_proj")
+    report = diff(view(experts("gate_proj") | kept), view(experts("w1") | kept))
+    assert renames(report) == dict(zip(experts("gate_proj"), experts("w1"), strict=True))
+    assert not renames(diff(view(experts("gate_proj") | kept), view(experts("w1", "w3"))))
+    assert not renames(diff(view(experts("gate") | kept), view(experts("up") | kept)))
+
+
+@pytest.mark.parametrize("count", [100, 101, 1500])
+def test_many_patterns_do_not_turn_pairing_off(count):
+    old = {f"layers.{n}.part{place}.gamma": [1] for n in range(2) for place in range(count)}
+    new = {key.replace("gamma", "inner.g"): [1] for key in old}
+    assert renames(diff(view(old), view(new))) == dict(zip(old, new, strict=True))

@@ -1,0 +1,95 @@
+"""`snapshot accept` and `snapshot baselines`, and the accept commands that a diff suggests."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from snapshot.compare.comparison import Comparison
+from snapshot.compare.coverage import losses
+from snapshot.core.errors import COULD_NOT_TELL, PASSED, SnapshotError
+from snapshot.core.manifest import Manifest
+from snapshot.report.overview import acceptance_lines, baseline_lines, log_lines
+from snapshot.report.text import Line
+from snapshot.store import is_pattern, matching
+from snapshot.store.accepting import accept_all, accept_version, accept_waiting
+from snapshot.store.baseline import Baseline, stored_baselines
+from snapshot.workflows.sources import Source, open_source
+
+
+class Answer(NamedTuple):
+    """What a command that works on several baselines has to say. One that fails does not hide the others."""
+
+    lines: list[Line]
+    notices: list[str]
+    exit_code: int
+
+
+def run_accept(
+    root: Path, name: str | None, source: str | None, reason: str, *, every: bool, allow_partial: bool
+) -> Answer:
+    if every == (name is not None):
+        raise SnapshotError("give a baseline's NAME, or --all for every capture that is waiting, and not both")
+    if name is None:
+        outcomes = accept_all(root, reason, allow_partial=allow_partial)
+    elif source is None:
+        outcomes = {name: accept_waiting(Baseline(root, name), reason, allow_partial=allow_partial)}
+    else:
+        baseline, manifest = Baseline(root, name), open_source(source, root).manifest
+        outcomes = {name: accept_version(baseline, manifest, reason, allow_partial=allow_partial)}
+    taken = {name: one for name, one in outcomes.items() if not isinstance(one, SnapshotError)}
+    errors = [f"error: {name} keeps waiting: {one}" for name, one in outcomes.items() if name not in taken]
+    return Answer(acceptance_lines(taken), errors, COULD_NOT_TELL if errors else PASSED)
+
+
+def run_baselines(root: Path, name: str | None, width: int | None) -> Answer:
+    """One baseline's log, or a table of those that match. `width` is the terminal's, if there is one."""
+    if name is not None and not is_pattern(name):
+        return Answer(log_lines(name, Baseline(root, name).log()), [], PASSED)
+    stored = stored_baselines(root) if name is None else matching(root, name)
+    if not stored:
+        hint = f"there is no baseline in {root}; `snapshot accept NAME SOURCE --reason TEXT` stores one"
+        return Answer([], [hint], PASSED)
+    current, errors = {}, []
+    for baseline in stored:
+        try:
+            current[baseline.name] = baseline.read().entry
+        except SnapshotError as error:
+            errors.append(f"error: {error}")
+    return Answer(baseline_lines(current, width), errors, COULD_NOT_TELL if errors else PASSED)
+
+
+def with_accept_commands(
+    comparison: Comparison, old: Source, new: Manifest, default_root: Path, source: str | None = None
+) -> Comparison:
+    """Without `source`, the capture is waiting. `default_root` is the store that a command need not name."""
+    if old.baseline is None:
+        return comparison
+    root = old.baseline.root
+    options = [] if root == default_root else ["--baselines_dir", _path_word(str(root))]
+    loses = bool(losses(new, old.manifest))
+    words = [old.baseline.name, *([_path_word(source)] if source else []), *options, *["--allow_partial"] * loses]
+    # A loss needs consent for that baseline, which a command for all of them would give too widely.
+    together = None if source or loses else _accept_command(["--all", *options])
+    return replace(comparison, accept_command=_accept_command(words), accept_all_command=together)
+
+
+def _accept_command(words: list[str]) -> str:
+    return " ".join(["snapshot", "accept", *map(_quoted, words), '--reason "..."'])
+
+
+def _path_word(path: str) -> str:
+    return f"./{path}" if path.startswith(("-", "~")) and os.path.lexists(path) else path
+
+
+def _quoted(word: str) -> str:
+    """For a shell. What a report would spell out is written as bytes, in the `$'...'` of bash and zsh."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    if word.isprintable() and word.encode(encoding, "replace").decode(encoding) == word:
+        return shlex.quote(word)
+    plain = set(range(32, 127)) - set(b"'\\!")
+    return "$'" + "".join(chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
