@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,20 +37,20 @@ def capture_path(
     *,
     timeout: float | None = None,
     trainer: Any = None,
+    families: Mapping[str, str] | None = None,
     **settings: Any,
 ) -> Manifest:
     """The manifest of the model whose config.json is in `model_path`.
 
     `auto` predicts when FastDeploy is not installed; `manifest.predicted` tells. For `vllm`, `trainer` is a source
-    or a live model, whose names are traced.
+    or a live model, whose names are traced. `families` names the known architecture that yours is laid out as.
     """
     from snapshot.workflows import capture
     from snapshot.workflows.sources import as_source
 
     fed = None if trainer is None else as_source(trainer, Path("baselines"), "trainer").manifest
-    return capture.capture_path(
-        model_path, engine, {**settings, "tensor_parallel_size": tensor_parallel_size}, timeout=timeout, trainer=fed
-    )
+    settings["tensor_parallel_size"] = tensor_parallel_size
+    return capture.capture_path(model_path, engine, settings, timeout=timeout, trainer=fed, families=families)
 
 
 def load(source: PathLike, *, baselines_dir: PathLike = "baselines") -> Manifest:

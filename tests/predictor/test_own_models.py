@@ -39,14 +39,16 @@ def test_a_declaration_that_is_wrong_or_missing(models, families, message):
         predict(models.recipe("glm", 1, ACME), families)
 
 
-def test_the_commands_take_the_declaration(models, tmp_path):
+def test_the_commands_and_the_library_take_the_declaration(models, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(models.config("glm", **ACME)))
     (tmp_path / "pyproject.toml").write_text('[tool.snapshot]\nfamilies = { AcmeForCausalLM = "Glm4MoeForCausalLM" }')
     captured = run("capture", "--engine", "predict", "--model_path", ".", "-o", "acme.json", cwd=tmp_path)
     assert captured.returncode == 0, captured.stderr
     compared = run("diff", "acme.json", "--engine", "predict", cwd=tmp_path)
     assert compared.returncode == 0, compared.stderr
-    assert snapshot.load(tmp_path / "acme.json") == models.predict("glm")
+    manifest = snapshot.capture_path(tmp_path, "predict", families=AS_GLM)
+    assert manifest == snapshot.load(tmp_path / "acme.json") == models.predict("glm")
+    assert "families" not in manifest.recipe.settings
 
 
 def test_the_usual_modules_are_described_under_any_root(models):

@@ -13,7 +13,7 @@ from support import example
 # A later release may add to these, and must keep all of them.
 PROMISED = {
     "capture": "model trainer_degree digests group",
-    "capture_path": "model_path engine tensor_parallel_size timeout trainer settings",
+    "capture_path": "model_path engine tensor_parallel_size timeout trainer families settings",
     "load": "source baselines_dir",
     "diff": "old new fail_on allow_partial baselines_dir settings",
     "check": "manifest trainer sent values fail_on allow_partial baselines_dir settings trainer_format",

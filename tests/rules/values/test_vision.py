@@ -10,9 +10,11 @@ from rules.values.tiny_models import BFLOAT16, CONFIGS, check_values, compared, 
 
 import snapshot
 from snapshot.core.manifest import Manifest, Parameter, View
+from snapshot.engines.fastdeploy.predictor import predict
 
 TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 4, "patch_size": 2, "spatial_merge_size": 2}
 QWEN_TOWER = {**TOWER, "intermediate_size": 24, "out_hidden_size": 32, "temporal_patch_size": 2, "in_chans": 3}
+MLP = "visual.blocks.0.mlp"
 QKV = "visual.blocks.0.attn.qkv.weight"
 
 
@@ -66,6 +68,20 @@ def test_a_tower_holds_three_blocks_while_the_language_model_is_grouped(qwen_vl)
     assert report.ok, str(report)
     assert not report.findings
     assert compared(report) == len(qwen_vl[2][0])
+
+
+@pytest.mark.parametrize("divisor", [2, 1])
+def test_a_fused_vision_mlp_needs_its_second_bias_divided_among_the_ranks(qwen_vl, divisor):
+    older, trainer, sent = qwen_vl
+    for tensors in (trainer, *sent):
+        for part in ("weight", "bias"):
+            halves = [tensors.pop(f"{MLP}.{half}_proj.{part}") for half in ("gate", "up")]
+            tensors[f"{MLP}.up_gate_proj.{part}"] = np.concatenate(halves, -1)
+    for tensors in sent:
+        tensors[f"{MLP}.down_proj.bias"] = (trainer[f"{MLP}.down_proj.bias"] / divisor).astype(BFLOAT16)
+    report = check_values(predict(older.recipe), trainer, sent)
+    assert [finding.keys for finding in report.findings] == ([] if divisor == 2 else [(f"{MLP}.down_proj.bias",)])
+    assert compared(report) == len(sent[0])
 
 
 def test_a_towers_qkv_split_in_one_piece(qwen_vl):
