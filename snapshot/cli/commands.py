@@ -88,7 +88,12 @@ def check(
     output_format: options.FormatOption = Format.text,
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
-    """Check that the mapping is right: alone, against a trainer, or against a sync."""
+    """Check that the mapping is right: alone, against a trainer, or against a sync.
+
+    Example:
+    snapshot check glm-air --trainer checkpoint-100
+    snapshot check glm-air --trainer checkpoint-100 --sent synced --values
+    """
     from snapshot.workflows.check import run_check
 
     settings, _ = project_settings(baselines_dir)

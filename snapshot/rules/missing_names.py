@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -24,32 +25,44 @@ class Candidate(NamedTuple):
     parts: Segments = ()
 
 
+class MissingCause(NamedTuple):
+    message: str
+    rewrite: tuple[str, ...] = ()  # where a declaration would mend it: the mapping's segments, and the trainer's
+
+    @property
+    def paste(self) -> tuple[str, ...]:
+        """The rewrite as an item of `rewrites` in `[tool.snapshot.trainer]`."""
+        words = [json.dumps(word, ensure_ascii=False) for word in self.rewrite]
+        return (f"{{ mapping = {words[0]}, trainer = {words[1]} }}",) if words else ()
+
+
 def explain_missing(
     missing: Iterable[str], unused: Iterable[str], *, some_found: bool
-) -> tuple[dict[str, list[str]], set[str]]:
+) -> tuple[dict[str, list[MissingCause]], set[str]]:
     """The causes for each missing name that has any, and the unused names that those causes point to."""
     wanted, offered = _by_pattern(missing), _by_pattern(unused)
     pairs = _pair(wanted, offered)
     edits = {pattern: edits_between(pattern, candidate.segments) for pattern, candidate in pairs.items()}
     support = Counter(edit for found in edits.values() for edit in found)
-    # A prefix that only some names need must be declared with the segment that follows it.
-    roots = {edit: pattern[0] for pattern in sorted(edits, reverse=True) for edit in edits[pattern]}
-    only_some = {edit for edit in roots if some_found or support[edit] < len(edits)}
-    causes: dict[str, list[str]] = {}
+    examples = {edit: wanted[pattern][0] for pattern in sorted(edits, reverse=True) for edit in edits[pattern]}
+    only_some = {edit for edit in examples if some_found or support[edit] < len(edits)}
+    causes: dict[str, list[MissingCause]] = {}
     suggested: set[str] = set()
     for pattern, candidate in pairs.items():
         at_start = common_ends(pattern, candidate.segments)[0] == 0
         placed = [(edit, at_start and place == 0) for place, edit in enumerate(edits[pattern])]
         if pattern.count(INDEX) != candidate.segments.count(INDEX):
-            messages = [_stacking_message(pattern, candidate.segments)]
+            messages = [MissingCause(_stacking_message(pattern, candidate.segments))]
         elif all(support[edit] > 1 or _plausible(edit, first) for edit, first in placed):
-            messages = [_edit_message(edit, first, roots[edit] if edit in only_some else "") for edit, first in placed]
+            messages = [_edit_cause(edit, first, examples[edit], edit in only_some) for edit, first in placed]
         else:
             continue
         if candidate.parts:
             messages.append(
-                f"the trainer has separate {', '.join(candidate.parts)} where one fused tensor is expected, as a "
-                "Hugging Face export has. Fuse them as you send, or check the trainer's own fused tensors"
+                MissingCause(
+                    f"the trainer has separate {', '.join(candidate.parts)} where one fused tensor is expected, as a "
+                    "Hugging Face export has. Fuse them as you send, or check the trainer's own fused tensors"
+                )
             )
         layers = {_layer(name) for part in candidate.patterns for name in offered[part]}
         causes.update((name, messages) for name in wanted[pattern] if _layer(name) in layers)
@@ -126,24 +139,27 @@ def _plausible(edit: Edit, at_start: bool) -> bool:
     return {*old} <= {*new} or {*new} <= {*old} or all(one.is_respelling for one in edits_between(old, new))
 
 
-def _edit_message(edit: Edit, at_start: bool, root: str) -> str:
+def _edit_cause(edit: Edit, at_start: bool, example: str, only_some: bool) -> MissingCause:
     old, new = ".".join(edit.old), ".".join(edit.new)
     dot = "" if not at_start and old and new else "."
     if old and new:
         cause = f"the trainer has `{new}{dot}` where the mapping says `{old}{dot}`"
+    elif f".{old}.{old}." in f".{example}.":
+        return MissingCause(f"the mapping has `{old}.` twice, as in `{example}`. Is a rename applied twice?")
     elif old:
-        cause = f"the mapping has `{old}.` where the trainer has nothing"
+        cause = f"the mapping has `{old}.` where the trainer has nothing, as in `{example}`"
     else:
         origin = " (LoRA's wrapper)" if _LORA_WRAPPERS.intersection(edit.new) else ""
         origin = origin or (" (a wrapper)" if _WRAPPERS.intersection(edit.new) else "")
         cause = f"the trainer's names have an extra `{new}.`{origin}"
         if not at_start:
-            return f"{cause}. Mend the mapping, or declare a rewrite for each module that has it"
-        if root:
-            old, new = root, f"{new}.{root}"
+            return MissingCause(f"{cause}. Mend the mapping, or declare a rewrite for each module that has it")
+        if only_some:  # such a prefix must be declared with the segment that follows it
+            old = example.partition(".")[0]
+            new = f"{new}.{old}"
     if INDEX in old + new:
-        return cause
-    return f'{cause}. Mend the mapping or, if the sync renames, declare {{ mapping = "{old}", trainer = "{new}" }}'
+        return MissingCause(cause)
+    return MissingCause(f"{cause}. Mend the mapping or, if the sync renames, declare this rewrite", (old, new))
 
 
 def _stacking_message(pattern: Segments, other: Segments) -> str:

@@ -10,7 +10,7 @@ from snapshot.core.findings import Finding, Outcome
 from snapshot.core.manifest import names_in
 from snapshot.core.patterns import fold, split_indices
 from snapshot.core.settings import Conventions
-from snapshot.rules.missing_names import explain_missing
+from snapshot.rules.missing_names import MissingCause, explain_missing
 from snapshot.sync.descriptions import model_field
 from snapshot.sync.plan import QUANTIZATION_SCALE, Plan, Supply
 
@@ -42,17 +42,19 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
 
     missing_names = {name for supply in asking for name in supply.missing}
     causes, suggested = explain_missing(missing_names, unnamed, some_found=bool(used))
-    keys_by_cause: dict[str, dict[str, None]] = defaultdict(dict)
+    keys_by_cause: dict[MissingCause, dict[str, None]] = defaultdict(dict)
     for supply in asking:
         explained = [causes.get(name) for name in supply.missing]
         for cause in sorted({cause for found in explained for cause in found or ()}):
             keys_by_cause[cause][supply.key] = None
         if not all(explained):
-            keys_by_cause[_plain_cause(supply)][supply.key] = None
+            keys_by_cause[MissingCause(_plain_cause(supply))][supply.key] = None
     widest_first = sorted(keys_by_cause.items(), key=lambda item: (-len(item[1]), item[0]))
 
     outcome = Outcome(compared=len({supply.key for supply in asking}), notices=_rewrite_notices(plan, declared))
-    outcome.findings = [Finding("missing-in-trainer", tuple(keys), cause) for cause, keys in widest_first]
+    outcome.findings = [
+        Finding("missing-in-trainer", tuple(keys), cause.message, paste=cause.paste) for cause, keys in widest_first
+    ]
     excuses = _Excuses(plan, used | missing_names)
     outcome.findings += [*excuses.findings([name for name in unused if name not in suggested]), *_partly_read(plan)]
     if not asking:

@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
 from snapshot.compare.comparison import Comparison, compare
 from snapshot.compare.coverage import losses
 from snapshot.core.changes import summarize
@@ -97,6 +95,8 @@ def _require_reason(reason: str) -> None:
 
 @contextmanager
 def _locked(baseline: Baseline) -> Iterator[None]:
+    from filelock import FileLock, Timeout  # slow to import, and most commands only read
+
     try:
         baseline.root.mkdir(parents=True, exist_ok=True)
         with FileLock(baseline.root / ".lock", timeout=LOCK_SECONDS):

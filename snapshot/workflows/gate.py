@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import os
-import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from snapshot.compare.comparison import Comparison, compare
-from snapshot.compare.coverage import losses
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest
@@ -18,8 +16,9 @@ from snapshot.core.settings import Settings
 from snapshot.engines.registry import AUTO, ENGINES
 from snapshot.formats.model_config import find_config, read_config
 from snapshot.report.reports import DiffReport
-from snapshot.store.baseline import Baseline, is_pattern, matching, stored_baselines, stray_sources
+from snapshot.store.baseline import is_pattern, matching, stored_baselines, stray_sources
 from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits
+from snapshot.workflows.baselines import with_accept_commands
 from snapshot.workflows.capture import build, make_recipe, model_folder
 from snapshot.workflows.sources import Source, open_baseline, open_source
 
@@ -70,10 +69,10 @@ def run_diff(
 
 def compare_sources(old: Source, new: Source, default_root: Path) -> Comparison:
     comparison = _compare(old, new.manifest, new.name)
-    if old.baseline is None or not comparison.changes:
-        return comparison
-    command = _accept_command(old.baseline, old.manifest, new.manifest, default_root, new.name)
-    return replace(comparison, accept_command=command)
+    if _same_file(old, new):
+        itself = "OLD and NEW are the same file, so this compares it with itself"
+        comparison = replace(comparison, notices=[itself, *comparison.notices])
+    return with_accept_commands(comparison, old, new.manifest, default_root, new.name)
 
 
 def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Comparison:
@@ -92,7 +91,7 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Compa
     except SnapshotError as error:
         progress.notice(str(error))  # a read-only checkout still gets its verdict
         return comparison
-    return replace(comparison, accept_command=_accept_command(old.baseline, old.manifest, capture, default_root))
+    return with_accept_commands(comparison, old, capture, default_root)
 
 
 def _capture_again(
@@ -162,10 +161,10 @@ def _compare_store(
 
 
 def _compare(old: Source, new: Manifest, new_name: str) -> Comparison:
-    return replace(compare(old.manifest, new, old_name=old.name, new_name=new_name), old_file=old.file)
+    comparison = compare(old.manifest, new, old_name=old.name, new_name=new_name)
+    return replace(comparison, old_file=old.file, baseline=old.baseline_name)
 
 
-def _accept_command(baseline: Baseline, old: Manifest, new: Manifest, default_root: Path, *source: str) -> str:
-    options = [] if baseline.root == default_root else ["--baselines_dir", str(baseline.root)]
-    options += ["--allow_partial"] if losses(new, old) else []
-    return shlex.join(["snapshot", "accept", baseline.name, *source, *options]) + ' --reason "..."'
+def _same_file(old: Source, new: Source) -> bool:
+    first, second = (source.file or os.path.expanduser(source.name) for source in (old, new))  # a folder has no `file`
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from snapshot.compare.comparison import compare
@@ -55,7 +56,7 @@ def guard_report(
         )
     comparison = compare(expected, actual, old_name=name, new_name="model")
     return DiffReport(
-        [comparison],
+        [replace(comparison, baseline=source.baseline_name)],
         fail_on=fail_on,
         allow_partial=allow_partial,
         allow_prediction=isinstance(actual, RequestedPrediction),

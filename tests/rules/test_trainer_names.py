@@ -29,8 +29,8 @@ def errors(report):
     ],
 )
 def test_the_suggested_rewrite_makes_the_check_pass(wanted, held):
-    (message,) = errors(check(wanted, held))
-    rewrite = re.search(r'mapping = "(?P<mapping>.*)", trainer = "(?P<trainer>.*)"', message).groupdict()
+    ((line,),) = [finding.paste for finding in check(wanted, held).findings if finding.level == "error"]
+    rewrite = re.search(r'mapping = "(?P<mapping>.*)", trainer = "(?P<trainer>.*)"', line).groupdict()
     assert check(wanted, held, settings={"trainer": {"rewrites": [rewrite]}}).findings == []
 
 
@@ -54,3 +54,10 @@ def test_only_a_rewrite_that_matches_is_a_notice():
     settings = {"trainer": {"rewrites": [{"mapping": "gate", "trainer": "router"}]}}
     assert "rewrite" not in str(check(["gate_up.w"], ["gate_up.w"], settings=settings))
     assert "`gate` -> `router` renames 1" in str(check(["gate.w"], ["router.w"], settings=settings))
+
+
+def test_a_doubled_name_is_printed():
+    settings = {"trainer": {"rewrites": [{"mapping": "model", "trainer": "model.language_model"}]}}
+    doubled, right = "model.language_model.language_model.x", "model.language_model.x"
+    for report in (check([doubled], [right]), check([right], [right], settings=settings)):
+        assert f"has `language_model.` twice, as in `{doubled}`" in errors(report)[0]
