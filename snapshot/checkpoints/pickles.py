@@ -7,7 +7,6 @@ names is imported or called.
 from __future__ import annotations
 
 import math
-import pickletools
 import re
 import struct
 from collections.abc import Callable
@@ -191,6 +190,8 @@ class _Walker:
             self.stack.append(_find_name(module.decode(), name.decode()))
             if code == 0x63:
                 return len(module) + len(name) + 2
+        import pickletools  # slow to import, and only this message needs it
+
         opcode = next((each.name for each in pickletools.opcodes if each.code == chr(code)), None)
         raise _PickleFault(f"the opcode {opcode} is in no Paddle checkpoint" if opcode else "damaged: not an opcode")
 

@@ -26,7 +26,6 @@ MD5 = re.compile(r"[0-9a-fA-F]{32}")
 _PLACEMENT = re.compile(r"replicated|split:[0-9]+")
 _Lengths = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 _NameList = tuple[str | tuple[str, str, str], ...]  # an item is a name, or (prefix, ids, suffix)
-_parameter_fields = attrgetter(*Parameter._fields)
 
 
 class _StoredEntry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -167,8 +166,10 @@ class _ViewBuilder:
             key, names = entry.key, entry.maps_to
             try:
                 if entry.tensor:
-                    parameters[key] = self.parameter(_parameter_fields(entry))
-                elif names is None or _parameter_fields(entry) != Parameter():
+                    parameters[key] = self.parameter(
+                        entry.shape, entry.dtype, entry.placement, entry.global_shape, entry.same_as, entry.digest
+                    )
+                elif names is None or any(getattr(entry, field) is not None for field in Parameter._fields):
                     raise ValueError("an entry with no tensor must have a training name and nothing else")
                 if isinstance(names, str):
                     mapping[key] = names
@@ -182,7 +183,7 @@ class _ViewBuilder:
             raise ValueError('it has training names, but "holds" does not list "mapping"')
         return View(parameters, mapping)
 
-    def _parameter(self, fields: tuple[Any, ...]) -> Parameter:
+    def _parameter(self, *fields: Any) -> Parameter:
         parameter = Parameter(*fields)
         if parameter.placement is not None and not _PLACEMENT.fullmatch(parameter.placement):
             raise ValueError(f"unknown placement {parameter.placement!r}")
