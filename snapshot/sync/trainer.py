@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from snapshot.core.manifest import REPLICATED, Manifest, Parameter, Shape, split_on
+from snapshot.sync.derived import Derivation
 from snapshot.tensors.stored import StoredTensor
 
 
@@ -24,6 +25,13 @@ class Trainer:
     holds_shapes: bool = True
     notices: list[str] = field(default_factory=list)
     predicted: bool = False
+    # The names whose values are computed, and the headers of what they are computed from, as that is stored.
+    derived: Mapping[str, Derivation] = field(default_factory=dict)
+    ingredients: Mapping[str, Header] = field(default_factory=dict)
+    beside: Mapping[str, Any] = field(default_factory=dict)  # the tensors of an adapter that was given apart
+
+    def stored(self, name: str) -> Header:
+        return self.ingredients.get(name) or self.headers[name]
 
 
 def trainer_of(manifest: Manifest, tensors: Mapping[str, Any] | None = None) -> Trainer:
