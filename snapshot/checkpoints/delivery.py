@@ -19,6 +19,7 @@ _WITH_RANK = re.compile(
     rf"model_state\.tp(?P<rank>{_NUMBER})\.(?P<gpu>{_NUMBER})(\.part(?P<part>[0-9]{{1,9}}))?\.pdparams"
 )
 _GPU_ONLY = re.compile(rf"model_state\.tp0(?P<gpu>{_NUMBER})\.pdparams")
+_PLAIN = re.compile(rf"rank(?P<rank>{_NUMBER})\.safetensors")  # what `convert` writes for vLLM
 _NAMINGS = "model_state.tp<rank>.<gpu>[.part<n>].pdparams or model_state.tp0<gpu>.pdparams"
 Tensors = Mapping[str, Any]
 _RankFiles = tuple[dict[int, list[Path]], list[str]]  # each rank's files in the order of loading, and notices
@@ -130,6 +131,8 @@ def _live(given: Any, rank: int) -> Tensors:
 
 def _files_in_folder(folder: Path, ranks: int) -> _RankFiles:
     names = [name for name in list_folder(folder) if name.startswith("model_state.tp")]
+    if not names and (plain := list(filter(None, map(_PLAIN.fullmatch, list_folder(folder))))):
+        return {int(match["rank"]): [folder / match[0]] for match in plain}, []
     chosen, gpus = _named_by_rank(folder, names)
     older = {int(match["gpu"]): match[0] for match in map(_GPU_ONLY.fullmatch, names) if match}
     older = {gpu: older[gpu] for gpu in sorted(older) if gpu not in gpus}

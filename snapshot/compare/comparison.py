@@ -11,6 +11,7 @@ from snapshot.compare.causes import ContextChange, context_changes, find_causes
 from snapshot.compare.coverage import OTHER_RANKS, lacks
 from snapshot.compare.join import find_changes
 from snapshot.compare.sides import Side
+from snapshot.compare.slices import not_followed, with_slice_changes
 from snapshot.core.changes import Change
 from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import Template, split_names
@@ -49,7 +50,7 @@ class Comparison:
 def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Comparison:
     shared = old.holds & new.holds
     before, after = Side(old, shared), Side(new, shared)
-    changes = find_changes(before, after)
+    changes = with_slice_changes(find_changes(before, after), old, new)
     context = context_changes(old.provenance, new.provenance)
     notices = []
     not_in_old = lacks(old, new)
@@ -66,7 +67,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         notices.append(
             "not compared: the values of tensors that were joined or cut apart, as their digests cannot tell"
         )
-    notices += dict.fromkeys(new.provenance.notes)
+    notices += dict.fromkeys((*new.provenance.notes, *(old.provenance.notes if old.traces else ())))
     return Comparison(
         old_name,
         new_name,
@@ -75,7 +76,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         causes=find_causes(changes, before, after, context) if changes else (),
         context=context,
         notices=notices,
-        lacking=lacks(new, old),
+        lacking=lacks(new, old) + not_followed(new),
         old_predicted=old.predicted,
         new_predicted=new.predicted,
         new_is_fallback=new.provenance.fallback,

@@ -19,6 +19,8 @@ def lacks(manifest: Manifest, other: Manifest) -> list[str]:
     if "ties" in facets and not other.union.ties():
         facets -= {"ties"}
     lacking = [words for facet, words in _FACET_WORDS.items() if facet in facets]
+    if other.traces and not manifest.traces and "mapping" not in facets:
+        lacking.append("the slices that the loader takes")
     # Fewer ranks are a change when the model was built that way, and a loss when they were not looked at.
     if len(manifest.views) < min(len(other.views), built_ranks(manifest) or len(other.views)):
         lacking.append(OTHER_RANKS)

@@ -40,7 +40,7 @@ def find_changes(old: Side, new: Side) -> list[Change]:
     changes = [change for key in suspects for change in entry_changes(key, key, old, new)]
     changes += _paired(tensors.pairings, old, new, tensors=True) + _paired(mappings.pairings, old, new, tensors=False)
     changes += [*_unpaired(tensors, old, new, tensors=True), *_unpaired(mappings, old, new, tensors=False)]
-    return _in_order(changes + tie_changes(old, new, tensors.pairings))
+    return in_order(changes + tie_changes(old, new, tensors.pairings))
 
 
 def _join(old: Side, new: Side) -> tuple[list[str], list[str], list[str]]:
@@ -138,7 +138,7 @@ def _second_names(added: Collection[str], new: Side) -> set[str]:
     return {key for key in found if fed[new.mapping.get(key)] <= new.ties[key]}
 
 
-def _in_order(changes: list[Change]) -> list[Change]:
+def in_order(changes: list[Change]) -> list[Change]:
     by_kind: dict[str, list[Change]] = defaultdict(list)
     for change in changes:
         by_kind[change.kind].append(change)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
+from snapshot.compare.join import in_order
 from snapshot.core.changes import Change
 from snapshot.core.copies import show_box
 from snapshot.core.manifest import Manifest
@@ -15,10 +16,10 @@ from snapshot.core.trace import Trace, Write
 _REASONS = {"resharded": "a rank needs other slices", "reordered": "the same slices land in other places"}
 
 
-def with_slice_changes(changes: Sequence[Change], old: Manifest, new: Manifest) -> list[Change]:
+def with_slice_changes(changes: list[Change], old: Manifest, new: Manifest) -> list[Change]:
     """`changes`, with one more for each key that is cut in another way, unless a change of it says so already."""
     if not (old.traces and new.traces):
-        return list(changes)
+        return changes
     new_keys = {change.old_keys[0]: change.new_keys[0] for change in changes if change.kind == "renamed"}
     said = {(change.kind, key) for change in changes for key in change.new_keys}
     # With another number of ranks, only the first has a counterpart.
@@ -42,7 +43,7 @@ def with_slice_changes(changes: Sequence[Change], old: Manifest, new: Manifest) 
         else change
         for change in changes
     ]
-    return [*kept, *cut, *_rejections(old.traces, new.traces)]
+    return in_order([*kept, *cut, *_rejections(old.traces, new.traces)])
 
 
 def not_followed(manifest: Manifest) -> list[str]:

@@ -61,25 +61,37 @@ def stacked(writes: Iterable[Write]) -> tuple[Write, ...]:
     """Writes of one name each, in an order that does not depend on the loader's, with each stack as one."""
     runs: list[list[Write]] = []
     for write in sorted(writes, key=lambda write: (write.target[1:], write.target)):
-        if runs and _follows(write, runs[-1][-1]):
-            runs[-1].append(write)
+        run = runs[-1] if runs else []
+        one_name = {write.names == run[-1].names, *(other.names == run[0].names for other in run[1:2])} if run else ()
+        if len(one_name) == 1 and _follows(write, run[-1]):  # a run is of one name throughout, or of several
+            run.append(write)
         else:
             runs.append([write])
     return tuple(run[0] if len(run) == 1 else _stack(run) for run in runs)
 
 
 def _follows(write: Write, last: Write) -> bool:
-    row = last.target[0][0]
-    return (
-        (last.target[0], write.target[0]) == ((row, row + 1), (row + 1, row + 2))
-        and (write.target[1:], write.source, write.transpose) == (last.target[1:], last.source, last.transpose)
-        and write.names != last.names
-    )
+    """The next expert of a stack: the same box of another name, or the next row of a name that is a stack itself."""
+    if not (_next_row(write.target, last.target) and write.transpose == last.transpose):
+        return False
+    if write.names == last.names:
+        return len(write.source) > 2 and _next_row(write.source, last.source)
+    return write.source == last.source
+
+
+def _next_row(box: Box, last: Box) -> bool:
+    row = last[0][0]
+    return (last[0], box[0], box[1:]) == ((row, row + 1), (row + 1, row + 2), last[1:])
 
 
 def _stack(run: Sequence[Write]) -> Write:
-    first, last = run[0].target, run[-1].target
-    return run[0]._replace(names=tuple(write.names[0] for write in run), target=((first[0][0], last[0][1]), *first[1:]))
+    def spanning(first: Box, last: Box) -> Box:
+        return ((first[0][0], last[0][1]), *first[1:])
+
+    first, last = run[0], run[-1]
+    if first.names == run[1].names:
+        return first._replace(source=spanning(first.source, last.source), target=spanning(first.target, last.target))
+    return first._replace(names=tuple(write.names[0] for write in run), target=spanning(first.target, last.target))
 
 
 def _names(writes: Iterable[Write]) -> tuple[str, ...]:

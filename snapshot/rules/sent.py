@@ -66,6 +66,8 @@ class _SentCheck:
         for key, parameter in view.parameters.items():
             if key in sent:
                 self.check_tensor(rank, key, parameter, sent[key])
+            elif view.trace and key in view.trace.never_loaded:
+                continue
             elif "ties" not in self.manifest.holds and any(twin in sent for twin in known_twins(key)):
                 self.add("not-checked", _LIKELY_TWIN, key, rank)
             elif not any(twin in sent for twin in ties.get(key, ())):

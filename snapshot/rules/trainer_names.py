@@ -36,7 +36,7 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
     held = plan.trainer.headers
     asking = [supply for supply in plan if supply.names and not supply.second_name]
     used = {name for supply in plan for name in supply.names if name in held}
-    unnamed = [name for name in held if name not in used]
+    unnamed = [name for name in held if name not in used and name not in plan.explained]
     # A second name of a tensor needs no use of its own.
     unused = [name for name in unnamed if used.isdisjoint(plan.trainer.ties.get(name, ()))]
 

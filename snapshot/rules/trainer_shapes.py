@@ -16,6 +16,9 @@ def check_shapes(plan: Plan) -> Outcome:
     compared: set[str] = set()
     unjudged: dict[str, set[str]] = {}
     conversions: dict[str, dict[str, None]] = {}
+    effect = "FastDeploy's receiver rejects another dtype, so the sync must convert"
+    if plan.manifest.traces:
+        effect = "the loader casts it"
     for supply in plan:
         key, gap = supply.key, supply.gap
         for misfit in supply.misfits:
@@ -28,10 +31,7 @@ def check_shapes(plan: Plan) -> Outcome:
             causes.add("not-checked", f"shapes: {gap.message}", key, supply.ranks)
             unjudged.setdefault(gap.cause, set()).add(key)
         for source in _other_dtypes(supply):
-            message = (
-                f"the trainer has {source}, the rollout model {supply.parameter.dtype}; "
-                "FastDeploy's receiver rejects another dtype, so the sync must convert"
-            )
+            message = f"the trainer has {source}, the rollout model {supply.parameter.dtype}; {effect}"
             causes.add("dtype-mismatch", message, key, supply.ranks)
         for step in conversions_of(supply):
             conversions.setdefault(step, {})[key] = None

@@ -38,7 +38,7 @@ class Gap(NamedTuple):
     message: str
 
 
-_NOT_WHOLE = Gap(
+NOT_WHOLE = Gap(
     "trainer not whole",
     "the trainer holds only a rank's part of these tensors. Give a merged or distributed checkpoint, or use "
     "snapshot.assert_synced on the live ranks",
@@ -73,6 +73,7 @@ class Plan:
     format: TrainerFormat
     supplies: dict[str, list[Supply]]
     notices: list[str]
+    explained: frozenset[str] = frozenset()  # training names that feed nothing, for a reason that is said elsewhere
 
     def __iter__(self) -> Iterator[Supply]:
         return (supply for supplies in self.supplies.values() for supply in supplies)
@@ -184,7 +185,7 @@ class _Planner:
         if shape is None or not self.trainer.holds_shapes:
             return Gap("no shapes", f"the {'manifest' if shape is None else 'trainer'} holds no shapes")
         if any(header.shape is None for row in rows for header in row):
-            return _NOT_WHOLE
+            return NOT_WHOLE
         shapes = list(dict.fromkeys(tuple(header.shape or () for header in row) for row in rows))
         if role is None:
             return self._undescribed(supply, shape, names, holding, shapes, rows)

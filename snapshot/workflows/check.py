@@ -13,6 +13,7 @@ from snapshot.core.patterns import show_ids
 from snapshot.core.settings import Settings
 from snapshot.report.reports import CheckReport
 from snapshot.rules.lint import lint
+from snapshot.rules.loader import check_loader
 from snapshot.rules.sent import check_sent
 from snapshot.rules.trainer_names import check_names
 from snapshot.rules.trainer_shapes import check_shapes
@@ -39,11 +40,10 @@ def run_check(
         raise SnapshotError("--values compares the trainer's tensors with those sent: give both --trainer and --sent")
     if trainer is None and trainer_format is not None:
         raise SnapshotError("--trainer_format says how to read the trainer: give --trainer too")
-    outcomes = {"mapping entries": lint(manifest)}
     plan = None
     if trainer is not None:
         plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format)
-        outcomes |= against_trainer(plan, settings)
+    outcomes = {"mapping entries": check_mapping(manifest, plan), **(against_trainer(plan, settings) if plan else {})}
     if sent is not None:
         delivered = open_sent(sent, len(manifest.views))
         outcomes["sent tensors"] = _against_sent(manifest, delivered, isinstance(sent, str | os.PathLike))
@@ -66,11 +66,15 @@ def run_check(
 
 
 def require_mapping(source: Source) -> None:
-    if not source.manifest.mapping:
+    if not source.manifest.mapping and not source.manifest.traces:
         raise SnapshotError(
             f"{source.name} has no name mapping, so there is nothing to check. "
             "Check a rollout model's manifest; a checkpoint goes to --trainer or --sent"
         )
+
+
+def check_mapping(manifest: Manifest, plan: Plan | None) -> Outcome:
+    return check_loader(manifest, plan) if manifest.traces else lint(manifest)
 
 
 def against_trainer(plan: Plan, settings: Settings) -> dict[str, Outcome]:

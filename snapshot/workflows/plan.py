@@ -11,9 +11,8 @@ from snapshot.core.findings import Causes, Outcome
 from snapshot.core.settings import Settings
 from snapshot.engines.live import tensors_of
 from snapshot.report.reports import CheckReport
-from snapshot.rules.lint import lint
 from snapshot.sync.plan import Plan
-from snapshot.workflows.check import against_trainer, require_mapping
+from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
 from snapshot.workflows.sources import Source
 from snapshot.workflows.trainers import plan_for
 
@@ -59,7 +58,7 @@ def make_sync_plan(source: Source, trainer: Any, settings: Settings, trainer_for
     manifest, settings = source.manifest, settings.for_baseline(source.baseline_name)
     require_mapping(source)
     plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format or "auto")
-    outcomes = {"mapping entries": lint(manifest), **against_trainer(plan, settings)}
+    outcomes = {"mapping entries": check_mapping(manifest, plan), **against_trainer(plan, settings)}
     outcomes["trainer shapes"].partial.clear()  # no option excuses a gap in a plan
     outcomes["planned keys"] = _planned(plan, outcomes["trainer shapes"])
     report = CheckReport(

@@ -11,11 +11,14 @@ from snapshot.core.manifest import Manifest
 from snapshot.core.settings import Settings
 from snapshot.engines.live import capture_model, tensors_of
 from snapshot.sync.plan import Plan, make_plan
+from snapshot.sync.traced import traced_plan
 from snapshot.sync.trainer import Trainer, trainer_of
 from snapshot.workflows.sources import checkpoint_path, open_source
 
 
 def plan_for(manifest: Manifest, trainer: Any, settings: Settings, trainer_format: str | None) -> Plan:
+    if manifest.traces:  # the loader takes names as they are, so there is no format to translate from
+        return traced_plan(manifest, open_trainer(trainer, settings))
     return make_plan(manifest, open_trainer(trainer, settings), settings, trainer_format)
 
 

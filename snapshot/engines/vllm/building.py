@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -81,12 +81,24 @@ def rank_model(config: Any, rank: int, scratch: Path, *, weights: bool = False) 
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         init_distributed_environment(sizes[0] * sizes[1], rank, (scratch / "rendezvous").as_uri(), rank, "gloo")
         initialize_model_parallel(*sizes)
-        with _device(weights):
+        with nullcontext() if weights else _without_weights(config):
             model = initialize_model(vllm_config=config)
         yield model
 
 
-def _device(weights: bool) -> Any:
+@contextmanager
+def _without_weights(config: Any) -> Iterator[None]:
     import torch
+    import vllm
 
-    return torch.device("cpu" if weights else "meta")
+    class RealExpertMaps(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        """Older releases read the values of their expert maps, which are all that they make in int32."""
+
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function in (torch.full, torch.arange, torch.zeros) and (kwargs or {}).get("dtype") is torch.int32:
+                kwargs = {**kwargs, "device": "cpu"}
+            return function(*args, **(kwargs or {}))
+
+    reads_maps = config.parallel_config.enable_expert_parallel and vllm.__version_tuple__ < (0, 35)
+    with torch.device("meta"), RealExpertMaps() if reads_maps else nullcontext():
+        yield

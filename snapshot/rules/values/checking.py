@@ -62,6 +62,8 @@ class _ValueCheck:
         if supply.is_derived_scale:
             self.skipped += [(key, rank, "it is the scale of a weight that was not compared") for rank in supply.ranks]
             return
+        if route is None and gap is None:  # the engine fills it itself
+            return
         arrivals = {}
         for rank in supply.ranks:
             try:
