@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -24,7 +25,7 @@ Status = Literal["passed", "failed", "could not tell", "skipped"]
 STATUS_OF_EXIT_CODE: tuple[Status, ...] = ("passed", "failed", "could not tell")
 _LONGEST_CONTEXT = 160
 _MOST_CONTEXT_LINES = 12
-_PREDICTED = "this holds for a predicted layout: it was computed from the config, and no model was built"
+_PREDICTED = "this holds for a predicted layout, and no model was built"
 _SHORT_DETAIL = ("reshaped", "retyped", "resharded")
 
 
@@ -137,13 +138,24 @@ def comparison_section(comparison: Comparison, fails: Callable[[Change], bool]) 
     return section
 
 
-def shared_sections(sections: Sequence[Section]) -> list[Section]:
-    """Baselines with the same changes in one section, so that an upgrade is read once."""
+def condensed(document: Document) -> Document:
+    """So that an upgrade is read once: baselines with the same changes share a section, and a notice is said once."""
+    if len(document.sections) < 2:
+        return document
+    compared = [section for section in document.sections if section.sides]
+    notices = [[one for one in section.after if one.label == "notice"] for section in compared]
+    counts = Counter(tuple(one.lines) for own in notices for one in own)
+    repeated = [[one for one in own if counts[tuple(one.lines)] > 1] for own in notices]
+    said_once = list(chain.from_iterable(repeated))
     alike: dict[object, list[Section]] = defaultdict(list)
-    for place, section in enumerate(sections):
-        said = section.status, section.summary, repr(section.groups) if len(sections) > 1 else ""
-        alike[said if section.groups and section.sides else place].append(section)
-    return [members[0] if len(members) == 1 else _joined(members) for members in alike.values()]
+    for place, section in enumerate(document.sections):
+        changes = (section.status, section.summary, repr(section.groups)) if section.groups and section.sides else place
+        after = [one for one in section.after if not section.sides or one not in said_once]
+        alike[changes].append(replace(section, after=after))
+    return document._replace(
+        sections=[members[0] if len(members) == 1 else _joined(members) for members in alike.values()],
+        facts=[*_joined_facts([section.sides[0] for section in compared], repeated), *document.facts],
+    )
 
 
 def _joined(members: list[Section]) -> Section:
@@ -202,11 +214,9 @@ def _check_document(report: JudgedCheck) -> Document:
         section.after.append(Fact("convert", lines))
     counts = (f"{stage} {outcome.compared:,}" for stage, outcome in report.outcomes.items())
     section.after.append(fact("compared", ", ".join(counts)))
-    if report.predicted:
-        section.after.append(fact("notice", _PREDICTED))
     section.after += [fact("notice", one_line(notice)) for notice in report.notices]
     section.after += [fact("error", why) for why in report.undecided]
-    conclusion = "with warnings" if report.ok and report.findings else ""
+    conclusion = "; ".join(["with warnings"] * bool(report.ok and report.findings) + [_PREDICTED] * report.predicted)
     return Document("snapshot check", [section], list(_declared_facts(report)), status, conclusion)
 
 

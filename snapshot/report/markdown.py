@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from snapshot.report.document import Document, Section, shared_sections
+from snapshot.report.document import Document, Section, condensed
 from snapshot.report.text import fact_lines, section_lines, title_line
 
 # GitHub takes 65,536 characters in a comment. Bytes are counted here, which are never fewer.
@@ -16,6 +16,7 @@ _WHOLE = "The text and JSON formats have all of it."
 
 
 def to_markdown(document: Document) -> str:
+    document = condensed(document)
     head = f"### {document.command}: {document.status}"
     if document.conclusion:
         head += f"\n\n{document.conclusion[0].upper()}{document.conclusion[1:]}."
@@ -23,7 +24,7 @@ def to_markdown(document: Document) -> str:
     if document.next_steps:
         tail += ["Intended? Accept it:", *_block(document.next_steps, MAX_BYTES // 10)]
     room = MAX_BYTES - _size("\n\n".join([head, *tail]))
-    return "\n\n".join([head, *_sections(shared_sections(document.sections), room), *tail])
+    return "\n\n".join([head, *_sections(document.sections, room), *tail])
 
 
 def _sections(sections: Sequence[Section], room: int) -> list[str]:

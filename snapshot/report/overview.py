@@ -12,8 +12,8 @@ from itertools import chain
 from snapshot.core.manifest import Manifest, Parameter, View
 from snapshot.core.patterns import fold, natural_key
 from snapshot.core.progress import one_line
-from snapshot.report.document import comparison_section
-from snapshot.report.text import Line, align, titled_lines
+from snapshot.report.document import Document, comparison_section
+from snapshot.report.text import Line, align, lines_before_verdict
 from snapshot.store.accepting import Acceptance
 from snapshot.store.baseline import LogEntry
 
@@ -145,8 +145,8 @@ def log_lines(name: str, entries: Sequence[LogEntry]) -> list[Line]:
 def acceptance_lines(taken: Mapping[str, Acceptance]) -> list[Line]:
     """The changes, each set of them once, and then a line for each baseline."""
     comparisons = [one.comparison for one in taken.values() if one.comparison and one.comparison.changes]
-    lines = list(titled_lines([comparison_section(one, fails=lambda _: False) for one in comparisons]))
-    lines += [Line()] * bool(lines)
+    sections = [comparison_section(one, fails=lambda _: False) for one in comparisons]
+    lines = list(lines_before_verdict(Document("snapshot accept", sections, [], "passed", "")))
     for name, (entry, added, _) in taken.items():
         accepted = f"accepted {name}@{entry.version} ({_engine(entry)}): {entry.summary}"
         unchanged = f"{name}@{entry.version} already has this content; nothing changed"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 from snapshot.core.progress import one_line
-from snapshot.report.document import Document, Fact, Group, Section, shared_sections
+from snapshot.report.document import Document, Fact, Group, Section, condensed
 from snapshot.report.folding import END, NEW, OLD, unmarked
 
 if TYPE_CHECKING:
@@ -19,9 +19,9 @@ _LABEL_WIDTH = 10
 _STATUS_STYLES = {"passed": "bold green", "failed": "bold red", "could not tell": "bold yellow", "skipped": "bold dim"}
 _FACT_STYLES = {"error": "bold red", "cause": "bold cyan"}
 _MARKED = re.compile(f"([{OLD}{NEW}])([^{END}]*){END}")
-# A line breaks after a blank, but not within a shape. A name that no line can hold breaks after a dot or a comma.
-_WORD = re.compile(r" *(?:\[[0-9, ]*\]|[^ ])+ *")
-_PIECE = re.compile(r".+?(?:(?<!\.)\.(?!\.)|,(?! )|$)")
+# A line breaks after a blank, but not within a shape or `code`. What no line can hold breaks after a dot too.
+_WORD = re.compile(r" *(?:\[[0-9, ]*\]|`[^`]*`|[^ ])+ *")
+_PIECE = re.compile(r".+?(?: +|(?<!\.)\.(?!\.)|,(?! )|$)")
 _NARROWEST = 30
 
 
@@ -42,26 +42,26 @@ def to_text(document: Document) -> str:
 
 
 def document_lines(document: Document) -> Iterator[Line]:
-    lines = list(titled_lines(document.sections))
-    yield from lines
-    if len(lines) > 1 or document.facts:
-        yield Line()
-    yield from fact_lines(document.facts)
+    yield from lines_before_verdict(document)
     yield Line(document.status.capitalize(), f": {document.conclusion}" * bool(document.conclusion), _style(document))
     if document.next_steps:
         yield Line("Intended? Accept it:")
         yield from _paste_lines(document.next_steps, 2)
 
 
-def titled_lines(sections: Sequence[Section]) -> Iterator[Line]:
+def lines_before_verdict(document: Document) -> Iterator[Line]:
+    document = condensed(document)
     spaced = False
-    for place, section in enumerate(shared_sections(sections)):
+    for place, section in enumerate(document.sections):
         body = list(section_lines(section))
         if place and (spaced or body):
             yield Line()
         yield title_line(section)
         yield from body
         spaced = bool(body)
+    if spaced or document.facts or len(document.sections) > 1:
+        yield Line()
+    yield from fact_lines(document.facts)
 
 
 def title_line(section: Section) -> Line:

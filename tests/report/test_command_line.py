@@ -10,7 +10,9 @@ import pytest
 
 import snapshot
 from snapshot.cli.app import COMMANDS, parse_command
+from snapshot.core.findings import Finding, Outcome
 from snapshot.report.overview import overview_lines
+from snapshot.report.reports import CheckReport, write
 from snapshot.report.text import print_lines
 from support import example, manifest_of, view
 
@@ -128,3 +130,13 @@ def test_show_fits_the_terminal_and_cuts_no_word(monkeypatch, width):
     print_lines(overview_lines("m", manifest, None), pipe)
     assert max(map(len, terminal.getvalue().splitlines())) <= width
     assert terminal.getvalue().split() == pipe.getvalue().split()
+
+
+def test_lines_to_paste_are_in_every_format_and_never_wrapped(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    line = "rewrites = [{ mapping = 'a.long.name', trainer = 'another.long.name' }]"
+    report = CheckReport("m", {"names": Outcome([Finding("missing-in-trainer", ("k",), "declare", paste=(line,))])})
+    for output_format in ("text", "json", "markdown", "github", "junit"):
+        terminal = Terminal()
+        write(report, output_format, terminal)
+        assert line in terminal.getvalue()
