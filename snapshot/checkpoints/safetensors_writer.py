@@ -28,27 +28,31 @@ class SafetensorsWriter:
     def __init__(self, path: Path, table: Table) -> None:
         self.path = path
         self._unwritten = dict(table)
-        header, self._starts = _header(path, table)
+        self._header, self._starts = _header(path, table)
         self._temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
         with _writing(path):
             if path.exists() and not path.is_file():
                 raise SnapshotError(f"{path}: cannot be written: it is not a regular file")
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._temporary.open("xb")
-        self._header = header
 
     def write(self, key: str, array: Array) -> None:
-        """The array has a true number dtype, such as `ml_dtypes.bfloat16`."""
-        found, wanted = (array.shape, array.dtype.name), self._unwritten.pop(key, None)
-        if found != wanted:
-            raise SnapshotError(f"{self.path}: {key} came as {found}, but the header has {wanted or 'no place for it'}")
+        """The tensor, or its next run along the first axis, in a true number dtype such as `ml_dtypes.bfloat16`."""
+        if key not in self._unwritten:
+            raise SnapshotError(f"{self.path}: {key} came, but the header has no place for it")
+        shape, dtype = self._unwritten.pop(key)
+        is_run = array.shape[1:] == shape[1:] and () < array.shape[:1] < shape[:1]
+        if array.dtype.name != dtype or not (is_run or array.shape == shape):
+            raise SnapshotError(f"{self.path}: {key} came as {array.dtype} {array.shape}, and not as {dtype} {shape}")
+        if is_run:
+            self._unwritten[key] = (shape[0] - len(array), *shape[1:]), dtype
         with _writing(self.path):
             self._file.seek(self._starts[key])
-            self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            self._starts[key] += self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def _finish(self) -> None:
         if self._unwritten:
-            raise SnapshotError(f"{self.path}: {next(iter(self._unwritten))} is in the header, but was never written")
+            raise SnapshotError(f"{self.path}: {next(iter(self._unwritten))} is in the header, but was not written")
         with _writing(self.path), self._file as file:
             file.seek(0)
             file.write(self._header)  # last, so that what a kill leaves behind does not open

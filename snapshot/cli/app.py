@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from snapshot.cli import capture_command, commands
+from snapshot.cli import capture_command, commands, plan_commands
 from snapshot.core.errors import COULD_NOT_TELL, PASSED, SnapshotError
 from snapshot.version import __version__
 
@@ -24,6 +24,8 @@ COMMANDS: list[Callable[..., int]] = [
     commands.accept,
     commands.baselines,
     commands.check,
+    plan_commands.plan,
+    plan_commands.convert,
 ]
 _PATHS = {"DIR", "FILE", "PATH", "SOURCE", "OLD", "NEW"}  # the metavars of values that may be paths
 

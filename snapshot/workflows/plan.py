@@ -10,6 +10,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.settings import Settings
 from snapshot.engines.live import tensors_of
+from snapshot.report.plan_report import plan_text
 from snapshot.report.reports import CheckReport
 from snapshot.sync.plan import Plan
 from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
@@ -48,7 +49,7 @@ class SyncPlan:
             raise SnapshotError(f"the plan is not whole, so it cannot be carried out:\n{self.report}")
 
     def __str__(self) -> str:
-        return str(self.report)
+        return plan_text(self.plan, self.report) if self.ok else str(self.report)
 
     def __bool__(self) -> bool:
         raise TypeError("a plan is neither true nor false; use its `ok`")

@@ -1,0 +1,90 @@
+"""`snapshot plan` and `snapshot convert`."""
+
+from __future__ import annotations
+
+import sys
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from snapshot.cli import options
+from snapshot.cli.options import Format, print_report, project_settings
+from snapshot.core import progress
+from snapshot.core.errors import PASSED
+from snapshot.workflows.sources import open_source
+
+if TYPE_CHECKING:
+    from snapshot.workflows.plan import SyncPlan
+
+
+class PlanFormat(str, Enum):
+    text = "text"
+    json = "json"
+
+
+_Source = Annotated[str, typer.Argument(metavar="SOURCE", help="The rollout model's manifest, or a stored NAME.")]
+
+
+def plan(
+    source: _Source,
+    trainer: Annotated[str, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint or manifest.")],
+    trainer_format: options.TrainerFormatOption = None,
+    output_format: Annotated[
+        PlanFormat, typer.Option("--format", help="text is folded; json has every copy.")
+    ] = PlanFormat.text,
+    baselines_dir: options.BaselinesDir = None,
+) -> int:
+    """Show which slice of which trainer tensor goes where on each rank.
+
+    Example: snapshot plan rollout.json --trainer checkpoint/
+    """
+    from snapshot.report.plan_report import plan_json
+
+    checked = _plan(source, trainer, trainer_format, baselines_dir)
+    if not checked.ok:
+        return print_report(checked.report, Format(output_format.value))
+    if output_format is PlanFormat.json:
+        sys.stdout.writelines(plan_json(checked.plan, checked.report))
+    else:
+        print(checked)
+    return PASSED
+
+
+def convert(
+    source: _Source,
+    trainer: Annotated[str, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Where the files go.")],
+    ranks: Annotated[
+        list[int] | None, typer.Option("--rank", metavar="N", help="Write only this rank's file. Repeatable.")
+    ] = None,
+    gpus: Annotated[
+        str | None, typer.Option("--gpus", metavar="ID,...", help="Each rank's GPU, for the names. [default: its rank]")
+    ] = None,
+    trainer_format: options.TrainerFormatOption = None,
+    baselines_dir: options.BaselinesDir = None,
+) -> int:
+    """Write the trainer's weights as the files that FastDeploy's ranks load.
+
+    Example: snapshot convert rollout.json --trainer checkpoint/ -o weights/
+    """
+    from snapshot.report.plan_report import remarks
+    from snapshot.workflows.convert import convert as write_files
+
+    checked = _plan(source, trainer, trainer_format, baselines_dir)
+    if not checked.ok:
+        progress.notice("nothing was written, as the plan is not whole")
+        return print_report(checked.report, Format.text)
+    for line in remarks(checked.report):
+        progress.notice(line)
+    for path in write_files(checked, output, ranks or (), gpus):
+        print(progress.one_line(str(path)))
+    return PASSED
+
+
+def _plan(source: str, trainer: str, trainer_format: str | None, baselines_dir: Path | None) -> SyncPlan:
+    from snapshot.workflows.plan import make_sync_plan
+
+    settings, _ = project_settings(baselines_dir)
+    return make_sync_plan(open_source(source, settings.baselines_dir), trainer, settings, trainer_format)

@@ -1,0 +1,269 @@
+"""A plan for people, folded over layers, experts and ranks; and for programs, as JSON with every copy.
+
+The text is folded from the copies themselves, so it cannot say anything else than they do.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from os.path import commonprefix
+from typing import NamedTuple
+
+from snapshot.core.copies import Box, Copy, box_shape, box_size
+from snapshot.core.manifest import Shape
+from snapshot.core.patterns import fill, fold, format_ids, natural_key, show_ids, split_indices
+from snapshot.core.progress import one_line
+from snapshot.report.folding import one_pattern
+from snapshot.report.json_report import to_json
+from snapshot.rules.trainer_shapes import conversions_of
+from snapshot.rules.verdict import JudgedCheck
+from snapshot.sync.plan import Plan, Supply
+
+_WIDTH = 100
+_LEGEND = (
+    "Rank r fills each key [its shape] from these slices. a:+n is n from a, and .T transposes the slice.",
+    "~ is the start that a trainer's name shares with the key, or all of it.",
+)
+_PREDICTED = "the layout is predicted: it was computed from the config, and no model was built"
+_LAYER = re.compile(r".*?\.(?:[0-9]+|\{[0-9.,]+\})(?=\.)")
+
+
+def plan_json(plan: Plan, report: JudgedCheck) -> Iterator[str]:
+    """The check's report with `copies` added, in pieces: a large model has hundreds of thousands."""
+    yield to_json(report)[:-1] + ', "copies": ['
+    separator = "\n"
+    for rank in range(len(plan.manifest.views)):
+        for supply in plan.of_rank(rank):
+            if supply.route and (copies := supply.route.copies(rank)):
+                yield separator + json.dumps(list(map(_fields, copies)))[1:-1]
+                separator = ",\n"
+    yield "\n]}\n"
+
+
+def _fields(copy: Copy) -> dict[str, object]:
+    fields = copy._asdict()
+    if copy.scale is None:
+        del fields["scale"]
+    return fields
+
+
+def plan_text(plan: Plan, report: JudgedCheck) -> str:
+    alike: dict[_Filling, list[str]] = defaultdict(list)
+    for supply in plan:
+        for filling in _fillings(plan, supply):
+            alike[filling].append(supply.key)
+    layers: dict[str, list[tuple[str, _Filling]]] = defaultdict(list)
+    for filling, keys in alike.items():
+        for pattern in fold(keys):
+            layer = match[0] if (match := _LAYER.match(pattern.text)) else ""
+            layers[layer].append(("  " * bool(layer) + pattern.text.removeprefix(layer), filling))
+    counts = f"{len(plan.supplies)} keys on {len(plan.manifest.views)} rank(s)"
+    lines = [f"{report.source}{' (predicted)' * report.predicted}: {counts}", *_LEGEND, ""]
+    for layer in sorted(layers, key=lambda text: natural_key(text.replace("{", ""))):
+        lines += [layer] * bool(layer)
+        for key, filling in sorted(layers[layer], key=lambda row: natural_key(row[0])):
+            lines += _key_lines(key, filling)
+    return "\n".join(map(one_line, [*lines, "", *remarks(report)]))
+
+
+class _Filling(NamedTuple):
+    """How a key is filled on some ranks, in words that are the same for all layers that are filled alike."""
+
+    shape: Shape
+    steps: tuple[tuple[str, str], ...]  # each target and its source; the target is empty when it is the whole
+    notes: tuple[str, ...]
+
+
+class _Step(NamedTuple):
+    """One copy, or the same copy for each expert, without where it starts in the trainer's tensor."""
+
+    target: Box
+    name: str
+    lengths: Shape
+    whole: Shape
+    transpose: bool
+    scale: float | None
+
+
+class _Share(NamedTuple):
+    """What one rank takes. Ranks with the same steps differ only in numbers, which a formula in r may give."""
+
+    steps: tuple[_Step, ...]
+    experts: tuple[int, ...]  # counted from the first; empty unless the steps are repeated for each
+    starts: tuple[int, ...]  # the first expert, and then each step's start on each axis
+
+
+def _key_lines(key: str, filling: _Filling) -> list[str]:
+    head, notes = f"{key} {list(filling.shape)}", "".join(f"; {note}" for note in filling.notes)
+    if len(filling.steps) == 1 and not filling.steps[0][0]:
+        line = f"{head} <- {filling.steps[0][1]}{notes}"
+        if len(line) <= _WIDTH:
+            return [line]
+    width = max((len(target) for target, _ in filling.steps), default=0)
+    return [head + notes, *(f"      {target:{width}} <- {source}" for target, source in filling.steps)]
+
+
+def _fillings(plan: Plan, supply: Supply) -> Iterator[_Filling]:
+    if (route := supply.route) is None:  # a scale, which its weight's line names
+        return
+    alike: dict[tuple[tuple[_Step, ...], tuple[int, ...]], dict[int, tuple[int, ...]]] = defaultdict(dict)
+    for rank in supply.ranks:
+        share = _share(plan, route.copies(rank), route.stacked)
+        alike[share.steps, share.experts][rank] = share.starts
+    for (steps, experts), starts in alike.items():
+        for group in [starts] if _formulas(starts) else [{rank: own} for rank, own in starts.items()]:
+            first_expert, *formulas = _formulas(group)
+            notes = [f"on rank(s) {show_ids(group)}"] * (len(group) < len(plan.manifest.views))
+            if experts:
+                notes.append(f"stacks e = {_expert_ids(first_expert, experts)}")
+            shape = route.shape[1:] if experts else route.shape
+            if sum(box_size(step.target) for step in steps) < math.prod(shape):
+                notes.append("padded with zeros" if steps else "all zeros")
+            notes += _changes_of_dtype(supply)
+            sides = iter(formulas)
+            texts = [
+                (_target(step, shape, bool(experts)), _source(step, [next(sides) for _ in step.lengths], supply.key))
+                for step in steps
+            ]
+            yield _Filling(route.shape, tuple(texts), tuple(notes))
+
+
+def _changes_of_dtype(supply: Supply) -> Iterator[str]:
+    for words in conversions_of(supply):
+        if words.startswith("cast"):
+            yield f"to {supply.parameter.dtype}"
+        elif words.startswith("quantize") and supply.role:
+            yield f"{words}, with {_relative(supply.role.scale_key or '', supply.key)}"
+
+
+def _share(plan: Plan, copies: list[Copy], stacked: bool) -> _Share:
+    shown, experts = (_for_each_expert(copies) if stacked else None) or (copies, ())
+    shapes = [plan.trainer.headers[copy.name].shape or () for copy in copies[: len(shown)]]
+    steps = tuple(
+        # Where the trainer stacks the experts, that axis has moved into the name.
+        _Step(target, name, box_shape(source), shape[len(shape) - len(source) :], transpose, scale)
+        for (_, _, target, name, source, transpose, scale), shape in zip(shown, shapes, strict=True)
+    )
+    first = experts[0] if experts else 0
+    starts = (first, *(start for copy in shown for start, _ in copy.source))
+    return _Share(steps, tuple(expert - first for expert in experts), starts)
+
+
+def _for_each_expert(copies: list[Copy]) -> tuple[list[Copy], tuple[int, ...]] | None:
+    """The copies of one expert `e`, and the values that `e` takes in turn, if all experts are filled alike."""
+    count = sum(copy.target[0] == (0, 1) for copy in copies)
+    shown, ids = [], set()
+    for column in (copies[start::count] for start in range(count)):
+        first, names = column[0], tuple(copy.name for copy in column)
+        in_stack = len(first.source) == len(first.target) and len(set(names)) == 1
+        if in_stack:
+            name, experts = f"{first.name}[e]", tuple(copy.source[0][0] for copy in column)
+        else:
+            name, experts = _numbered(names)
+        forms = {(copy.target[1:], copy.source[in_stack:], copy.transpose, copy.scale) for copy in column}
+        if len(forms) > 1 or tuple(copy.target[0] for copy in column) != _places(len(experts)):
+            return None
+        shown.append(first._replace(target=first.target[1:], name=name, source=first.source[in_stack:]))
+        ids.add(experts)
+    return (shown, ids.pop()) if len(ids) == 1 else None
+
+
+@lru_cache(maxsize=4)
+def _places(count: int) -> Box:
+    return tuple((place, place + 1) for place in range(count))
+
+
+@lru_cache(maxsize=4)  # the next rank asks the same
+def _numbered(names: tuple[str, ...]) -> tuple[str, tuple[int, ...]]:
+    """The names as one with `{e}` for its last number, and those numbers; none if they differ in more."""
+    parts = list(map(split_indices, names))
+    template, numbers = parts[0]
+    if not numbers or any((other, own[:-1]) != (template, numbers[:-1]) for other, own in parts):
+        return names[0], ()
+    return fill(template, [*map(str, numbers[:-1]), "{e}"]), tuple(own[-1] for _, own in parts)
+
+
+def _formulas(starts: dict[int, tuple[int, ...]]) -> list[str]:
+    """For each start, what it is in terms of the rank r. Empty if one of them follows no rule."""
+    formulas = [_formula(tuple(starts), column) for column in zip(*starts.values(), strict=True)]
+    return formulas if all(formulas) else []
+
+
+@lru_cache(maxsize=256)
+def _formula(ranks: tuple[int, ...], values: tuple[int, ...]) -> str:
+    """Neighbours may share a value, as with KV heads, and the values may repeat, as over data-parallel groups."""
+    change = next((place for place, value in enumerate(values) if value != values[0]), None)
+    if change is None:
+        return str(values[0])
+    sharing, step = ranks[change] - ranks[0], values[change] - values[0]
+    again = next(
+        (rank for rank, value in zip(ranks, values, strict=True) if rank > ranks[change] and value == values[0]), 0
+    )
+    period = again - ranks[0] if again else ranks[-1] + 1
+    offsets = {value - step * (rank % period // sharing) for rank, value in zip(ranks, values, strict=True)}
+    if len(offsets) > 1:
+        return ""
+    term = "r" + f"%{period}" * bool(again) + f"//{sharing}" * (sharing > 1)
+    offset = offsets.pop()
+    return f"{offset}+" * bool(offset) + (term if step == 1 else f"{step}r" if term == "r" else f"{step}({term})")
+
+
+def _expert_ids(first: str, experts: Sequence[int]) -> str:
+    if first.isdecimal():
+        return format_ids([int(first) + expert for expert in experts])
+    return first if len(experts) == 1 else f"{first} + ({format_ids(experts)})"
+
+
+def _target(step: _Step, shape: Shape, each_expert: bool) -> str:
+    if box_shape(step.target) == shape:
+        return ""
+    sides = [
+        ":" if side == (0, length) else "{}:{}".format(*side) for side, length in zip(step.target, shape, strict=True)
+    ]
+    return f"[{', '.join([':'] * each_expert + sides)}]"
+
+
+def _source(step: _Step, starts: list[str], key: str) -> str:
+    sides = [
+        ":" if length == whole else f"{start}:{int(start) + length}" if start.isdecimal() else f"{start}:+{length}"
+        for start, length, whole in zip(starts, step.lengths, step.whole, strict=True)
+    ]
+    box = "" if step.lengths == step.whole else f"[{', '.join(sides)}]"
+    return (
+        _relative(step.name, key) + box + ".T" * step.transpose + ("" if step.scale is None else f" * {step.scale:g}")
+    )
+
+
+def _relative(name: str, key: str) -> str:
+    """The name without what ties it to the key's own layer."""
+    if name.startswith(key):
+        return "~" + name.removeprefix(key)
+    layer = _LAYER.match(key)
+    shared = commonprefix([name, key]).rpartition(".")[0]
+    if layer and len(shared) >= layer.end():
+        return "~" + name.removeprefix(shared)
+    number = layer[0].rpartition(".")[2] if layer else None
+    own = _LAYER.match(name)
+    if own and own[0].rpartition(".")[2] == number:
+        return f"{own[0].rpartition('.')[0]}.{{layer}}{name[own.end() :]}"
+    return name
+
+
+def remarks(report: JudgedCheck) -> Iterator[str]:
+    """Casts stand beside their keys, so that warning is left out."""
+    rows = [
+        ("warning", f"{finding.rule}: {finding.message}: {one_pattern(finding.keys)}")
+        for finding in report.findings
+        if finding.rule != "dtype-mismatch"
+    ]
+    rows += [("known", f"{known.kind} on {count} key(s): {known.reason}") for known, count in report.hidden.items()]
+    rows += [("notice", text) for text in [_PREDICTED] * report.predicted + report.notices]
+    for label, text in rows:
+        lines = textwrap.wrap(one_line(text), _WIDTH - 8, break_long_words=False, break_on_hyphens=False)
+        yield from (f"{'' if place else label:8}{line}" for place, line in enumerate(lines))
