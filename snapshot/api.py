@@ -102,6 +102,7 @@ def check(
     baselines_dir: PathLike | None = None,
     settings: SettingsSource = None,
     trainer_format: str | None = None,
+    strategy: str | None = None,
 ) -> CheckReport:
     """Is the mapping right? See `.ok` and `.findings`; `str()` is the text report.
 
@@ -122,6 +123,7 @@ def check(
         fail_on=fail_on,
         allow_partial=allow_partial,
         trainer_format=trainer_format,
+        strategy=strategy,
     )
 
 

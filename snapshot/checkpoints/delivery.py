@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from snapshot.checkpoints.contents import Checkpoint, some
 from snapshot.checkpoints.reading import list_folder, read_checkpoint
@@ -69,6 +69,12 @@ def open_sent(sent: Any, ranks: int) -> Delivery:
         _add_by_rank(delivery, _by_rank(sent, ranks))
     require_one_version([file for _, checkpoint in delivery.checkpoints for file in checkpoint.files])
     return delivery
+
+
+def file_name_kind(name: str) -> Literal["whole", "part"] | None:
+    """What a file of this name is to the receiver. None for a name that it does not look for."""
+    match = _WITH_RANK.fullmatch(name)
+    return "part" if match and match["part"] else "whole" if match or _GPU_ONLY.fullmatch(name) else None
 
 
 def _add_by_rank(delivery: Delivery, sent: Mapping[int, Any]) -> None:

@@ -78,6 +78,9 @@ def check(
     sent: Annotated[
         str | None, typer.Option("--sent", metavar="PATH", help="What a sync delivers: model_state.tp*.pdparams.")
     ] = None,
+    strategy: Annotated[
+        options.Strategy | None, typer.Option("--strategy", help="Judge --sent by this receiver's own rules.")
+    ] = None,
     values: Annotated[bool, typer.Option("--values", help="Compare the numbers of --trainer and --sent.")] = False,
     fail_on: Annotated[
         FailingFindings, typer.Option("--fail_on", help="The lowest level that gives exit code 1.")
@@ -103,6 +106,7 @@ def check(
         sent,
         values=values,
         trainer_format=trainer_format,
+        strategy=strategy.value if strategy else None,
         settings=settings,
         fail_on=fail_on.value,
         allow_partial=allow_partial,

@@ -29,6 +29,13 @@ class Format(str, Enum):
     junit = "junit"
 
 
+class Strategy(str, Enum):
+    ipc = "ipc"
+    ipc_snapshot = "ipc_snapshot"
+    rsync = "rsync"
+    load_weights = "load_weights"
+
+
 class FailingChanges(str, Enum):
     any = "any"
     breaking = "breaking"

@@ -25,6 +25,7 @@ LEVELS: dict[str, Level] = {
     "rejected-by-loader": "error",
     "unused-by-rollout": "warning",
     "dtype-mismatch": "warning",
+    "unreadable-by-receiver": "error",
     "never-sent": "error",
     "unknown-to-rollout": "error",
     "sent-mismatch": "error",
@@ -47,10 +48,11 @@ class Finding:
     message: str
     ranks: tuple[int, ...] = ()  # empty when the finding is not about particular ranks
     paste: tuple[str, ...] = ()  # lines to copy, such as TOML or a command, which no format wraps
+    lenient: bool = False  # a warning, whatever its rule's level
 
     @property
     def level(self) -> Level:
-        return LEVELS[self.rule]
+        return "warning" if self.lenient else LEVELS[self.rule]
 
 
 @dataclass

@@ -10,16 +10,20 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.manifest import Manifest, Parameter, Shape, View, names_in
 from snapshot.engines.fastdeploy.predictor import known_twins
+from snapshot.rules.receivers import RECEIVERS, UNKNOWN_RECEIVER, Receiver, unreadable_files
 from snapshot.tensors.metadata import dtype_of, is_lazy, number_name, shape_of, went_through_numpy
 from snapshot.tensors.stored import StoredTensor
 
 _SKIPPED = "the rollout model has no such key, so the receiver skips it silently"
 _LIKELY_TWIN = "not sent. In GLM it is a second name of a tensor that is sent, which this manifest cannot confirm"
+_REFUSED_BY_RSYNC = "the rollout model has no such key, and later versions of rsync raise on that"
+_UNSENT_BY_RSYNC = "not sent. Earlier versions of rsync raise on that, even for a second name; later ones keep the old"
 _UNSENT = "not sent, so the rollout model keeps what it had, or stays empty"
 
 
-def check_sent(manifest: Manifest, delivered: Delivery) -> Outcome:
-    check = _SentCheck(manifest, delivered.notices)
+def check_sent(manifest: Manifest, delivered: Delivery, strategy: str | None = None) -> Outcome:
+    receiver = UNKNOWN_RECEIVER if strategy is None else RECEIVERS[strategy]
+    check = _SentCheck(manifest, delivered.notices, receiver)
     views = _views(manifest, delivered)
     for rank, view in enumerate(views):
         if rank in delivered:
@@ -35,7 +39,10 @@ def check_sent(manifest: Manifest, delivered: Delivery) -> Outcome:
             check.check_tensor(rank, key, views[rank].parameters[key], tensor)
     if len(views) > len(manifest.views):
         check.notices[f"the manifest does not record ranks: the names of all {len(views)} were held against it"] = None
-    return Outcome(check.causes.findings(), len(check.compared), notices=list(check.notices))
+    findings = check.causes.findings()
+    if receiver.opens_files and manifest.provenance.engine != "vllm":
+        findings += unreadable_files(delivered, strategy_given=strategy is not None)
+    return Outcome(findings, len(check.compared), notices=list(check.notices))
 
 
 def _views(manifest: Manifest, delivered: Delivery) -> tuple[View, ...]:
@@ -52,8 +59,8 @@ def _views(manifest: Manifest, delivered: Delivery) -> tuple[View, ...]:
 
 
 class _SentCheck:
-    def __init__(self, manifest: Manifest, notices: list[str]) -> None:
-        self.manifest = manifest
+    def __init__(self, manifest: Manifest, notices: list[str], receiver: Receiver) -> None:
+        self.manifest, self.receiver = manifest, receiver
         self.notices = dict.fromkeys(notices)
         self.compared: set[str] = set()
         self.causes = Causes()
@@ -68,6 +75,8 @@ class _SentCheck:
                 self.check_tensor(rank, key, parameter, sent[key])
             elif view.trace and key in view.trace.never_loaded:
                 continue
+            elif self.receiver.exact_keys:
+                self.add("never-sent", _UNSENT_BY_RSYNC, key, rank)
             elif "ties" not in self.manifest.holds and any(twin in sent for twin in known_twins(key)):
                 self.add("not-checked", _LIKELY_TWIN, key, rank)
             elif not any(twin in sent for twin in ties.get(key, ())):
@@ -85,15 +94,17 @@ class _SentCheck:
             self.add("not-checked", "sent shapes and dtypes: the manifest holds none", key, rank)
             return
         dtype, wanted = number_name(dtype), number_name(parameter.dtype)
-        if dtype == "int8" and wanted.startswith("float8") and went_through_numpy(tensor):
+        lost_float8 = dtype == "int8" and wanted.startswith("float8") and went_through_numpy(tensor)
+        if lost_float8 and not (self.receiver.opens_files and isinstance(tensor, StoredTensor)):
             dtype = wanted
-            self.notices["int8 was taken for float8, which numpy lacks; the receiver must view it as float8"] = None
+            self.notices["int8 was taken for float8, which numpy lacks; it must be sent as float8"] = None
         faults = []
         if shape != parameter.shape:
             hint = _shape_hint(shape, parameter.shape, len(self.manifest.views))
             faults.append(f"sent as {list(shape)} where it has {list(parameter.shape)}{hint}")
         if dtype != wanted:
-            faults.append(f"sent as {dtype} where it has {wanted}")
+            remedy = " (float8 is int8 in numpy and in a pickle; save Paddle tensors with safetensors=True)"
+            faults.append(f"sent as {dtype} where it has {wanted}{remedy * lost_float8}")
         if faults:
             self.add("sent-mismatch", f"the receiver rejects it: {', and '.join(faults)}", key, rank)
         elif is_lazy(tensor):
@@ -107,7 +118,9 @@ class _SentCheck:
         training_names = {name for names in view.mapping.values() for name in names_in(names)}
         headless = self._ties_embeddings() and not any(map(_is_head, view.parameters))
         for name in unknown:
-            if _identity(sent[name]) in arriving or (headless and _is_head(name)):
+            if self.receiver.exact_keys:
+                self.add("unknown-to-rollout", _REFUSED_BY_RSYNC, name, rank)
+            elif _identity(sent[name]) in arriving or (headless and _is_head(name)):
                 self.notices["a second name of a tensor that does arrive is skipped, which does no harm"] = None
             elif name in self.manifest.union.parameters:
                 self.add("unknown-to-rollout", "it is another rank's key, so the receiver skips it", name, rank)

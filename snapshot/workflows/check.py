@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from snapshot.checkpoints.delivery import Delivery, open_sent
@@ -10,16 +12,21 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Outcome
 from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import show_ids
-from snapshot.core.settings import Settings
+from snapshot.core.settings import Conventions, Settings
+from snapshot.engines.fastdeploy.predictor import loads_torch_layout
 from snapshot.report.reports import CheckReport
 from snapshot.rules.lint import lint
 from snapshot.rules.loader import check_loader
+from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
 from snapshot.rules.sent import check_sent
 from snapshot.rules.trainer_names import check_names
 from snapshot.rules.trainer_shapes import check_shapes
 from snapshot.sync.plan import Plan
 from snapshot.workflows.sources import Source
 from snapshot.workflows.trainers import plan_for, tensors_of_trainer
+
+# How FastDeploy's loader reads a checkpoint whose config is in Paddle's format.
+_PADDLE_LAYOUT = Conventions(orientation="in_out", head_orientation="in_out", router_orientation="in_out")
 
 
 def run_check(
@@ -32,6 +39,7 @@ def run_check(
     fail_on: str,
     allow_partial: bool,
     trainer_format: str | None = None,
+    strategy: str | None = None,
 ) -> CheckReport:
     """`trainer` and `sent` are paths or live tensors, or None to leave that stage out."""
     manifest, settings = source.manifest, settings.for_baseline(source.baseline_name)
@@ -40,17 +48,26 @@ def run_check(
         raise SnapshotError("--values compares the trainer's tensors with those sent: give both --trainer and --sent")
     if trainer is None and trainer_format is not None:
         raise SnapshotError("--trainer_format says how to read the trainer: give --trainer too")
-    plan = None
+    if strategy is not None:
+        _require_strategy(strategy, manifest, sent)
+    plan = loaded = None
     if trainer is not None:
         plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format)
-    outcomes = {"mapping entries": check_mapping(manifest, plan), **(against_trainer(plan, settings) if plan else {})}
-    if sent is not None:
+    if strategy == LOAD_WEIGHTS:
+        loaded = _plan_of_loader(manifest, sent, settings)
+    outcomes = {"mapping entries": check_mapping(manifest, plan or loaded)}
+    if plan is not None:
+        outcomes |= against_trainer(plan, settings)
+    if loaded is not None:
+        outcomes |= _as_checkpoint(loaded)
+    elif sent is not None:
         delivered = open_sent(sent, len(manifest.views))
-        outcomes["sent tensors"] = _against_sent(manifest, delivered, isinstance(sent, str | os.PathLike))
-        if values and plan is not None:
-            from snapshot.rules.values.checking import check_values  # it needs numpy
+        outcomes["sent tensors"] = _against_sent(manifest, delivered, strategy, isinstance(sent, str | os.PathLike))
+    if values and plan is not None:
+        from snapshot.rules.values.checking import check_values  # it needs numpy
 
-            outcomes["values"] = check_values(plan, tensors_of_trainer(plan, "--values"), delivered)
+        arrived = _after_loading(loaded) if loaded is not None else delivered
+        outcomes["values"] = check_values(plan, tensors_of_trainer(plan, "--values"), arrived)
     stages = {"the trainer (--trainer)": trainer is not None, "a sync (--sent)": sent is not None, "values": values}
     left_out = ", ".join(stage for stage, asked in stages.items() if not asked)
     return CheckReport(
@@ -81,8 +98,8 @@ def against_trainer(plan: Plan, settings: Settings) -> dict[str, Outcome]:
     return {"trainer names": check_names(plan, settings.trainer), "trainer shapes": check_shapes(plan)}
 
 
-def _against_sent(manifest: Manifest, delivered: Delivery, from_files: bool) -> Outcome:
-    outcome = check_sent(manifest, delivered)
+def _against_sent(manifest: Manifest, delivered: Delivery, strategy: str | None, from_files: bool) -> Outcome:
+    outcome = check_sent(manifest, delivered, strategy)
     if not outcome.compared:
         outcome.undecided.append("no sent tensors could be compared")
     if absent := [rank for rank in range(max(len(manifest.views), delivered.ranks)) if rank not in delivered]:
@@ -92,3 +109,39 @@ def _against_sent(manifest: Manifest, delivered: Delivery, from_files: bool) -> 
         gaps = outcome.partial if from_files else outcome.notices
         gaps.append(f"the manifest holds {len(manifest.views)} of its model's {size} ranks, and only that is checked")
     return outcome
+
+
+def _require_strategy(strategy: str, manifest: Manifest, sent: Any) -> None:
+    if strategy not in STRATEGIES:
+        raise SnapshotError(f"strategy is {strategy!r}, but must be one of {', '.join(STRATEGIES)}")
+    if sent is None:
+        raise SnapshotError("--strategy says how a sync is received: give --sent too")
+    if manifest.provenance.engine == "vllm" and strategy != LOAD_WEIGHTS:
+        raise SnapshotError(f"{strategy} is one of FastDeploy's strategies; a vLLM model takes {LOAD_WEIGHTS}")
+
+
+def _plan_of_loader(manifest: Manifest, sent: Any, settings: Settings) -> Plan:
+    """`load_weights` takes whole tensors as a checkpoint has them. What is declared about the trainer has no say."""
+    paddle_layout = manifest.provenance.engine != "vllm" and manifest.recipe and not loads_torch_layout(manifest.recipe)
+    return plan_for(
+        manifest, sent, replace(settings, trainers=(_PADDLE_LAYOUT,) if paddle_layout else ()), "huggingface"
+    )
+
+
+def _as_checkpoint(loaded: Plan) -> dict[str, Outcome]:
+    outcomes = {"sent names": check_names(loaded, Conventions()), "sent shapes": check_shapes(loaded)}
+    for outcome in outcomes.values():
+        outcome.findings = [
+            replace(finding, message=f"as sent to {LOAD_WEIGHTS}: {finding.message}")
+            for finding in outcome.findings
+            if finding.rule != "dtype-mismatch"  # the loader casts
+        ]
+        outcome.conversions.clear()  # and converts
+    return outcomes
+
+
+def _after_loading(loaded: Plan) -> dict[int, Mapping[str, Any]]:
+    from snapshot.sync.converted import Converted  # it needs numpy
+
+    tensors = tensors_of_trainer(loaded, "--values")
+    return {rank: Converted(loaded, tensors, rank) for rank in range(len(loaded.manifest.views))}

@@ -26,18 +26,18 @@ def state(rank):
     return {"w": tensor(), f"experts.{rank}": tensor()}
 
 
-def save(folder, files, **options):
+def save(folder, files, safetensors=True):
     for name, tensors in files.items():
-        paddle.save(tensors, str(folder / f"model_state.{name}.pdparams"), **options)
+        paddle.save(tensors, str(folder / f"model_state.{name}.pdparams"), safetensors=safetensors)
     return folder
 
 
-def check(manifest, sent):
-    return check_sent(manifest, open_sent(sent, len(manifest.views)))
+def check(manifest, sent, strategy=None):
+    return check_sent(manifest, open_sent(sent, len(manifest.views)), strategy)
 
 
-def found(manifest, sent):
-    return sorted((finding.rule, finding.keys, finding.ranks) for finding in check(manifest, sent).findings)
+def found(manifest, sent, strategy=None):
+    return sorted((finding.rule, finding.keys, finding.ranks) for finding in check(manifest, sent, strategy).findings)
 
 
 @pytest.mark.parametrize("as_safetensors", [False, True])
@@ -46,7 +46,7 @@ def found(manifest, sent):
 )
 def test_every_naming_in_either_format(tmp_path, names, as_safetensors):
     save(tmp_path, {name: state(rank) for rank, name in enumerate(names)}, safetensors=as_safetensors)
-    outcome = check(TWO_RANKS, tmp_path)
+    outcome = check(TWO_RANKS, tmp_path, None if as_safetensors else "ipc")
     assert (outcome.findings, outcome.compared) == ([], 3)
     assert any("GPU id" in notice for notice in outcome.notices) == ("." not in names[1])
 
@@ -92,7 +92,7 @@ def test_folders_that_cannot_be_told(tmp_path, names, cause):
 
 
 def test_a_file_of_any_name_serves_one_rank_only(tmp_path):
-    paddle.save({"w": tensor()}, path := str(tmp_path / "weights"))
+    paddle.save({"w": tensor()}, path := str(tmp_path / "weights"), safetensors=True)
     assert found(ONE_RANK, path) == []
     with pytest.raises(SnapshotError, match="does not say which"):
         check(TWO_RANKS, path)
@@ -100,7 +100,10 @@ def test_a_file_of_any_name_serves_one_rank_only(tmp_path):
 
 def test_nested_keys_are_not_joined_into_a_pass(tmp_path):
     with pytest.raises(SnapshotError, match="nested"):
-        check(manifest_of(view({"model.w": (2, 3)})), save(tmp_path, {"tp00": {"model": {"w": tensor()}}}))
+        check(
+            manifest_of(view({"model.w": (2, 3)})),
+            save(tmp_path, {"tp00": {"model": {"w": tensor()}}}, safetensors=False),
+        )
 
 
 @pytest.mark.parametrize(
@@ -154,8 +157,13 @@ def test_storage_dtypes_are_allowed_only_where_the_real_ones_cannot_be_written(t
     right = {"w": tensor(), "q": tensor(dtype="float8_e4m3fn")}
     as_numpy = {key: value.numpy() for key, value in right.items()}
     safetensors.numpy.save_file(as_numpy, tmp_path / "by_numpy")
-    for sent in (right, as_numpy, tmp_path / "by_numpy", save(tmp_path, {"tp00": right})):
+    for sent in (right, as_numpy, save(tmp_path, {"tp00": right})):
         assert found(manifest, sent) == []
+    # Read back by the receiver's own call, these files give int8. As a record of another channel they are fine.
+    for sent in (tmp_path / "by_numpy", save(tmp_path, {"tp00": right}, safetensors=False)):
+        assert ("sent-mismatch", ("q",), (0,)) in found(manifest, sent)
+        assert found(manifest, sent, "ipc") == []
+    assert paddle.load(str(tmp_path / "by_numpy"), safetensors=True)["q"].dtype == paddle.int8
     assert "int8 was taken for float8" in check(manifest, as_numpy).notices[0]
     really_int8 = right | {"q": tensor(dtype="int8")}
     other_float8 = right | {"q": tensor(dtype="float8_e5m2")}
@@ -181,7 +189,7 @@ def test_a_tied_head_that_the_rollout_model_lacks_raises_no_alarm(tmp_path):
     shared = dict.fromkeys(["embed.weight", "lm_head.weight"], tensor())
     separate = {key: tensor() for key in shared}
     assert found(manifest_of(embedding), shared) == []
-    assert found(manifest_of(embedding), save(tmp_path, {"tp00": shared})) == []
+    assert found(manifest_of(embedding), save(tmp_path, {"tp00": shared}, safetensors=False), "ipc") == []
     assert found(manifest_of(embedding, recipe=TIED), separate) == []
     assert found(manifest_of(embedding), separate) == [("unknown-to-rollout", ("lm_head.weight",), (0,))]
 

@@ -19,6 +19,8 @@ from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.routes import CutRoute, Route
 from snapshot.tensors.metadata import dtype_of, number_name, shape_of
 
+_FEW_FAULTS = 16  # with more, the whole sync is likely stale, and no other tensor would explain them
+
 
 class CannotCompare(Exception):
     """The message is the reason."""
@@ -82,7 +84,8 @@ class _ValueCheck:
                 self._look_for_zeros(supply, arrivals)
 
     def _compare(self, supply: Supply, route: Route, arrivals: Mapping[int, Sent]) -> None:
-        self.faults += KeyComparison(self.plan, supply, route, self.reader).faults(arrivals)
+        few_so_far = len(self.faults) < _FEW_FAULTS
+        self.faults += KeyComparison(self.plan, supply, route, self.reader, few_so_far).faults(arrivals)
         self.compared[supply.key] = supply
         scale_key = supply.role.scale_key if supply.role else None
         for rank in arrivals:

@@ -17,9 +17,9 @@ from snapshot.rules.values.received import Piece, Received, corner, matrix_shape
 from snapshot.sync.applying import SourceReader
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.routes import CutRoute, Route
-from snapshot.tensors.data import Array, read_array
+from snapshot.tensors.data import Array, read_array, read_box
 from snapshot.tensors.metadata import dtype_of, number_name
-from snapshot.tensors.numbers import cast
+from snapshot.tensors.numbers import cast, number_type
 
 _UNEXPLAINED = "no known mistake explains the values"
 _HAS_NAN = "there is NaN, which equals nothing"
@@ -40,6 +40,7 @@ class KeyComparison:
     supply: Supply
     route: Route
     reader: SourceReader
+    looks_elsewhere: bool = False  # for the values among the trainer's other tensors, which is slow
     _corners: dict[tuple[Copy, ...], list[Piece]] = field(default_factory=dict)
 
     def faults(self, arrivals: Mapping[int, Sent]) -> list[Fault]:
@@ -80,9 +81,8 @@ class KeyComparison:
 
     def _explain(self, received: Received, slot: Slot) -> Fault:
         # Zeros would fit any guess that happens to be zero.
-        mistake = (
-            ALL_ZEROS if received.is_zero() else find_mistake(received, slot) or self._other_expert(received, slot)
-        )
+        mistake = ALL_ZEROS if received.is_zero() else find_mistake(received, slot)
+        mistake = mistake or self._other_expert(received, slot) or self._other_tensor(received, slot)
         if mistake is not None and mistake.rule != "values-differ":
             return Fault(mistake, self.supply.key, slot.rank, slot.expert)
         expected = slot.expected(slot.copies)
@@ -99,6 +99,22 @@ class KeyComparison:
                 self._corners[first] = corner(slot.expected(copies))
             if received.fits(self._corners[first]) and received.fits(slot.expected(copies)):
                 return holds_expert(expert)
+        return None
+
+    def _other_tensor(self, received: Received, slot: Slot) -> Mistake | None:
+        """Such as the embedding in an untied head, or another layer's norm."""
+        trainer = self.plan.trainer
+        if not self.looks_elsewhere or trainer.tensors is None or len(self.supply.names) != 1 or not slot.copies:
+            return None
+        own, first = trainer.headers[self.supply.names[0]], slot.copies[0]
+        start = tuple((begin, begin + 1) for begin, _ in first.source)
+        top, left, _ = slot.expected([first])[0]
+        for name, header in trainer.headers.items():
+            if header == own and name != first.name and name in trainer.tensors:
+                value = read_box(trainer.tensors[name], start).view(number_type(number_name(header.dtype or "")))
+                copies = [copy._replace(name=name) for copy in slot.copies]
+                if received.fits([Piece(top, left, value.reshape(1, 1))]) and received.fits(slot.expected(copies)):
+                    return Mistake("values-differ", "another of the trainer's tensors is in its place", name)
         return None
 
     def _every_expert(self, slot: Slot) -> Iterator[tuple[int, list[Copy]]]:

@@ -89,7 +89,8 @@ def test_a_lazy_tensor_is_an_error(glm, paddle):
 def test_files_through_the_command(glm, paddle, tmp_path):
     def check(sent, *options):
         for rank, tensors in enumerate(sent):
-            paddle.save(on_paddle(paddle, tensors), str(tmp_path / "sent" / f"model_state.tp{rank}.{rank}.pdparams"))
+            file = tmp_path / "sent" / f"model_state.tp{rank}.{rank}.pdparams"
+            paddle.save(on_paddle(paddle, tensors), str(file), safetensors=True)
         arguments = ("--trainer", glm.folder / "trainer.pdparams", "--sent", "sent", "--values")
         return run("check", "rollout.json", *arguments, *options, cwd=tmp_path)
 

@@ -2,6 +2,7 @@
 
 from snapshot.engines.fastdeploy.predictor.families import check_families, has_family, is_draft, known_twins
 from snapshot.engines.fastdeploy.predictor.families.usual import describe_usual
+from snapshot.engines.fastdeploy.predictor.layout import loads_torch_layout
 from snapshot.engines.fastdeploy.predictor.prediction import describe, predict, training_names
 from snapshot.engines.fastdeploy.predictor.refusals import check_buildable, check_format
 
@@ -14,6 +15,7 @@ __all__ = [
     "has_family",
     "is_draft",
     "known_twins",
+    "loads_torch_layout",
     "predict",
     "training_names",
 ]

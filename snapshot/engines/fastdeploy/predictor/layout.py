@@ -247,3 +247,8 @@ def _layer_count(config: Config) -> int:
     if removed >= layers:
         raise config.error("remove_tail_layer", f"leaves none of the {layers} layers")
     return layers - removed
+
+
+def loads_torch_layout(recipe: Recipe) -> bool:
+    """True when FastDeploy's loader takes a checkpoint's matrices to be [out, in], as Hugging Face has them."""
+    return forces_torch_format(recipe.environment) or is_torch_format(Config.of_model(recipe.config))
