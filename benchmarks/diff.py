@@ -78,11 +78,13 @@ def compare_ranks(folder, rounds=5):
     commands = {
         f"{RANKS} ranks that are alike": (0, *DIFF, alike, alike),
         "one key on rank 0 only": (1, *DIFF, alike, one_differs),
-        "each rank gets a list of its own": (1, *DIFF, alike, own_lists),
+        "a list for each rank, unchanged": (0, *DIFF, own_lists, own_lists),
+        "from one list to a list for each rank": (1, *DIFF, alike, own_lists),
     }
-    uniform, *others = in_turn(commands, rounds, turn_seconds=1)
-    for name, cost in zip(list(commands)[1:], others, strict=True):
-        show(f"{name}, against ranks that are alike", cost.seconds / uniform.seconds, at_most=2)
+    uniform, one_key, unchanged, changed = in_turn(commands, rounds, turn_seconds=1)
+    show("one key on rank 0 only, against ranks that are alike", one_key.seconds / uniform.seconds, at_most=2)
+    # That file has an entry for each rank, so the time to read it is the measure.
+    show("to a list for each rank, against those lists unchanged", changed.seconds / unchanged.seconds, at_most=2)
 
 
 def in_turn(commands, rounds, turn_seconds=5):

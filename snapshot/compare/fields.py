@@ -42,6 +42,13 @@ def as_change(difference: FieldChange, old_keys: tuple[str, ...], new_keys: tupl
     return Change(difference.kind, "breaking", _REASONS[difference.kind], old_keys, new_keys, *difference[1:])
 
 
+def follows_key(old_keys: tuple[str, ...], new_keys: tuple[str, ...]) -> Change:
+    """The change of a renamed key that maps to itself."""
+    return Change(
+        "remapped", "breaking", _REASONS["remapped"], old_keys, new_keys, FOLLOWS_KEY, old_keys[0], new_keys[0]
+    )
+
+
 def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Change]:
     """One change for each kind, over all ranks. Ties are not looked at here, as they involve other keys."""
     keys = old_key, new_key
@@ -184,7 +191,9 @@ def _whole(names: TrainingNames | None, key: str) -> str:
 
 
 def _folded(names: Sequence[str], key: str) -> str:
-    return ", ".join(pattern.text for pattern in fold([_relative(name, key) for name in names]))
+    # Where the first index is a range, there is no one layer to write as `n`.
+    texts = [pattern.text for pattern in fold(names)]
+    return ", ".join(text if "{" in split_indices(text)[0][0] else _relative(text, key) for text in texts)
 
 
 def _first_difference(old: tuple[str, ...], new: tuple[str, ...], key: str) -> str:

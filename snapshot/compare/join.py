@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from itertools import compress
 from operator import attrgetter, ne, not_
 
-from snapshot.compare.fields import FieldChange, as_change, entry_changes, tie_changes
+from snapshot.compare.fields import FieldChange, as_change, entry_changes, follows_key, tie_changes
 from snapshot.compare.pairing import SAME_NAME, Paired, pair
 from snapshot.compare.sides import Pairing, Side
 from snapshot.compare.unexplained import contradictions, regrouping_changes
@@ -64,45 +64,43 @@ def _join(old: Side, new: Side) -> tuple[list[str], list[str], list[str]]:
 
 def _paired(pairings: list[Pairing], old: Side, new: Side, *, tensors: bool) -> list[Change]:
     changes: list[Change] = []
-    uniform = old.uniform and new.uniform
-    unchanged = _rename_judgement([], old) if tensors else NO_TENSOR
     old_parameter, new_parameter = old.parameters.get, new.parameters.get
     old_names, new_names = old.mapping.get, new.mapping.get
-    mapped_renames = [one for one in pairings if len(one[0]) == len(one[1]) and one.evidence is SAME_NAME]
-    mapped_renames += [one for one in pairings if one.evidence is not SAME_NAME and _keeps_names(one, old, new)]
-    contradicted = contradictions(mapped_renames) if tensors else {}
-    for old_keys, new_keys, evidence in pairings:
+    # A pairing by name needs no look-up to know that the names are kept.
+    kept = [one.evidence is SAME_NAME or old_names(one[0][0]) == new_names(one[1][0]) for one in pairings]
+    mapped = [one for one in compress(pairings, kept) if len(one[0]) == len(one[1]) and one[0][0] in old.mapping]
+    contradicted = contradictions(mapped) if tensors else {}
+    irregular = {*old.varying, *new.varying, *contradicted}
+    unchanged = _rename_judgement([], old) if tensors else NO_TENSOR
+    remapped = _rename_judgement(["remapped"], old)
+    for pairing, same_names in zip(pairings, kept, strict=True):
+        old_keys, new_keys, evidence = pairing
         old_key, new_key = old_keys[0], new_keys[0]
         names = old_names(old_key)
-        same_names = evidence is SAME_NAME or names == new_names(new_key)
-        shared = names if same_names else None
+        same_tensor = old_parameter(old_key) == new_parameter(new_key) and irregular.isdisjoint(old_keys + new_keys)
         if len(old_keys) != len(new_keys):
             kind = "merged" if len(old_keys) > 1 else "split"
             impact, reason = _JUDGEMENTS[kind] if tensors else NO_TENSOR
-            changes += regrouping_changes(Pairing(old_keys, new_keys, evidence), old, new) if tensors else ()
-        elif (
-            uniform and same_names and old_parameter(old_key) == new_parameter(new_key) and old_key not in contradicted
-        ):
+            changes += regrouping_changes(pairing, old, new) if tensors else ()
+        elif same_tensor and same_names:  # this and the next are most of any large refactor, so they are kept short
             kind, (impact, reason) = "renamed", unchanged
+        elif same_tensor and tensors and names == old_key and new_names(new_key) == new_key:
+            kind, (impact, reason) = "renamed", remapped
+            changes.append(follows_key(old_keys, new_keys))
         else:
             others = entry_changes(old_key, new_key, old, new)
             if old_key in contradicted and all(other.kind != "remapped" for other in others):
-                others.append(
-                    as_change(FieldChange("remapped", contradicted[old_key], names, names), old_keys, new_keys)
-                )
+                others.append(as_change(FieldChange("remapped", contradicted[old_key], names, names), *pairing[:2]))
             changes += others
-            kind, (impact, reason) = "renamed", _rename_judgement(others, old) if tensors else NO_TENSOR
+            kind = "renamed"
+            impact, reason = _rename_judgement([other.kind for other in others], old) if tensors else NO_TENSOR
+        shared = names if same_names else None
         changes.append(Change(kind, impact, reason, old_keys, new_keys, evidence, shared, shared))
     return changes
 
 
-def _keeps_names(pairing: Pairing, old: Side, new: Side) -> bool:
-    names = old.mapping.get(pairing.old_keys[0])
-    return len(pairing[0]) == len(pairing[1]) and names is not None and names == new.mapping.get(pairing.new_keys[0])
-
-
-def _rename_judgement(others: list[Change], side: Side) -> Judgement:
-    if changed := dict.fromkeys(_FIELD_WORDS[change.kind] for change in others if change.kind in _FIELD_WORDS):
+def _rename_judgement(other_kinds: list[str], side: Side) -> Judgement:
+    if changed := dict.fromkeys(_FIELD_WORDS[kind] for kind in other_kinds if kind in _FIELD_WORDS):
         return "breaking", f"{' and '.join(changed)} changed too"
     facets = {"mapping": "training names", "shapes": "shape and dtype"}
     if unknown := [words for facet, words in facets.items() if facet not in side.shared]:
