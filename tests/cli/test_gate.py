@@ -96,6 +96,31 @@ def test_a_baseline_without_a_recipe_is_skipped_unless_named_or_alone(tmp_path):
     assert (result.returncode, "nothing was compared" in result.stdout) == (2, True)
 
 
+def test_a_pattern_takes_the_baselines_that_it_matches():
+    for name in ("qwen-copy", "other"):
+        snapshot.accept(name, "qwen", reason="a copy")
+    result = run("diff", "qwen*", *PREDICT, "--format", "json")
+    assert (result.returncode, statuses(result)) == (0, {"qwen@1": "passed", "qwen-copy@1": "passed"})
+    result = run("diff", "glm-*", *PREDICT)
+    assert (result.returncode, "no baseline matches 'glm-*'" in result.stderr) == (2, True)
+
+
+@without_fastdeploy
+def test_a_capture_that_fell_back_to_a_prediction_passes_by_no_route():
+    fallback = snapshot.capture_path(example("qwen3-8b"), "auto", 2, quantization="wint8")
+    fallback.save("fallback.json")
+    snapshot.accept("accepted", fallback, reason="no FastDeploy here")
+    snapshot.capture_path(example("qwen3-8b"), "predict", 2, quantization="wint8").save("asked.json")
+
+    assert [snapshot.diff("qwen", new).exit_code for new in (fallback, "fallback.json", "accepted")] == [2, 2, 2]
+    with pytest.raises(snapshot.SnapshotError, match="--engine predict"):
+        snapshot.assert_matches(fallback.rank(0), snapshot.load("qwen").rank(0))
+    assert run("diff", "qwen", "fallback.json").returncode == 2
+    assert run("diff", "qwen", "fallback.json", *PREDICT).returncode == 0
+    assert snapshot.diff("qwen", "asked.json").ok
+    assert snapshot.diff("accepted", "asked.json").ok
+
+
 def test_an_empty_store_is_exit_2():
     result = run("diff", *PREDICT, "--baselines-dir", "elsewhere")
     assert (result.returncode, "nothing to compare" in result.stderr) == (2, True)
