@@ -12,7 +12,7 @@ from snapshot.compare.pairing import weights_of_scales
 from snapshot.compare.sides import Side
 from snapshot.core.changes import Change
 from snapshot.core.edits import changed_part
-from snapshot.core.manifest import Provenance
+from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import show_ids, split_names
 from snapshot.formats.model_config import without_local_paths
 
@@ -29,7 +29,7 @@ class ContextChange(NamedTuple):
         return f"{self.field} {self.old or 'unset'} -> {self.new or 'unset'}"
 
 
-def context_changes(old: Provenance, new: Provenance) -> list[ContextChange]:
+def context_changes(old: Manifest, new: Manifest) -> list[ContextChange]:
     before, after = _tables(old, new), _tables(new, old)
     if before == after:
         return []
@@ -45,11 +45,11 @@ def context_changes(old: Provenance, new: Provenance) -> list[ContextChange]:
     return sorted(changes, key=lambda change: change.field)
 
 
-def _tables(own: Provenance, other: Provenance) -> dict[str, Any]:
+def _tables(own: Manifest, other: Manifest) -> dict[str, Any]:
     """What `own` records, as far as `other` records such things too."""
     tables: dict[str, Any] = {}
-    if own.versions and other.versions:
-        tables |= {"engine": own.engine, "versions": dict(own.versions)}
+    if own.provenance.versions and other.provenance.versions:
+        tables |= {"engine": own.provenance.engine, "versions": dict(own.provenance.versions)}
     if own.recipe and other.recipe:
         recipe = own.recipe
         parts = {"config": recipe.config, "settings": recipe.settings, "environment": recipe.environment}

@@ -51,7 +51,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
     shared = old.holds & new.holds
     before, after = Side(old, shared), Side(new, shared)
     changes = with_slice_changes(find_changes(before, after), old, new)
-    context = context_changes(old.provenance, new.provenance)
+    context = context_changes(old, new)
     notices = []
     not_in_old = lacks(old, new)
     if OTHER_RANKS in not_in_old:

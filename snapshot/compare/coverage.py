@@ -22,7 +22,7 @@ def lacks(manifest: Manifest, other: Manifest) -> list[str]:
     if other.traces and not manifest.traces and "mapping" not in facets:
         lacking.append("the slices that the loader takes")
     # Fewer ranks are a change when the model was built that way, and a loss when they were not looked at.
-    if len(manifest.views) < min(len(other.views), built_ranks(manifest) or len(other.views)):
+    if len(manifest.views) < min(len(other.views), manifest.recipe.ranks if manifest.recipe else len(other.views)):
         lacking.append(OTHER_RANKS)
     return lacking
 
@@ -32,14 +32,6 @@ def losses(manifest: Manifest, baseline: Manifest) -> list[str]:
     lost = lacks(manifest, baseline)
     if manifest.predicted and not baseline.predicted:
         lost.append("a real capture, in exchange for a prediction")
-    if manifest.provenance.recipe is None and baseline.provenance.recipe is not None:
+    if manifest.recipe is None and baseline.recipe is not None:
         lost.append("the recipe to capture it again")
     return lost
-
-
-def built_ranks(manifest: Manifest) -> int | None:
-    """How many ranks the model was built on, where that is recorded. The manifest may hold fewer."""
-    settings = manifest.provenance.recipe.settings if manifest.provenance.recipe else {}
-    size = settings.get("tensor_parallel_size")
-    replicas = settings.get("data_parallel_size", 1) if settings.get("enable_expert_parallel") else 1
-    return size * replicas if type(size) is int and type(replicas) is int else None

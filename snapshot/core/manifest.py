@@ -110,10 +110,7 @@ class Provenance:
 
     engine: str  # fastdeploy, predict, paddleformers, live, checkpoint, text or digests
     versions: Mapping[str, str] = field(default_factory=dict)
-    recipe: Recipe | None = None
     notes: tuple[str, ...] = ()  # what a reader must know, such as the unconfirmed parts of a prediction
-    # The caller named engine="predict" in this process. It is never stored: a file cannot consent for its reader.
-    prediction_requested: bool = False
     fallback: bool = False  # a prediction that nobody asked for: a real engine was wanted, and none was installed
 
 
@@ -125,8 +122,8 @@ class Manifest:
     ) -> None:
         self._views = tuple(views)
         self._holds = frozenset(holds)
-        self._recipe = recipe or provenance.recipe
-        self._provenance = replace(provenance, recipe=self._recipe)
+        self._provenance = provenance
+        self._recipe = recipe
 
     @property
     def views(self) -> tuple[View, ...]:
@@ -222,7 +219,7 @@ class Manifest:
         return changed
 
     def with_recipe(self, recipe: Recipe) -> Manifest:
-        changed = self.with_provenance(recipe=recipe)
+        changed = copy.copy(self)
         changed._recipe = recipe
         return changed
 

@@ -50,7 +50,7 @@ def _pattern_lines(rows: Sequence[Sequence[str]], width: int | None) -> Iterator
 
 def _facts(manifest: Manifest) -> list[tuple[str, str]]:
     provenance = manifest.provenance
-    recipe = provenance.recipe
+    recipe = manifest.recipe
     engine = "predicted from the config; no model was built" if manifest.predicted else provenance.engine
     facts = [("model", recipe.architecture or "unknown" if recipe else "not recorded"), ("engine", engine)]
     tables = {"versions": provenance.versions}

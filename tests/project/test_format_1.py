@@ -28,7 +28,7 @@ def test_a_manifest_with_every_field():
     assert ["experts.1.w" in manifest.rank(rank).parameters for rank in (0, 1)] == [False, True]
     assert manifest.mapping["stack"] == (*(f"e.{n}.w" for n in (0, 1, 4, 5, 8, 9)), "shared.w")
     assert (manifest.mapping["ghost"], "ghost" in manifest.parameters) == ("t.ghost", False)
-    assert manifest.provenance.recipe.environment == {"FD_MOE_BACKEND": "cutlass"}
+    assert manifest.recipe.environment == {"FD_MOE_BACKEND": "cutlass"}
     assert manifest.provenance.versions == {"fastdeploy": "2.4.0"}
 
 
@@ -37,7 +37,7 @@ def test_a_store_opens_and_takes_another_version(tmp_path):
     first, second = (snapshot.load(name, baselines_dir=store) for name in ("tiny@1", "tiny"))
     assert (first.provenance.engine, first.mapping["lm_head.linear.weight"]) == ("text", "lm_head.weight")
     assert (second.predicted, second.parameters["lm_head.linear.weight"].shape) == (True, (16, 32))
-    assert second.provenance.recipe.settings == {"tensor_parallel_size": 2}
+    assert second.recipe.settings == {"tensor_parallel_size": 2}
     assert "reason:  Add shapes and the recipe" in run("baselines", "tiny", cwd=tmp_path).stdout
     assert snapshot.accept("tiny", FILES / "manifest.json", reason="later", baselines_dir=store) == 3
     assert snapshot.load("tiny@2", baselines_dir=store) == second
