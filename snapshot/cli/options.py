@@ -17,8 +17,8 @@ from snapshot.core.verdict import Judged
 from snapshot.engines.registry import ENGINES
 from snapshot.report.reports import render, write
 
-Engine = Enum("Engine", {name: name for name in ("auto", *ENGINES)}, type=str)  # type: ignore[misc]
-AUTO_ENGINE = Engine("auto")
+EngineName = Enum("EngineName", {name: name for name in ("auto", *ENGINES)}, type=str)  # type: ignore[misc]
+AUTO_ENGINE = EngineName("auto")
 
 
 class Format(str, Enum):
@@ -49,7 +49,7 @@ class FailingFindings(str, Enum):
 SOURCE_HELP = "A manifest, a baseline.txt, a checkpoint, a table of MD5s, or a stored NAME or NAME@VERSION."
 
 EngineOption = Annotated[
-    Engine, typer.Option("--engine", help="What builds the model. auto is FastDeploy where it is installed.")
+    EngineName, typer.Option("--engine", help="What builds the model. auto is FastDeploy where it is installed.")
 ]
 TrainerFormatOption = Annotated[
     str | None,
