@@ -76,8 +76,8 @@ def convert(
     if not checked.ok:
         progress.notice("nothing was written, as the plan is not whole")
         return print_report(checked.report, Format.text)
-    for line in remarks(checked.report):
-        progress.notice(line)
+    for label, text in remarks(checked.report):
+        progress.notice(f"{label}: {progress.one_line(text)}")
     for path in write_files(checked, output, ranks or (), gpus):
         print(progress.one_line(str(path)))
     return PASSED

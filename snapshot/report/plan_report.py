@@ -12,7 +12,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from os.path import commonprefix
+from itertools import takewhile
 from typing import NamedTuple
 
 from snapshot.core.copies import Box, Copy, box_shape, box_size
@@ -23,6 +23,7 @@ from snapshot.report.folding import one_pattern
 from snapshot.report.json_report import to_json
 from snapshot.rules.trainer_shapes import conversions_of
 from snapshot.rules.verdict import JudgedCheck
+from snapshot.sync.derived import labelled
 from snapshot.sync.plan import Plan, Supply
 
 _WIDTH = 100
@@ -36,12 +37,13 @@ _LAYER = re.compile(r".*?\.(?:[0-9]+|\{[0-9.,]+\})(?=\.)")
 
 def plan_json(plan: Plan, report: JudgedCheck) -> Iterator[str]:
     """The check's report with `copies` added, in pieces: a large model has hundreds of thousands."""
-    yield to_json(report)[:-1] + ', "copies": ['
+    derived = {one.label: one.as_json() for one in plan.trainer.derived.values()}
+    yield f'{to_json(report)[:-1]}, "derived": {json.dumps(derived)}, "copies": ['
     separator = "\n"
     for rank in range(len(plan.manifest.views)):
         for supply in plan.of_rank(rank):
             if supply.route and (copies := supply.route.copies(rank)):
-                yield separator + json.dumps(list(map(_fields, copies)))[1:-1]
+                yield separator + json.dumps(list(map(_fields, labelled(copies, plan.trainer.derived))))[1:-1]
                 separator = ",\n"
     yield "\n]}\n"
 
@@ -69,7 +71,7 @@ def plan_text(plan: Plan, report: JudgedCheck) -> str:
         lines += [layer] * bool(layer)
         for key, filling in sorted(layers[layer], key=lambda row: natural_key(row[0])):
             lines += _key_lines(key, filling)
-    return "\n".join(map(one_line, [*lines, "", *remarks(report)]))
+    return "\n".join(map(one_line, [*lines, "", *_remark_lines(report)]))
 
 
 class _Filling(NamedTuple):
@@ -125,7 +127,7 @@ def _fillings(plan: Plan, supply: Supply) -> Iterator[_Filling]:
             shape = route.shape[1:] if experts else route.shape
             if sum(box_size(step.target) for step in steps) < math.prod(shape):
                 notes.append("padded with zeros" if steps else "all zeros")
-            notes += _changes_of_dtype(supply)
+            notes += _changes_of_values(plan, supply)
             sides = iter(formulas)
             texts = [
                 (_target(step, shape, bool(experts)), _source(step, [next(sides) for _ in step.lengths], supply.key))
@@ -134,12 +136,18 @@ def _fillings(plan: Plan, supply: Supply) -> Iterator[_Filling]:
             yield _Filling(route.shape, tuple(texts), tuple(notes))
 
 
-def _changes_of_dtype(supply: Supply) -> Iterator[str]:
+def _changes_of_values(plan: Plan, supply: Supply) -> Iterator[str]:
+    derived = plan.trainer.derived
+    derivations = [derived[name] for name in supply.names if name in derived] if derived else []
+    if any(one.scales for one in derivations):
+        yield "from FP8"
+    if any(one.merges for one in derivations):
+        yield "LoRA merged"
     for words in conversions_of(supply):
         if words.startswith("cast"):
             yield f"to {supply.parameter.dtype}"
         elif words.startswith("quantize") and supply.role:
-            yield f"{words}, with {_relative(supply.role.scale_key or '', supply.key)}"
+            yield f"to {supply.role.quantization} with {_relative(supply.role.scale_key or '', supply.key)}"
 
 
 def _share(plan: Plan, copies: list[Copy], stacked: bool) -> _Share:
@@ -245,7 +253,8 @@ def _relative(name: str, key: str) -> str:
     if name.startswith(key):
         return "~" + name.removeprefix(key)
     layer = _LAYER.match(key)
-    shared = commonprefix([name, key]).rpartition(".")[0]
+    pairs = zip(name.split("."), key.split("."), strict=False)
+    shared = ".".join(segment for segment, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     if layer and len(shared) >= layer.end():
         return "~" + name.removeprefix(shared)
     number = layer[0].rpartition(".")[2] if layer else None
@@ -255,8 +264,8 @@ def _relative(name: str, key: str) -> str:
     return name
 
 
-def remarks(report: JudgedCheck) -> Iterator[str]:
-    """Casts stand beside their keys, so that warning is left out."""
+def remarks(report: JudgedCheck) -> list[tuple[str, str]]:
+    """What must be said of a plan that passes, with labels. The plan itself makes the casts, so they are no warning."""
     rows = [
         ("warning", f"{finding.rule}: {finding.message}: {one_pattern(finding.keys)}")
         for finding in report.findings
@@ -264,6 +273,10 @@ def remarks(report: JudgedCheck) -> Iterator[str]:
     ]
     rows += [("known", f"{known.kind} on {count} key(s): {known.reason}") for known, count in report.hidden.items()]
     rows += [("notice", text) for text in [_PREDICTED] * report.predicted + report.notices]
-    for label, text in rows:
+    return rows
+
+
+def _remark_lines(report: JudgedCheck) -> Iterator[str]:
+    for label, text in remarks(report):
         lines = textwrap.wrap(one_line(text), _WIDTH - 8, break_long_words=False, break_on_hyphens=False)
         yield from (f"{'' if place else label:8}{line}" for place, line in enumerate(lines))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import Copy, box_shape, box_size, overlap, slices
+from snapshot.core.copies import Box, Copy, box_shape, box_size, overlap, slices
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
+from snapshot.core.roles import Role
+from snapshot.sync.derived import scale_copies
+from snapshot.sync.fitting import is_quantized
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.quantizers import FP8, quantize
 from snapshot.sync.routes import Route
@@ -27,41 +29,62 @@ _STRIP = 16
 class SourceReader:
     """Gives the values that a copy takes. It keeps the last few tensors, since neighbouring copies share them."""
 
-    _KEPT = 3  # q, k and v
-
     def __init__(self, plan: Plan, tensors: Mapping[str, Any]) -> None:
-        self._headers, self._tensors = plan.trainer.headers, tensors
+        self._trainer, self._tensors = plan.trainer, tensors
         self._kept: dict[str, Array] = {}
+        self._most_kept = 3 * (4 if plan.trainer.derived else 1)  # q, k and v; each with its scales, A and B
 
     def values(self, copy: Copy) -> Array:
         """In the target box's shape and in a true number dtype. It is a view where it can be, so never write to it."""
-        values: Array = self.whole(copy.name)[(*slices(copy.source), ...)]
-        if copy.transpose:
-            values = values.swapaxes(-1, -2)
-        if copy.scale is not None:
-            values = values.astype(np.float32) * np.float32(copy.scale)
-        return values.reshape(box_shape(copy.target))
+        if derivation := self._trainer.derived.get(copy.name):
+            return as_target(derivation.values(copy.source, self.read), copy)
+        return self.stored_values(copy)
+
+    def stored_values(self, copy: Copy) -> Array:
+        return as_target(self.read(copy.name, copy.source), copy)
+
+    def read(self, name: str, box: Box) -> Array:
+        """A box of a tensor as it is stored. Every read of a copy goes through here."""
+        values: Array = self.whole(name)[(*slices(box), ...)]
+        return values
 
     def release(self) -> None:
         self._kept.clear()
 
     def whole(self, name: str) -> Array:
         if name not in self._kept:
-            if len(self._kept) == self._KEPT:
+            if len(self._kept) == self._most_kept:
                 del self._kept[next(iter(self._kept))]
             try:
-                self._kept[name] = self._read(name)
+                self._kept[name] = self._load(name)
             except SnapshotError as error:
                 raise SnapshotError(f"the trainer's {name}: {error}") from error
         return self._kept[name]
 
-    def _read(self, name: str) -> Array:
-        if name not in self._tensors:
+    def _load(self, name: str) -> Array:
+        tensors = self._trainer.beside if name in self._trainer.beside else self._tensors
+        if name not in tensors:
             raise SnapshotError("it is not among the tensors given, though it was when the plan was made")
-        tensor, planned = self._tensors[name], self._headers[name].shape
-        if shape_of(tensor) != planned:
-            raise SnapshotError(f"it is {list(shape_of(tensor))}, but the plan was made for {list(planned or ())}")
-        return read_array(tensor).view(number_type(number_name(dtype_of(tensor))))
+        tensor, planned = tensors[name], self._trainer.stored(name)
+        if shape_of(tensor) != planned.shape:
+            raise SnapshotError(
+                f"it is {list(shape_of(tensor))}, but the plan was made for {list(planned.shape or ())}"
+            )
+        dtype, planned_dtype = number_name(dtype_of(tensor)), number_name(planned.dtype or "")
+        if dtype == "int8" and planned_dtype.startswith("float8"):  # it came through numpy
+            dtype = planned_dtype
+        if is_quantized(dtype) != is_quantized(planned_dtype):  # codes are not values
+            raise SnapshotError(f"it is {dtype}, but the plan was made for {planned_dtype}")
+        return read_array(tensor).view(number_type(dtype))
+
+
+def as_target(values: Array, copy: Copy) -> Array:
+    """The values of the copy's source box, as they go into its target box."""
+    if copy.transpose:
+        values = values.swapaxes(-1, -2)
+    if copy.scale is not None:
+        values = values.astype(np.float32) * np.float32(copy.scale)
+    return values.reshape(box_shape(copy.target))
 
 
 def apply_plan(plan: Plan, tensors: Mapping[str, Any], rank: int) -> Iterator[tuple[str, Array]]:
@@ -75,13 +98,14 @@ def apply_plan(plan: Plan, tensors: Mapping[str, Any], rank: int) -> Iterator[tu
                 continue
             if key not in arrays:
                 arrays[key] = np.empty(table[key][0], part.dtype)
-            _assign(arrays[key][place, ...], part)
+            assign(arrays[key][place, ...], part)
         yield from arrays.items()
 
 
 def stored_forms(plan: Plan, rank: int) -> dict[str, tuple[Shape, str]]:
-    """The shape and dtype of each array that the rank gets."""
-    return {supply.key: (supply.parameter.shape or (), _stored_dtype(supply)) for supply in plan.of_rank(rank)}
+    """The shape and dtype of each array that the rank gets. It gets none for what its engine fills by itself."""
+    sent = (supply for supply in plan.of_rank(rank) if supply.route or supply.is_derived_scale)
+    return {supply.key: (supply.parameter.shape or (), _stored_dtype(supply)) for supply in sent}
 
 
 def _stored_dtype(supply: Supply) -> str:
@@ -113,15 +137,13 @@ def parts_of(plan: Plan, supply: Supply, ranks: Sequence[int], reader: SourceRea
     places: Sequence[int | None] = range(route.shape[0]) if route.stacked else [None]
     role = supply.role
     for place, rank in product(places, ranks):
-        fill = partial(_filled, route, copies[rank, place], reader)
+        own = copies[rank, place]
         if role is None or role.quantization is None or role.scale_key is None:
-            yield Part(rank, supply.key, place, fill(_stored_dtype(supply)))
+            array = _filled(route.shape, route.stacked, _stored_dtype(supply), own, reader.values)
+            yield Part(rank, supply.key, place, array)
             continue
-        scale_dtype = number_name(plan.manifest.views[rank].parameters[role.scale_key].dtype or "")
-        # FastDeploy casts a weight to the model's dtype before it quantizes; a weight-only scale has that dtype.
-        matrix = fill("float32" if role.block else scale_dtype)
         try:
-            codes, scales = quantize(matrix, role.quantization, role.block, scale_dtype, arch=plan.packing)
+            codes, scales = _quantized(plan, route, role, rank, own, reader)
         except SnapshotError as error:
             raise SnapshotError(f"{supply.key}, for rank {rank}: {error}") from error
         yield Part(rank, supply.key, place, codes)
@@ -129,21 +151,39 @@ def parts_of(plan: Plan, supply: Supply, ranks: Sequence[int], reader: SourceRea
     reader.release()
 
 
-def _filled(route: Route, copies: list[Copy], reader: SourceReader, dtype: str) -> Array:
-    shape = route.shape[route.stacked :]
-    boxes = tuple(copy.target[route.stacked :] for copy in copies)
+def _quantized(
+    plan: Plan, route: Route, role: Role, rank: int, copies: list[Copy], reader: SourceReader
+) -> tuple[Array, Array]:
+    trainer, scale_key = plan.trainer, role.scale_key or ""
+    scale = plan.manifest.views[rank].parameters[scale_key]
+    scale_dtype = number_name(scale.dtype or "")
+    # Where an FP8 trainer's blocks are the rank's too, its codes go as they are: quantizing again would lose more.
+    is_fp8 = all(trainer.stored(copy.name).dtype == FP8 for copy in copies)
+    if role.block and is_fp8 and (blocks := scale_copies(trainer.derived, copies, route.shape, role.block, scale_key)):
+        return (
+            _filled(route.shape, route.stacked, FP8, copies, reader.stored_values),
+            _filled(scale.shape or (), route.stacked, scale_dtype, blocks, reader.stored_values),
+        )
+    # FastDeploy casts a weight to the model's dtype before it quantizes; a weight-only scale has that dtype.
+    matrix = _filled(route.shape, route.stacked, "float32" if role.block else scale_dtype, copies, reader.values)
+    return quantize(matrix, role.quantization or "", role.block, scale_dtype, arch=plan.packing)
+
+
+def _filled(shape: Shape, stacked: bool, dtype: str, copies: list[Copy], values_of: Callable[[Copy], Array]) -> Array:
+    """The tensor that the copies fill; of a stack, their one expert."""
+    shape, boxes = shape[stacked:], tuple(copy.target[stacked:] for copy in copies)
     covered = sum(map(box_size, boxes)) == math.prod(shape) and not overlap(boxes)
     array = (np.empty if covered else np.zeros)(shape, number_type(dtype))
     for copy, box in zip(copies, boxes, strict=True):
-        values = reader.values(copy).reshape(box_shape(box))
+        values = values_of(copy).reshape(box_shape(box))
         values = cast(values, values.dtype.name, dtype)
         if covered and len(copies) == 1 and values.flags.c_contiguous:
             return values.view()
-        _assign(array[(*slices(box), ...)], values)
+        assign(array[(*slices(box), ...)], values)
     return array
 
 
-def _assign(target: Array, values: Array) -> None:
+def assign(target: Array, values: Array) -> None:
     if values.itemsize <= 8:  # numpy copies its own integers far faster than the types of ml_dtypes
         target, values = target.view(f"u{values.itemsize}"), values.view(f"u{values.itemsize}")
     if values.ndim != 2 or values.strides[0] >= values.strides[1]:

@@ -158,6 +158,11 @@ class Derivation:
                 yield (outputs, slice(None)) if merge.base_out_in else (slice(None), outputs), delta, error
 
 
+def labelled(copies: list[Copy], derived: Mapping[str, Derivation]) -> list[Copy]:
+    """The copies as a sender gets them."""
+    return [copy._replace(name=derived[copy.name].label) if copy.name in derived else copy for copy in copies]
+
+
 def scale_copies(
     derived: Mapping[str, Derivation], copies: Sequence[Copy], shape: Shape, block: tuple[int, int], scale_key: str
 ) -> list[Copy] | None:

@@ -30,15 +30,20 @@ def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: st
         if not 0 <= rank < count:
             raise SnapshotError(f"--rank is {rank}, but the manifest has {count} rank(s), counted from 0")
     gpu_of = _gpu_ids(gpus, list(dict.fromkeys(ranks or range(count))), count)
-    paths = {rank: folder / f"model_state.tp{rank}.{gpu}.pdparams" for rank, gpu in gpu_of.items()}
-    _refuse_inputs(paths.values(), {checked.report.source_file, *_files_of(tensors.values())})
+    if plan.manifest.traces and gpus is not None:
+        raise SnapshotError("--gpus names FastDeploy's files, and has no effect on those of this engine")
+    name = "rank{rank}.safetensors" if plan.manifest.traces else "model_state.tp{rank}.{gpu}.pdparams"
+    paths = {rank: folder / name.format(rank=rank, gpu=gpu) for rank, gpu in gpu_of.items()}
+    _refuse_inputs(
+        paths.values(), {checked.report.source_file, *_files_of([*tensors.values(), *plan.trainer.beside.values()])}
+    )
     reader = SourceReader(plan, tensors)
     with writing_safetensors({path: stored_forms(plan, rank) for rank, path in paths.items()}) as writers:
         writer_of = dict(zip(paths, writers, strict=True))
         for supply in progress.track(list(plan), "converting"):
             for rank, key, place, array in parts_of(plan, supply, [r for r in supply.ranks if r in paths], reader):
                 writer_of[rank].write(key, array if place is None else array[None])
-    _warn_of_older_files(folder, paths.values())
+    _warn_of_older_files(folder.glob(name.format(rank="*", gpu="*")), paths.values())
     return list(paths.values())
 
 
@@ -69,10 +74,10 @@ def _refuse_inputs(paths: Iterable[Path], inputs: Collection[Path | None]) -> No
             raise SnapshotError(f"{path} is an input, and would be overwritten; choose another folder with -o")
 
 
-def _warn_of_older_files(folder: Path, written: Collection[Path]) -> None:
-    older = sorted({path.name for path in folder.glob("model_state.tp*.pdparams")} - {path.name for path in written})
+def _warn_of_older_files(found: Iterable[Path], written: Collection[Path]) -> None:
+    older = sorted({path.name for path in found} - {path.name for path in written})
     stems = tuple(f"{path.stem}.part" for path in written)
     if parts := [name for name in older if name.startswith(stems)]:
         progress.notice(f"warning: the receiver would load these older parts, not the new files; remove {some(parts)}")
     if others := [name for name in older if not name.startswith(stems)]:
-        progress.notice(f"warning: {folder} also holds {some(others)}, which this run did not write")
+        progress.notice(f"warning: the folder also holds {some(others)}, which this run did not write")

@@ -12,6 +12,7 @@ from snapshot.core.settings import Settings
 from snapshot.engines.live import tensors_of
 from snapshot.report.plan_report import plan_text
 from snapshot.report.reports import CheckReport
+from snapshot.sync.derived import labelled
 from snapshot.sync.plan import Plan
 from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
 from snapshot.workflows.sources import Source
@@ -34,7 +35,7 @@ class SyncPlan:
     def copies(self, rank: int) -> list[Copy]:
         """Every copy for the rank's tensors. What none of them writes is zero."""
         self.require_ok()
-        return self.plan.copies(rank)
+        return labelled(self.plan.copies(rank), self.plan.trainer.derived)
 
     def apply(self, trainer_tensors: Any, rank: int) -> Iterator[tuple[str, Array]]:
         """Each key of the rank with its numpy array, cast and quantized, one at a time."""
