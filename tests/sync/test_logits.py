@@ -11,6 +11,7 @@ from rules.values.reference_sync import sync
 from rules.values.tiny_models import CONFIGS, TinyModel
 from safetensors.numpy import load_file
 from sync.rollout_forward import logits
+from sync.tiny_moe import command, paddle_loaded
 
 # Two KV heads, so that at size 4 each is held by two ranks.
 _BOTH = {"num_key_value_heads": 2, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
@@ -28,8 +29,8 @@ def models(tmp_path_factory):
     for name, config in FAMILIES.items():
         (root / name).mkdir()
         (root / name / "config.json").write_text(json.dumps(config))
-    command = [sys.executable, Path(__file__).with_name("logits_worker.py"), *(root / name for name in FAMILIES)]
-    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=300)
+    worker = [sys.executable, Path(__file__).with_name("logits_worker.py"), *(root / name for name in FAMILIES)]
+    result = subprocess.run(worker, cwd=root, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr[-3000:]
     return {name: TinyModel(root / name, config, {}, exported(root / name)) for name, config in FAMILIES.items()}
 
@@ -48,6 +49,19 @@ def error(model, ranks):
 @sizes
 def test_the_independent_sender_gives_the_trainers_logits(models, family, size):
     assert error(models[family], sync(models[family], size)) < ROUNDING
+
+
+@families
+@sizes
+@pytest.mark.parametrize("trainer", ["trainer.pdparams", "export"])
+def test_converted_files_give_the_trainers_logits(models, family, size, trainer, tmp_path, monkeypatch, capsys):
+    model = models[family]
+    model.predict(size).save(tmp_path / "rollout.json")
+    arguments = ("convert", tmp_path / "rollout.json", "--trainer", model.folder / trainer, "-o", tmp_path)
+    code, output, _ = command(monkeypatch, capsys, *arguments)
+    assert code == 0, output
+    ranks = [paddle_loaded(tmp_path / f"model_state.tp{rank}.{rank}.pdparams") for rank in range(size)]
+    assert error(model, ranks) < ROUNDING
 
 
 def halves_swapped(array):

@@ -1,0 +1,214 @@
+"""`snapshot convert`, `plan.apply` and the example sender, held against the tests' independent sender."""
+
+import runpy
+import tracemalloc
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import pytest
+from rules.values.reference_sync import FLOAT8, in_fp8, in_integers, sync
+from safetensors.numpy import save_file
+from sync.tiny_moe import TinyMoe, command, exactly, paddle_loaded
+
+import snapshot
+from snapshot.sync import applying
+from support import ROOT, run
+
+DOWN = "model.layers.1.mlp.experts.3.down_proj.weight"
+FILES = ["model_state.tp0.0.pdparams", "model_state.tp1.1.pdparams"]
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return TinyMoe(tmp_path)
+
+
+@pytest.fixture
+def convert(tiny, monkeypatch, capsys):
+    def convert(*options, size=2, output=tiny.folder / "out", trainer=tiny.checkpoint, **settings):
+        manifest = tiny.manifest_file(size, **settings)
+        return command(monkeypatch, capsys, "convert", manifest, "--trainer", trainer, "-o", output, *options)
+
+    return convert
+
+
+def written(tiny):
+    return {path.name: path.read_bytes() for path in sorted((tiny.folder / "out").glob("*"))}
+
+
+def loaded(tiny, size):
+    return [paddle_loaded(tiny.folder / "out" / f"model_state.tp{rank}.{rank}.pdparams") for rank in range(size)]
+
+
+def resave(tiny, tensors):
+    save_file(tensors, tiny.checkpoint / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize("size", [1, 2, 8])
+def test_the_files_hold_what_the_independent_sender_sends(tiny, convert, size):
+    code, output, notices = convert(size=size)
+    assert (code, len(output.splitlines())) == (0, size)
+    assert "the layout is predicted" in notices
+    assert list(map(exactly, loaded(tiny, size))) == list(map(exactly, sync(tiny, size)))
+
+
+def test_each_rank_gets_its_own_experts(tiny, convert):
+    assert convert(enable_expert_parallel=True)[0] == 0
+    key = "model.layers.1.mlp.experts.up_gate_proj_weight"
+    for found, wanted in zip(loaded(tiny, 2), sync(tiny, 2, expert_ranks=2), strict=True):
+        assert exactly(found)[key] == exactly(wanted)[key]
+
+
+@pytest.mark.parametrize("method", ["wint8", "wint4"])
+def test_integers_are_what_paddles_quantizer_gives(tiny, convert, method):
+    assert convert(quantization=method)[0] == 0
+    assert list(map(exactly, loaded(tiny, 2))) == [exactly(in_integers(rank, method)) for rank in sync(tiny, 2)]
+
+
+def test_fp8_opens_as_float8(tiny, convert):
+    assert convert(quantization="block_wise_fp8")[0] == 0
+    for found, rank in zip(loaded(tiny, 2), sync(tiny, 2), strict=True):
+        wanted = in_fp8(rank, (128, 128))
+        assert {key: one.dtype for key, one in found.items()} == {key: one.dtype for key, one in wanted.items()}
+        for key, array in wanted.items():
+            if array.dtype == FLOAT8:  # one multiplies where the other divides, which can tip a tie
+                steps = np.abs(found[key].view(np.uint8).astype(int) - array.view(np.uint8))
+                assert (steps.max(), steps.mean()) < (1, 0.02), key
+            else:
+                np.testing.assert_allclose(found[key].astype(float), array.astype(float), rtol=1e-6)
+
+
+@pytest.mark.parametrize("method", [None, "wint4"])
+def test_apply_gives_arrays_of_their_own(tiny, method):
+    plan = snapshot.plan(tiny.predict(2, **({"quantization": method} if method else {})), tiny.export)
+    arrays, wanted = dict(plan.apply(tiny.export, 1)), sync(tiny, 2)[1]
+    assert exactly(arrays) == exactly(in_integers(wanted, method) if method else wanted)
+    assert not any(np.may_share_memory(one, other) for one in arrays.values() for other in tiny.export.values())
+
+
+def test_the_example_sender_on_paddle_tensors(tiny):
+    sender = runpy.run_path(str(ROOT / "examples" / "sender.py"))
+    sender["main"](tiny.manifest_file(8), tiny.checkpoint / "model.safetensors", tiny.folder / "out")
+    assert list(map(exactly, loaded(tiny, 8))) == list(map(exactly, sync(tiny, 8)))
+
+
+def test_each_tensor_is_read_once_for_all_ranks(tiny, convert, monkeypatch):
+    reads = Counter()
+
+    def read_array(tensor, read=applying.read_array):
+        reads[id(tensor)] += 1
+        return read(tensor)
+
+    monkeypatch.setattr(applying, "read_array", read_array)
+    assert convert(size=4)[0] == 0
+    assert Counter(reads.values()) == {1: len(tiny.export) - 1, 2: 1}  # the router's bias has two keys
+
+
+def test_a_stack_is_never_held_whole(tmp_path, monkeypatch, capsys):
+    tiny = TinyMoe(tmp_path, n_routed_experts=32, moe_intermediate_size=2048)
+    arguments = ("convert", tiny.manifest_file(1), "--trainer", tiny.checkpoint, "-o", tmp_path / "out")
+    command(monkeypatch, capsys, *arguments)  # imports take memory too
+    tracemalloc.start()
+    try:
+        assert command(monkeypatch, capsys, *arguments)[0] == 0
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 32 * 2048 * 64 * 2 / 2  # half of the smaller stack
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        (["--gpus", "4, 6"], ["tp0.4", "tp1.6"]),
+        (["--rank", 1], ["tp1.1"]),
+        (["--rank", 1, "--gpus", "4,6"], ["tp1.6"]),
+        (["--rank", 1, "--rank", 1, "--gpus", "7"], ["tp1.7"]),
+    ],
+)
+def test_ranks_and_gpus_name_the_files(tiny, convert, options, names):
+    assert convert(*options)[0] == 0
+    assert list(written(tiny)) == [f"model_state.{name}.pdparams" for name in names]
+    last = tiny.folder / "out" / list(written(tiny))[-1]
+    assert exactly(paddle_loaded(last)) == exactly(sync(tiny, 2)[1])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--rank", 2], "--rank is 2, but the manifest has 2"),
+        (["--rank", -1], "--rank is -1"),
+        (["--gpus", "0"], "one for each of the 2"),
+        (["--gpus", "0,../1"], "must be GPU ids"),
+        (["--trainer_format", "other"], "unknown trainer format"),
+    ],
+)
+def test_bad_options_write_nothing(tiny, convert, options, cause):
+    with pytest.raises(snapshot.SnapshotError, match=cause):
+        convert(*options)
+    assert not written(tiny)
+
+
+def test_a_plan_with_an_error_writes_nothing(tiny, convert):
+    resave(tiny, {name: array for name, array in tiny.export.items() if name != DOWN})
+    code, output, _ = convert()
+    assert code == 1
+    assert "missing-in-trainer" in output
+    assert not (tiny.folder / "out").exists()
+
+
+def test_a_plan_with_a_gap_writes_nothing(tiny, convert):
+    code, output, _ = convert(size=4, quantization="wint8")
+    assert code == 2
+    assert "tiles of 64 inputs" in output
+    assert not (tiny.folder / "out").exists()
+
+
+def test_a_late_failure_leaves_every_old_file(tiny, convert):
+    convert()
+    before = written(tiny)
+    tiny.export[DOWN][-1, -1] = np.nan
+    resave(tiny, tiny.export)
+    with pytest.raises(snapshot.SnapshotError, match="down_proj_weight, for rank 1: the weight holds NaN"):
+        convert(quantization="block_wise_fp8")
+    assert written(tiny) == before
+    assert list(before) == FILES
+
+
+def test_the_input_is_never_overwritten(tiny, convert):
+    trainer = (tiny.checkpoint / "model.safetensors").rename(tiny.checkpoint / FILES[0])
+    before = trainer.read_bytes()
+    (tiny.folder / "link").symlink_to(tiny.checkpoint)
+    with pytest.raises(snapshot.SnapshotError, match="is an input"):
+        convert(trainer=trainer, output=tiny.folder / "link")
+    assert [path.read_bytes() for path in tiny.checkpoint.iterdir()] == [before]
+
+
+def test_the_trainers_own_folder_can_take_the_files_twice(tiny, convert):
+    into_trainer = partial(convert, output=tiny.checkpoint)
+    assert into_trainer()[0] == into_trainer()[0] == 0
+    assert exactly(paddle_loaded(tiny.checkpoint / FILES[1])) == exactly(sync(tiny, 2)[1])
+
+
+def test_a_trainer_without_values_is_refused(tiny, convert):
+    snapshot.capture(tiny.export).save(tiny.folder / "trainer.json")
+    with pytest.raises(snapshot.SnapshotError, match="convert needs the trainer's tensors"):
+        convert(trainer=tiny.folder / "trainer.json")
+
+
+def test_older_files_are_named(tiny, convert):
+    (tiny.folder / "out").mkdir()
+    for name in ("tp1.1.part0", "tp2.2"):
+        (tiny.folder / "out" / f"model_state.{name}.pdparams").touch()
+    notices = convert()[2]
+    assert "not the new files; remove model_state.tp1.1.part0.pdparams" in notices
+    assert "also holds model_state.tp2.2.pdparams" in notices
+
+
+def test_an_output_that_is_a_file(tiny):
+    manifest = tiny.manifest_file(2)
+    result = run("convert", manifest, "--trainer", tiny.checkpoint, "-o", manifest)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "cannot be written" in result.stderr
+    assert len(snapshot.load(manifest).views) == 2
