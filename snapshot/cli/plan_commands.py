@@ -40,7 +40,7 @@ def plan(
 
     Example: snapshot plan rollout.json --trainer checkpoint/
     """
-    from snapshot.report.plan_report import plan_json
+    from snapshot.report.plan_report import plan_json, print_plan
 
     checked = _plan(source, trainer, trainer_format, baselines_dir)
     if not checked.ok:
@@ -48,7 +48,7 @@ def plan(
     if output_format is PlanFormat.json:
         sys.stdout.writelines(plan_json(checked.plan, checked.report))
     else:
-        print(checked)
+        print_plan(checked.plan, checked.report, sys.stdout)
     return PASSED
 
 
@@ -77,7 +77,7 @@ def convert(
         progress.notice("nothing was written, as the plan is not whole")
         return print_report(checked.report, Format.text)
     for label, text in remarks(checked.report):
-        progress.notice(f"{label}: {progress.one_line(text)}")
+        progress.notice(f"{label}: {text}")
     for path in write_files(checked, output, ranks or (), gpus):
         print(progress.one_line(str(path)))
     return PASSED

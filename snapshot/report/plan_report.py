@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from snapshot.core.copies import Box, Copy, box_shape, box_size
 from snapshot.core.manifest import Shape
@@ -21,6 +21,7 @@ from snapshot.core.patterns import fill, fold, format_ids, natural_key, show_ids
 from snapshot.core.progress import one_line
 from snapshot.report.folding import one_pattern
 from snapshot.report.json_report import to_json
+from snapshot.report.text import Line, print_lines
 from snapshot.rules.trainer_shapes import conversions_of
 from snapshot.rules.verdict import JudgedCheck
 from snapshot.sync.derived import labelled
@@ -56,6 +57,23 @@ def _fields(copy: Copy) -> dict[str, object]:
 
 
 def plan_text(plan: Plan, report: JudgedCheck) -> str:
+    lines = _body(plan, report)
+    for label, text in remarks(report):
+        wrapped = textwrap.wrap(text, _WIDTH - 8, break_long_words=False, break_on_hyphens=False)
+        lines += [f"{'' if place else label:8}{line}" for place, line in enumerate(wrapped)]
+    return "\n".join(lines).rstrip()
+
+
+def print_plan(plan: Plan, report: JudgedCheck, stream: TextIO) -> None:
+    """A terminal wraps it to its own width."""
+    if not stream.isatty():
+        stream.write(plan_text(plan, report) + "\n")
+        return
+    lines = [Line(line.removesuffix(line.lstrip()), line.lstrip()) for line in _body(plan, report)]
+    print_lines([*lines, *(Line(f"{label:8}", text) for label, text in remarks(report))], stream)
+
+
+def _body(plan: Plan, report: JudgedCheck) -> list[str]:
     alike: dict[_Filling, list[str]] = defaultdict(list)
     for supply in plan:
         for filling in _fillings(plan, supply):
@@ -71,7 +89,7 @@ def plan_text(plan: Plan, report: JudgedCheck) -> str:
         lines += [layer] * bool(layer)
         for key, filling in sorted(layers[layer], key=lambda row: natural_key(row[0])):
             lines += _key_lines(key, filling)
-    return "\n".join(map(one_line, [*lines, "", *_remark_lines(report)]))
+    return [*map(one_line, lines), ""]
 
 
 class _Filling(NamedTuple):
@@ -273,10 +291,4 @@ def remarks(report: JudgedCheck) -> list[tuple[str, str]]:
     ]
     rows += [("known", f"{known.kind} on {count} key(s): {known.reason}") for known, count in report.hidden.items()]
     rows += [("notice", text) for text in [_PREDICTED] * report.predicted + report.notices]
-    return rows
-
-
-def _remark_lines(report: JudgedCheck) -> Iterator[str]:
-    for label, text in remarks(report):
-        lines = textwrap.wrap(one_line(text), _WIDTH - 8, break_long_words=False, break_on_hyphens=False)
-        yield from (f"{'' if place else label:8}{line}" for place, line in enumerate(lines))
+    return [(label, one_line(text)) for label, text in rows]

@@ -87,19 +87,49 @@ def as_target(values: Array, copy: Copy) -> Array:
     return values.reshape(box_shape(copy.target))
 
 
-def apply_plan(plan: Plan, tensors: Mapping[str, Any], rank: int) -> Iterator[tuple[str, Array]]:
-    """Every key of the rank with an array of its own. The plan must have no gap."""
-    reader, table = SourceReader(plan, tensors), stored_forms(plan, rank)
-    for supply in plan.of_rank(rank):
+class Converted(Mapping[str, Array]):
+    """What a rank holds once the plan is carried out. Each array is made when it is asked for, and is the caller's."""
+
+    def __init__(self, plan: Plan, tensors: Mapping[str, Any], rank: int) -> None:
+        self._plan, self._tensors, self._rank = plan, tensors, rank
+        self._supplies: dict[str, Supply] = {}
+        for supply in plan.of_rank(rank):
+            if supply.route and not supply.gap:
+                keys = (supply.key, supply.role.scale_key if supply.role else None)
+                self._supplies |= dict.fromkeys(filter(None, keys), supply)
+        self._last: dict[str, Array] = {}  # a weight and its scale are made together
+
+    def __getitem__(self, key: str) -> Array:
+        if key not in self._last:
+            self._last = {}  # let the last go before the next is made
+            self._last = self._arrays(self._supplies[key])
+        return self._last[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._supplies
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._supplies)
+
+    def __len__(self) -> int:
+        return len(self._supplies)
+
+    def _arrays(self, supply: Supply) -> dict[str, Array]:
         arrays: dict[str, Array] = {}
-        for _, key, place, part in parts_of(plan, supply, [rank], reader):
+        reader = SourceReader(self._plan, self._tensors)
+        for _, key, place, part in parts_of(self._plan, supply, [self._rank], reader):
             if place is None:
                 arrays[key] = part if part.flags.owndata else part.copy()
                 continue
             if key not in arrays:
-                arrays[key] = np.empty(table[key][0], part.dtype)
+                arrays[key] = np.empty((*(supply.parameter.shape or ())[:1], *part.shape), part.dtype)
             assign(arrays[key][place, ...], part)
-        yield from arrays.items()
+        return arrays
+
+
+def apply_plan(plan: Plan, tensors: Mapping[str, Any], rank: int) -> Iterator[tuple[str, Array]]:
+    """Every key of the rank with its array. The plan must have no gap."""
+    return iter(Converted(plan, tensors, rank).items())
 
 
 def stored_forms(plan: Plan, rank: int) -> dict[str, tuple[Shape, str]]:

@@ -141,7 +141,7 @@ def _as_checkpoint(loaded: Plan) -> dict[str, Outcome]:
 
 
 def _after_loading(loaded: Plan) -> dict[int, Mapping[str, Any]]:
-    from snapshot.sync.converted import Converted  # it needs numpy
+    from snapshot.sync.applying import Converted  # it needs numpy
 
     tensors = tensors_of_trainer(loaded, "--values")
     return {rank: Converted(loaded, tensors, rank) for rank in range(len(loaded.manifest.views))}

@@ -34,9 +34,8 @@ def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: st
         raise SnapshotError("--gpus names FastDeploy's files, and has no effect on those of this engine")
     name = "rank{rank}.safetensors" if plan.manifest.traces else "model_state.tp{rank}.{gpu}.pdparams"
     paths = {rank: folder / name.format(rank=rank, gpu=gpu) for rank, gpu in gpu_of.items()}
-    _refuse_inputs(
-        paths.values(), {checked.report.source_file, *_files_of([*tensors.values(), *plan.trainer.beside.values()])}
-    )
+    checkpoint = set(_files_of([*tensors.values(), *plan.trainer.beside.values()]))
+    _refuse_inputs(paths.values(), {checked.report.source_file, *checkpoint})
     reader = SourceReader(plan, tensors)
     with writing_safetensors({path: stored_forms(plan, rank) for rank, path in paths.items()}) as writers:
         writer_of = dict(zip(paths, writers, strict=True))
@@ -44,6 +43,8 @@ def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: st
             for rank, key, place, array in parts_of(plan, supply, [r for r in supply.ranks if r in paths], reader):
                 writer_of[rank].write(key, array if place is None else array[None])
     _warn_of_older_files(folder.glob(name.format(rank="*", gpu="*")), paths.values())
+    if any(folder.samefile(file.parent) for file in checkpoint):
+        progress.notice("warning: the trainer's folder now holds two checkpoints, so --trainer must name the file")
     return list(paths.values())
 
 

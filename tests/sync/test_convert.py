@@ -3,7 +3,6 @@
 import runpy
 import tracemalloc
 from collections import Counter
-from functools import partial
 
 import numpy as np
 import pytest
@@ -74,7 +73,8 @@ def test_fp8_opens_as_float8(tiny, convert):
         for key, array in wanted.items():
             if array.dtype == FLOAT8:  # one multiplies where the other divides, which can tip a tie
                 steps = np.abs(found[key].view(np.uint8).astype(int) - array.view(np.uint8))
-                assert (steps.max(), steps.mean()) < (1, 0.02), key
+                assert steps.max() <= 1, key
+                assert steps.mean() < 0.02, key
             else:
                 np.testing.assert_allclose(found[key].astype(float), array.astype(float), rtol=1e-6)
 
@@ -185,9 +185,9 @@ def test_the_input_is_never_overwritten(tiny, convert):
     assert [path.read_bytes() for path in tiny.checkpoint.iterdir()] == [before]
 
 
-def test_the_trainers_own_folder_can_take_the_files_twice(tiny, convert):
-    into_trainer = partial(convert, output=tiny.checkpoint)
-    assert into_trainer()[0] == into_trainer()[0] == 0
+def test_the_trainers_own_folder_takes_the_files_with_a_warning(tiny, convert):
+    assert "now holds two checkpoints" in convert(output=tiny.checkpoint)[2]
+    assert convert(output=tiny.checkpoint, trainer=tiny.checkpoint / "model.safetensors")[0] == 0
     assert exactly(paddle_loaded(tiny.checkpoint / FILES[1])) == exactly(sync(tiny, 2)[1])
 
 

@@ -58,7 +58,7 @@ def test_glm_at_size_8_fits_one_screen():
         ({"size": 8}, "[16:32] <- ~.k_proj.bias[16(r//2):+16]"),
         ({"size": 8}, "on rank(s) 7; padded with zeros [0:104, :] <- model.embed_tokens.weight[896:1000, :]"),
         ({"quantization": "wint8"}, ".o_proj.weight [64, 64] <- ~[:, 64r:+64]; to wint8 with ~_scale"),
-        ({"enable_expert_parallel": True}, "[2, 128, 64]; stacks e = 2r + (0..1) <- ~.{e}.down_proj.weight.T"),
+        ({"enable_expert_parallel": True}, "[2, 128, 64] <- ~.{e}.down_proj.weight.T; stacks e = 2r + (0..1)"),
         ({"enable_expert_parallel": True, "data_parallel_size": 2}, "lm_head.weight[500(r%2):+500, :].T"),
     ],
 )
