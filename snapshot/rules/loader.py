@@ -48,6 +48,8 @@ def check_loader(manifest: Manifest, plan: Plan | None) -> Outcome:
 def _partly_filled(plan: Plan) -> list[Finding]:
     causes = Causes(len(plan.manifest.views))
     traces = plan.manifest.traces
+    if any({*trace.unclear_names.values()} - {*trace.unclear_keys.values()} for trace in traces):
+        return []  # a name was lost from sight on its way, and may fill any gap
     for supply in plan:
         if supply.gap is None or supply.second_name:
             continue

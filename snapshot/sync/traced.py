@@ -113,7 +113,7 @@ def traced_plan(manifest: Manifest, trainer: Trainer) -> Plan:
     explained = {name for trace in traces for name in (*trace.rejected, *trace.unclear_names)}
     if model_field(manifest, "tie_word_embeddings") is True:
         explained |= {name for name in trainer.headers if name.endswith("lm_head.weight")}
-    if not planner.all_ranks:  # the others may take any name
+    if not planner.all_ranks or any(trace.unclear_keys for trace in traces):  # any name may go where we cannot see
         explained |= traces[0].fed.keys()
     return Plan(manifest, trainer, LITERAL, supplies, [], frozenset(explained))
 

@@ -72,7 +72,7 @@ def test_the_guard_on_live_ranks(trace):
     def guard(model, rank):
         snapshot.assert_matches(model, baseline)
         assert all((tensor == UNTOUCHED).all() for tensor in model.state_dict().values())
-        model.model.layers[1].self_attn.o_proj.tp_rank = 0  # the same keys and shapes, but rank 1 takes rank 0's slice
+        model.model.layers[1].self_attn.o_proj.weight.tp_rank = 0  # now rank 1 takes rank 0's slice
         try:
             snapshot.assert_matches(model, baseline)
         except AssertionError as error:
