@@ -104,6 +104,12 @@ def local_rank(model: Any, size: int) -> int:
     )
 
 
+def stated_places(model: Any) -> dict[str, list[tuple[int, int]]]:
+    """The rank and the size that each of those who may know gives for the model in this process, the surest first."""
+    vllm, fleet = ([place] if place else [] for place in (_vllm_place(), _fleet_place()))
+    return {"vLLM": vllm, "fd_config": _configured_places(model), "fleet": fleet}
+
+
 def _vllm_place() -> tuple[int, int] | None:
     state = sys.modules.get("vllm.distributed.parallel_state")
     if state is None or not state.model_parallel_is_initialized():

@@ -34,7 +34,7 @@ def digest_all(tensors: Mapping[str, Any]) -> dict[str, str]:
     # The largest go first, or one thread would still be at a model's head when the others have finished.
     by_size = sorted(first_keys.values(), key=lambda key: _elements(key, held[key]), reverse=True)
     distinct = {key: held[key] for key in by_size}
-    pool = ThreadPoolExecutor(_thread_count())
+    pool = ThreadPoolExecutor(thread_count())
     try:
         digests = dict(track(_digests(distinct, pool), "Hashing", total=len(distinct)))
     finally:
@@ -47,7 +47,7 @@ def _elements(key: str, tensor: Any) -> int:
         return math.prod(shape_of(tensor))
 
 
-def _thread_count() -> int:
+def thread_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)
 

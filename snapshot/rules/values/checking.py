@@ -52,7 +52,9 @@ class _ValueCheck:
         skipped = [(key, rank, reason) for key, rank, reason in self.skipped if (key, rank) not in self.covered]
         for key, rank, reason in skipped:
             causes.add("not-checked", f"values: {reason}", key, [rank])
-        outcome = Outcome([*findings_of(self.faults), *causes.findings()], len(self.compared), notices=self._notices())
+        outcome = Outcome(
+            [*findings_of(self.faults), *causes.findings()], len(self.compared), notices=how_compared(self.compared)
+        )
         if not self.compared:
             outcome.undecided.append("no tensor's values could be compared")
         elif skipped:
@@ -127,15 +129,17 @@ class _ValueCheck:
             raise CannotCompare(f"{what} was sent in the wrong dtype")
         return tensor, wanted
 
-    def _notices(self) -> list[str]:
-        notices = []
-        routes = [supply.route for supply in self.compared.values() if isinstance(supply.route, CutRoute)]
-        if copies := sum(self.compared[route.key].role is None for route in routes):
-            notices.append(f"{copies} tensor(s) have no description and were compared as plain copies")
-        methods = [supply.role.quantization for supply in self.compared.values() if supply.role]
-        for method, name in (("block_wise_fp8", "FP8"), ("wint8", "wint8"), ("wint4", "wint4")):
-            if count := methods.count(method):  # type: ignore[arg-type]
-                notices.append(f"{count} {name} tensor(s) were compared with their scales, to within {name}'s rounding")
-        if any(isinstance(route.role.fused, GateUp) and route.groups > 1 for route in routes):
-            notices.append("each shard of the trainer's checkpoint was taken to hold its own gate and up, as in Paddle")
-        return notices
+
+def how_compared(compared: Mapping[str, Supply]) -> list[str]:
+    """Notices on the keys whose comparison rests on a tolerance or an assumption."""
+    notices = []
+    routes = [supply.route for supply in compared.values() if isinstance(supply.route, CutRoute)]
+    if copies := sum(compared[route.key].role is None for route in routes):
+        notices.append(f"{copies} tensor(s) have no description and were compared as plain copies")
+    methods = [supply.role.quantization for supply in compared.values() if supply.role]
+    for method, name in (("block_wise_fp8", "FP8"), ("wint8", "wint8"), ("wint4", "wint4")):
+        if count := methods.count(method):  # type: ignore[arg-type]
+            notices.append(f"{count} {name} tensor(s) were compared with their scales, to within {name}'s rounding")
+    if any(isinstance(route.role.fused, GateUp) and route.groups > 1 for route in routes):
+        notices.append("each shard of the trainer's checkpoint was taken to hold its own gate and up, as in Paddle")
+    return notices

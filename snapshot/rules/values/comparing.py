@@ -54,8 +54,11 @@ class KeyComparison:
         return name_misplaced_runs(self.route.role, faults)
 
     def fits(self, sent: Sent, rank: int) -> bool:
+        return all(self._is_right(received, slot) for slot, received in self.matrices(sent, rank))
+
+    def matrices(self, sent: Sent, rank: int) -> Iterator[tuple[Slot, Received]]:
         arrays = self._read(sent, rank)
-        return all(self._is_right(self._received(*arrays, sent.dtype, slot), slot) for slot in self._slots(rank))
+        return ((slot, self._received(*arrays, sent.dtype, slot)) for slot in self._slots(rank))
 
     def _slots(self, rank: int) -> list[Slot]:
         route = self.route
