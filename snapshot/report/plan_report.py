@@ -10,7 +10,7 @@ import math
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple, TextIO
@@ -44,16 +44,22 @@ def plan_json(plan: Plan, report: JudgedCheck) -> Iterator[str]:
     for rank in range(len(plan.manifest.views)):
         for supply in plan.of_rank(rank):
             if supply.route and (copies := supply.route.copies(rank)):
-                yield separator + json.dumps(list(map(_fields, labelled(copies, plan.trainer.derived))))[1:-1]
+                yield separator + ",\n".join(map(_copy_json, labelled(copies, plan.trainer.derived)))
                 separator = ",\n"
     yield "\n]}\n"
 
 
-def _fields(copy: Copy) -> dict[str, object]:
-    fields = copy._asdict()
-    if copy.scale is None:
-        del fields["scale"]
-    return fields
+def _copy_json(copy: Copy) -> str:
+    rank, key, target, name, source, transpose, scale = copy
+    return (
+        f'{{"rank": {rank}, "key": {_json(key)}, "target": {_json(target)}, "name": {_json(name)}, '
+        f'"source": {_json(source)}, "transpose": {_json(transpose)}'
+    ) + ("}" if scale is None else f', "scale": {_json(scale)}}}')
+
+
+@lru_cache(maxsize=1 << 17, typed=True)  # every rank has the same names, and every layer the same boxes
+def _json(value: Hashable) -> str:
+    return json.dumps(value)
 
 
 def plan_text(plan: Plan, report: JudgedCheck) -> str:

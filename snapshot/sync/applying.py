@@ -23,7 +23,7 @@ from snapshot.tensors.data import Array, read_array
 from snapshot.tensors.metadata import dtype_of, number_name, shape_of
 from snapshot.tensors.numbers import cast, number_type
 
-_STRIP = 16
+_TILE = (1024, 256)
 
 
 class SourceReader:
@@ -219,6 +219,13 @@ def assign(target: Array, values: Array) -> None:
     if values.ndim != 2 or values.strides[0] >= values.strides[1]:
         target[...] = values
         return
-    # Transposing all at once would miss the cache on every element.
-    for start in range(0, values.shape[1], _STRIP):
-        target[:, start : start + _STRIP] = values[:, start : start + _STRIP]
+    # Transposing steps by the length of a row, often a power of two, which the cache handles worst. So each tile
+    # goes through a buffer with rows of another length.
+    height, width = map(min, _TILE, values.shape)
+    staging = np.empty((width, height | 32), values.dtype)
+    for left, top in product(range(0, values.shape[1], _TILE[1]), range(0, len(values), _TILE[0])):
+        window = slice(top, top + height), slice(left, left + width)
+        tile = values[window].T
+        staged = staging[: tile.shape[0], : tile.shape[1]]
+        staged[...] = tile
+        target[window] = staged.T

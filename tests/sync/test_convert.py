@@ -87,6 +87,11 @@ def test_apply_gives_arrays_of_their_own(tiny, method):
     assert not any(np.may_share_memory(one, other) for one in arrays.values() for other in tiny.export.values())
 
 
+def test_matrices_larger_than_a_tile_of_the_transposition(tmp_path):
+    tiny = TinyMoe(tmp_path, hidden_size=1100, intermediate_size=300, moe_intermediate_size=8)
+    assert exactly(dict(snapshot.plan(tiny.predict(1), tiny.export).apply(tiny.export, 0))) == exactly(sync(tiny, 1)[0])
+
+
 def test_the_example_sender_on_paddle_tensors(tiny):
     sender = runpy.run_path(str(ROOT / "examples" / "sender.py"))
     sender["main"](tiny.manifest_file(8), tiny.checkpoint / "model.safetensors", tiny.folder / "out")
