@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import json
 import multiprocessing
 import os
@@ -65,6 +66,7 @@ def _run_rank(action: Callable[[int, Path], object], rank: int, folder: Path, na
         return _RESULT
 
     stop_with_parent(signal.SIGKILL, parent)
+    gc.freeze()  # collecting would walk, and so copy, all that the parent has imported
     with (folder / LOG).open("w", buffering=1) as log, (folder / STACK).open("w") as stack:
         for stream in (1, 2):
             os.dup2(log.fileno(), stream)

@@ -17,7 +17,9 @@ from snapshot.workflows.sources import checkpoint_path, open_source
 
 
 def plan_for(manifest: Manifest, trainer: Any, settings: Settings, trainer_format: str | None) -> Plan:
-    if manifest.traces:  # the loader takes names as they are, so there is no format to translate from
+    if manifest.traces:
+        if trainer_format not in (None, "auto", "huggingface"):
+            raise SnapshotError(f"vLLM's loader takes Hugging Face's names and layouts, not those of {trainer_format}")
         return traced_plan(manifest, open_trainer(trainer, settings))
     return make_plan(manifest, open_trainer(trainer, settings), settings, trainer_format)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from traced import tiny_configs as tiny
-from traced.real_load import as_numpy, differing, random_weights
+from traced.real_load import as_numpy, differing, random_weights, really_loaded
 
 import snapshot
 from snapshot.core.manifest import Manifest, Parameter
@@ -85,4 +85,17 @@ def test_the_real_weights_of_smollm2(trace, smollm, size):
     assert manifest.traces[0].fed == {name: Parameter(array.shape, "bfloat16") for name, array in weights.items()}
     assert differing(manifest, weights) == []
     report = snapshot.check(manifest, trainer=smollm)
+    assert report.ok and not report.findings, str(report)
+
+
+@pytest.mark.parametrize("config", ["GLM", "QWEN3_MOE_FP8", "QWEN2_5_VL"])
+def test_the_plan_gives_the_real_load_and_the_value_check_accepts_it(trace, config):
+    manifest = trace(getattr(tiny, config))
+    weights = random_weights(manifest.traces[0].fed)
+    plan, real = snapshot.plan(manifest, weights), really_loaded(manifest.recipe, weights)
+
+    for rank, loaded in enumerate(real):
+        planned = {key: array.tobytes() for key, array in plan.apply(weights, rank)}
+        assert planned == {key: loaded[key].tobytes() for key in loaded.keys() - manifest.traces[rank].never_loaded}
+    report = snapshot.check(manifest, weights, real, values=True)
     assert report.ok and not report.findings, str(report)

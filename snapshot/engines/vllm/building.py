@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -33,11 +34,14 @@ def import_vllm() -> None:
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         del os.environ[name]
     os.environ.update(ENVIRONMENT)
+    gc.disable()  # it would walk the import's million objects again and again
     import vllm.platforms
     from vllm.platforms.cpu import CpuPlatform
 
     vllm.platforms._current_platform = CpuPlatform()  # 0.23 ignores VLLM_TARGET_DEVICE
     import_module("vllm.model_executor.model_loader.utils")
+    gc.freeze()
+    gc.enable()
 
 
 def engine_config(recipe: Recipe, folder: str) -> Any:

@@ -172,6 +172,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
                 if not tensor.is_contiguous():
                     self.unclear_keys[key] = "the tensor is not contiguous"
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled here, and guarding against it costs more than the recording
+
     def make(self, name: str, parameter: Parameter) -> Any:
         dtype = getattr(torch, parameter.dtype or "", None)
         if parameter.shape is None or not isinstance(dtype, torch.dtype):
@@ -236,7 +240,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             self.unclear_keys.update((held.key, "zeros that are no box") for held in self._held[_storage(target)])
 
     def _copy(self, target: Any, tensor: Any) -> None:
-        tensor = tensor.expand(target.shape)  # raises where a real copy would
+        if tensor.shape != target.shape:
+            tensor = tensor.expand(target.shape)  # raises where a real copy would
         if not target.numel():
             return
         source = self._sources.get(_storage(tensor))
@@ -247,8 +252,8 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         elif not _casts_lose_nothing(source, tensor.dtype, target.dtype):
             operation = "a cast or a view through a third dtype"
         else:
-            axes = _outer_first(_walk(target))
-            if events := self._pieces(target, _walk(target).reordered(axes), source, _walk(tensor).reordered(axes)):
+            axes = _outer_first(to := _walk(target))
+            if events := self._pieces(target, to.reordered(axes), source, _walk(tensor).reordered(axes)):
                 self.events += events
                 return
             operation = "a copy that is no box"

@@ -1,0 +1,209 @@
+"""What works from a stored trace, where vLLM is not installed."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import save_file
+
+import snapshot
+from snapshot.core.manifest import Parameter, View
+from snapshot.core.trace import Trace, Write
+from snapshot.formats.manifest_reader import from_json
+from snapshot.formats.manifest_writer import to_json
+from support import ROOT, changes_of, example, keys_by_rule, manifest_of, run
+from traced.real_load import random_weights
+
+FILES = ROOT / "tests" / "project" / "format_2"
+GLM, QWEN2 = FILES / "glm.json", FILES / "qwen2.json"
+QKV, K_PROJ = "model.layers.0.self_attn.qkv_proj.weight", "model.layers.0.self_attn.k_proj.weight"
+W13 = "model.layers.1.mlp.experts.routed_experts.w13_weight"
+
+
+def weights_for(path):
+    return random_weights(snapshot.load(path).traces[0].fed)
+
+
+def edited(path, folder, *replacements):
+    text = path.read_text()
+    for old, new in replacements:
+        assert old in text
+        text = text.replace(old, new)
+    (folder / "edited.json").write_text(text)
+    return folder / "edited.json"
+
+
+def synced(path, weights):
+    plan = snapshot.plan(path, weights)
+    return [dict(plan.apply(weights, rank)) for rank in (0, 1)]
+
+
+def test_the_plan_cuts_as_vllms_layers_do():
+    weights = weights_for(GLM)
+    second = synced(GLM, weights)[1]
+    q, k, v = (weights[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkv")
+    gate, up = (weights[f"model.layers.1.mlp.experts.2.{part}_proj.weight"] for part in ("gate", "up"))
+
+    assert second[QKV].tobytes() == np.concatenate([q[64:], k[32:], v[32:]]).tobytes()
+    assert second[W13][2].tobytes() == np.concatenate([gate[24:], up[24:]]).tobytes()
+    assert second["lm_head.weight"].tobytes() == weights["lm_head.weight"][128:].tobytes() + bytes(56 * 128 * 2)
+
+
+def test_the_commands_plan_convert_and_check(tmp_path):
+    save_file(weights_for(GLM), tmp_path / "model.safetensors")
+    given = (GLM, "--trainer", tmp_path / "model.safetensors")
+    results = [run("plan", *given), run("convert", *given, "-o", tmp_path / "out")]
+    results.append(run("check", *given, "--sent", tmp_path / "out", "--values"))
+
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["rank0.safetensors", "rank1.safetensors"]
+    for result in results:
+        said = " ".join((result.stdout + result.stderr).split())
+        assert result.returncode == 0 and "vLLM's CPU platform" in said and "FastDeploy" not in said, said
+    assert "no finding" in results[-1].stdout
+
+
+def test_scale_buffers_a_tied_head_and_aliases_are_no_findings():
+    weights = weights_for(QWEN2)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()
+    sent = synced(QWEN2, weights)
+    del sent[0]["lm_head.weight"], sent[1]["model.embed_tokens.weight"]
+    report = snapshot.check(QWEN2, weights, sent, values=True)
+
+    assert report.ok and not report.findings, str(report)
+
+
+@pytest.mark.parametrize(
+    ("key", "damage", "rule"),
+    [
+        (QKV, lambda sent, key: sent[0][key], "wrong-shard"),
+        (W13, lambda sent, key: sent[1][key][::-1], "experts-permuted"),
+        (W13, lambda sent, key: np.roll(sent[1][key], 24, axis=1), "halves-swapped"),
+        ("model.layers.1.mlp.experts.router.e_score_correction_bias", lambda sent, key: sent[1][key] + 1, "values-differ"),
+    ],
+)
+def test_wrong_values_are_found(key, damage, rule):
+    weights = weights_for(GLM)
+    sent = synced(GLM, weights)
+    sent[1][key] = np.ascontiguousarray(damage(sent, key))
+
+    assert keys_by_rule(snapshot.check(GLM, weights, sent, values=True)) == {rule: {key}}
+
+
+def test_what_the_loader_does_wrong_is_named():
+    report = snapshot.check(FILES / "faulty.json")
+
+    assert report.exit_code == 1 and keys_by_rule(report) == {
+        "partly-filled": {QKV},
+        "left-behind": {"model.layers.1.mlp.down_proj.weight"},
+        "rejected-by-loader": {"v_head.weight"},
+    }
+    with pytest.raises(snapshot.SnapshotError, match="partly-filled"):
+        snapshot.plan(FILES / "faulty.json", weights_for(FILES / "faulty.json")).copies(0)
+
+
+@pytest.mark.parametrize(
+    ("change", "exit_code", "rules"),
+    [
+        ({K_PROJ: None}, 1, {"missing-in-trainer", "partly-filled"}),
+        ({K_PROJ: np.zeros((64, 128), "float32")}, 1, {"shape-mismatch", "dtype-mismatch"}),
+        ({"v_head.weight": np.zeros((1, 128), "float32")}, 2, {"unused-by-rollout", "not-checked"}),
+        ({"model.layers.2.input_layernorm.weight": np.zeros(128, "float32")}, 1, {"left-behind", "not-checked"}),
+        ({K_PROJ: np.zeros((32, 128), "float8_e4m3fn")}, 2, {"not-checked", "dtype-mismatch"}),
+    ],
+)
+def test_a_trainer_that_was_not_traced_does_not_pass_on_a_guess(change, exit_code, rules):
+    weights = {name: tensor for name, tensor in (weights_for(QWEN2) | change).items() if tensor is not None}
+    report = snapshot.check(QWEN2, weights)
+
+    assert (report.exit_code, set(keys_by_rule(report))) == (exit_code, rules), str(report)
+
+
+def test_one_ranks_trace_does_not_stand_for_all():
+    report = snapshot.check(snapshot.load(GLM).rank(0))
+
+    assert report.exit_code == 2 and not report.findings
+
+
+def test_a_format_that_the_loader_does_not_take():
+    with pytest.raises(snapshot.SnapshotError, match="not those of paddleformers"):
+        snapshot.plan(GLM, weights_for(GLM), trainer_format="paddleformers")
+
+
+_DOWN = "model.layers.0.mlp.down_proj.weight"
+_OTHER_SLICE = (f'"{_DOWN}", "source": "0:128, 48:96"', f'"{_DOWN}", "source": "0:128, 0:48"')
+_RENAMED = (f'"key": "{_DOWN}"', '"key": "model.layers.0.mlp.down.weight"')
+
+
+def test_a_changed_slice_is_a_change(tmp_path):
+    (change,) = snapshot.diff(GLM, edited(GLM, tmp_path, _OTHER_SLICE)).changes
+
+    assert (change.kind, change.impact, change.new_keys, change.ranks) == ("resharded", "breaking", (_DOWN,), (1,))
+    assert "down_proj.weight[0:128, 48:96]" in change.detail
+
+
+def test_a_renamed_key_is_compatible_only_with_the_same_slices(tmp_path):
+    same = snapshot.diff(GLM, edited(GLM, tmp_path, _RENAMED), fail_on="breaking")
+    other = snapshot.diff(GLM, edited(GLM, tmp_path, _RENAMED, _OTHER_SLICE))
+
+    assert same.ok and changes_of(same) == {("renamed", _DOWN, "model.layers.0.mlp.down.weight")}
+    assert [(change.kind, change.impact) for change in other.changes] == [("renamed", "breaking"), ("resharded", "breaking")]
+
+
+def test_a_name_that_was_skipped_and_now_raises_is_a_change(tmp_path):
+    document = json.loads((FILES / "faulty.json").read_text())
+    del document["trace"]["rejected"]
+    (tmp_path / "skipped.json").write_text(json.dumps(document))
+
+    report = snapshot.diff(tmp_path / "skipped.json", FILES / "faulty.json")
+    assert changes_of(report) == {("remapped", "v_head.weight", "v_head.weight")}
+
+
+def test_a_manifest_without_the_trace_holds_less():
+    traced = snapshot.load(GLM)
+    untraced = manifest_of(*(View(view.parameters, view.mapping) for view in traced.views))
+
+    assert (snapshot.diff(traced, untraced).exit_code, snapshot.diff(untraced, traced).exit_code) == (2, 0)
+
+
+def test_a_predicting_gate_says_that_it_skips_a_vllm_baseline(tmp_path):
+    snapshot.accept("traced", GLM, "first", baselines_dir=tmp_path)
+    alone = run("diff", "--engine", "predict", "--baselines_dir", tmp_path)
+    snapshot.accept("predicted", snapshot.capture_path(example("qwen3-8b"), "predict"), "first", baselines_dir=tmp_path)
+    beside = run("diff", "--engine", "predict", "--baselines_dir", tmp_path)
+
+    assert (alone.returncode, beside.returncode) == (2, 0)
+    assert "a vLLM baseline" in beside.stdout
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format_version": 2', '"format_version": 1', 'a "trace" exactly when'),
+        ('"source": "128:200, 0:128"', '"source": "130:202, 0:128"', "is no part of lm_head.weight"),
+        ('"source": "128:200, 0:128"', '"source": "129:200, 0:128"', "does not fill"),
+        ('"source": "128:200, 0:128"', '"source": "all"', "is not a box"),
+        ('"target": "48:96, 0:128"', '"target": "47:95, 0:128"', "two copies write the same part"),
+        ('{"name": "model.norm.weight"', '{"name": "lm_head.weight"', "fed twice"),
+        ('{"name": "model.norm.weight"', '{"name": "other"', "model.norm.weight, which the manifest does not hold"),
+        ('"ranks": "1", "target"', '"ranks": "2", "target"', "on ranks 2"),
+        ("{0..3}", "{0..999999999}", "past the limit"),
+        ('"zeroed"', '"zeros"', "zeros"),
+    ],
+)
+def test_a_damaged_trace_is_refused(tmp_path, old, new, message):
+    with pytest.raises(snapshot.SnapshotError, match=message):
+        snapshot.load(edited(GLM, tmp_path, (old, new)))
+
+
+_NAMES = st.lists(st.sampled_from(["a", "{", "}", "{1}", "0", "1", "2", "07"]), min_size=1, max_size=4).map(".".join)
+
+
+@given(st.dictionaries(_NAMES, st.lists(_NAMES, min_size=2, max_size=2, unique=True), min_size=1, max_size=12))
+def test_any_names_come_back_from_their_patterns(stacks):
+    fed = {name: Parameter((3,), "float32") for names in stacks.values() for name in names}
+    trace = Trace(fed, "trainer", {key: (Write(tuple(names), ((0, 3),), ((0, 2), (0, 3))),) for key, names in stacks.items()})
+    manifest = manifest_of(View(dict.fromkeys(stacks, Parameter((2, 3), "float32")), trace.mapping(), trace))
+
+    assert from_json(json.loads(to_json(manifest)), GLM) == manifest
