@@ -16,6 +16,7 @@ from snapshot.sync.plan import QUANTIZATION_SCALE, Plan, Supply
 
 _LEFT_BEHIND = "trained, but no rollout tensor is fed from it, so the rollout model computes without it"
 _PARTLY_LEFT = "a part of it reaches no rank, since not every rank holds the tensor that it feeds"
+_PARTLY_READ = "the loader reads only a part of it, and does not say so"
 _ADAPTERS = "these LoRA adapters reach no rank; merge them into their base weights as you send"
 
 # What a trainer may hold that a rollout model has no use for.
@@ -141,7 +142,7 @@ def _partly_read(plan: Plan) -> Iterator[Finding]:
             for name in names:
                 left[name] = left.get(name, True) and bool(unread.get(name))
     if names := tuple(name for name, is_left in left.items() if is_left):
-        yield Finding("left-behind", names, _PARTLY_LEFT)
+        yield Finding("left-behind", names, _PARTLY_READ if plan.manifest.traces else _PARTLY_LEFT)
 
 
 def _rewrite_notices(plan: Plan, declared: Conventions) -> list[str]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -72,7 +74,12 @@ def check_recipe(recipe: Recipe) -> None:
 
 def build(request: Request) -> Manifest:
     check_recipe(request.recipe)
-    return build_in_one_worker(request, capture)
+    return build_in_one_worker(request, _capture_in_worker)
+
+
+def _capture_in_worker(request: Request) -> Manifest:
+    tempfile.tempdir = os.getcwd()  # which is removed even if this process is killed
+    return capture(request)
 
 
 def capture(request: Request) -> Manifest:
