@@ -103,11 +103,13 @@ def check(
     settings: SettingsSource = None,
     trainer_format: str | None = None,
     strategy: str | None = None,
+    adapter: Any = None,
 ) -> CheckReport:
     """Is the mapping right? See `.ok` and `.findings`; `str()` is the text report.
 
     `trainer` is a source or a live model. `sent` is a path, or tensors by rollout name: a mapping or a model, or a
     list of them by rank. Without a `trainer_format`, such as "auto", the mapping's names are taken literally.
+    `adapter` is a LoRA checkpoint to merge into the trainer's weights.
     """
     from snapshot.workflows.check import run_check
     from snapshot.workflows.sources import as_source
@@ -124,6 +126,7 @@ def check(
         allow_partial=allow_partial,
         trainer_format=trainer_format,
         strategy=strategy,
+        adapter=adapter,
     )
 
 
@@ -134,6 +137,7 @@ def plan(
     baselines_dir: PathLike | None = None,
     settings: SettingsSource = None,
     trainer_format: str | None = None,
+    adapter: Any = None,
 ) -> SyncPlan:
     """Which box of which trainer tensor goes to which box of each rank's. It is built from shapes alone.
 
@@ -143,7 +147,7 @@ def plan(
     from snapshot.workflows.sources import as_source
 
     given = _settings(settings, baselines_dir)
-    return make_sync_plan(as_source(manifest, given.baselines_dir, "manifest"), trainer, given, trainer_format)
+    return make_sync_plan(as_source(manifest, given.baselines_dir, "manifest"), trainer, given, trainer_format, adapter)
 
 
 def accept(

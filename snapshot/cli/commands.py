@@ -75,6 +75,7 @@ def check(
         str | None, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint or manifest.")
     ] = None,
     trainer_format: options.TrainerFormatOption = None,
+    adapter: options.AdapterOption = None,
     sent: Annotated[
         str | None, typer.Option("--sent", metavar="PATH", help="What a sync delivers: model_state.tp*.pdparams.")
     ] = None,
@@ -106,6 +107,7 @@ def check(
         sent,
         values=values,
         trainer_format=trainer_format,
+        adapter=adapter,
         strategy=strategy.value if strategy else None,
         settings=settings,
         fail_on=fail_on.value,

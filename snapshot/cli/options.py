@@ -56,8 +56,11 @@ TrainerFormatOption = Annotated[
     typer.Option(
         "--trainer_format",
         metavar="NAME",
-        help="Translate the trainer's names and layouts: auto, paddleformers or huggingface.",
+        help="Translate names and layouts: auto, paddleformers, huggingface, paddleformers_mixed or ernie.",
     ),
+]
+AdapterOption = Annotated[
+    str | None, typer.Option("--adapter", metavar="PATH", help="A LoRA adapter to merge into the trainer's weights.")
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="The report's format.")]
 FailOnChanges = Annotated[FailingChanges, typer.Option("--fail_on", help="Which changes give exit code 1.")]

@@ -31,6 +31,7 @@ def plan(
     source: _Source,
     trainer: Annotated[str, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint or manifest.")],
     trainer_format: options.TrainerFormatOption = None,
+    adapter: options.AdapterOption = None,
     output_format: Annotated[
         PlanFormat, typer.Option("--format", help="text is folded; json has every copy.")
     ] = PlanFormat.text,
@@ -42,7 +43,7 @@ def plan(
     """
     from snapshot.report.plan_report import plan_json, print_plan
 
-    checked = _plan(source, trainer, trainer_format, baselines_dir)
+    checked = _plan(source, trainer, trainer_format, adapter, baselines_dir)
     if not checked.ok:
         return print_report(checked.report, Format(output_format.value))
     if output_format is PlanFormat.json:
@@ -63,6 +64,7 @@ def convert(
         str | None, typer.Option("--gpus", metavar="ID,...", help="Each rank's GPU, for the names. [default: its rank]")
     ] = None,
     trainer_format: options.TrainerFormatOption = None,
+    adapter: options.AdapterOption = None,
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
     """Write the trainer's weights as the files that FastDeploy's ranks load.
@@ -72,7 +74,7 @@ def convert(
     from snapshot.report.plan_report import remarks
     from snapshot.workflows.convert import convert as write_files
 
-    checked = _plan(source, trainer, trainer_format, baselines_dir)
+    checked = _plan(source, trainer, trainer_format, adapter, baselines_dir)
     if not checked.ok:
         progress.notice("nothing was written, as the plan is not whole")
         return print_report(checked.report, Format.text)
@@ -83,8 +85,10 @@ def convert(
     return PASSED
 
 
-def _plan(source: str, trainer: str, trainer_format: str | None, baselines_dir: Path | None) -> SyncPlan:
+def _plan(
+    source: str, trainer: str, trainer_format: str | None, adapter: str | None, baselines_dir: Path | None
+) -> SyncPlan:
     from snapshot.workflows.plan import make_sync_plan
 
     settings, _ = project_settings(baselines_dir)
-    return make_sync_plan(open_source(source, settings.baselines_dir), trainer, settings, trainer_format)
+    return make_sync_plan(open_source(source, settings.baselines_dir), trainer, settings, trainer_format, adapter)

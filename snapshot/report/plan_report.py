@@ -167,7 +167,7 @@ def _changes_of_values(plan: Plan, supply: Supply) -> Iterator[str]:
         yield "from FP8"
     if any(one.merges for one in derivations):
         yield "LoRA merged"
-    for words in conversions_of(supply):
+    for words in conversions_of(plan, supply):
         if words.startswith("cast"):
             yield f"to {supply.parameter.dtype}"
         elif words.startswith("quantize") and supply.role:

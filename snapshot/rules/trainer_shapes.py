@@ -11,7 +11,7 @@ from snapshot.tensors.metadata import number_name
 
 
 def check_shapes(plan: Plan) -> Outcome:
-    outcome = Outcome(notices=[*plan.notices, *plan.trainer.notices])
+    outcome = Outcome(notices=[*plan.notices, *plan.trainer.notices], undecided=list(plan.trainer.doubts))
     causes = Causes(len(plan.manifest.views))
     compared: set[str] = set()
     unjudged: dict[str, set[str]] = {}
@@ -33,7 +33,7 @@ def check_shapes(plan: Plan) -> Outcome:
         for source in _other_dtypes(supply):
             message = f"the trainer has {source}, the rollout model {supply.parameter.dtype}; {effect}"
             causes.add("dtype-mismatch", message, key, supply.ranks)
-        for step in conversions_of(supply):
+        for step in conversions_of(plan, supply):
             conversions.setdefault(step, {})[key] = None
     outcome.findings, outcome.compared = causes.findings(), len(compared)
     outcome.conversions = {step: list(keys) for step, keys in conversions.items()}
@@ -44,10 +44,15 @@ def check_shapes(plan: Plan) -> Outcome:
     return outcome
 
 
-def conversions_of(supply: Supply) -> Iterator[str]:
+def conversions_of(plan: Plan, supply: Supply) -> Iterator[str]:
     """What a sync must do to the trainer's tensors for this key."""
     if supply.route is None:
         return
+    derived = [plan.trainer.derived.get(name) for name in supply.names] if plan.trainer.derived else []
+    if any(one and one.scales for one in derived):
+        yield "multiply FP8 by its scales"
+    if any(one and one.merges for one in derived):
+        yield "merge LoRA adapters"
     yield from supply.route.conversions()
     if supply.role and any(_quantizes(supply, source) for source in supply.source_dtypes):
         yield f"quantize to {supply.role.quantization}"

@@ -31,6 +31,7 @@ class SourceReader:
 
     def __init__(self, plan: Plan, tensors: Mapping[str, Any]) -> None:
         self._trainer, self._tensors = plan.trainer, tensors
+        self.derived = plan.trainer.derived
         self._kept: dict[str, Array] = {}
         self._most_kept = 3 * (4 if plan.trainer.derived else 1)  # q, k and v; each with its scales, A and B
 

@@ -146,7 +146,7 @@ class Derivation:
                 dtypes = (a.dtype.name, b.dtype.name, base_dtype)
                 a, b = (one.T.astype("float32") if merge.out_in else one.astype("float32") for one in (a, b))
                 left, right = (b.T, a.T) if merge.base_out_in else (a, b)
-                delta = left @ right
+                delta: Array = left @ right
                 delta *= merge.scaling
                 error = None
                 if with_error:

@@ -32,13 +32,13 @@ def rollout_misfit(role: Role, found: Shape, size: int) -> str | None:
 
 def trainer_misfits(role: Role, holding: Holding, found: list[tuple[Shape, ...]]) -> Iterator[str]:
     """`found` has the distinct rows of shapes behind the holding's rows of names."""
-    if holding.slots is None and role.experts not in (None, len(holding.names)):
-        yield f"the model has {role.experts} experts, but the mapping lists {len(holding.names)} names"
+    if role.experts not in (None, listed := len(holding.slots or holding.names)):
+        yield f"the model has {role.experts} experts, but the mapping lists {listed} names"
     stack = () if holding.slots is None else (max(holding.slots) + 1,)
     for row in found:
-        for part, shape in zip(_parts(role, len(row)), row, strict=True):
+        for part, shape in zip(part_roles(role, len(row)), row, strict=True):
             expected = (*stack, *(part.whole_shape[::-1] if holding.out_in else part.whole_shape))
-            if shape[: len(stack)] != stack or not _fits(part, shape[len(stack) :], holding.out_in):
+            if shape[: len(stack)] != stack or not fits(part, shape[len(stack) :], holding.out_in):
                 yield _trainer_misfit(part, expected, shape)
 
 
@@ -56,14 +56,14 @@ def undescribed_misfit(
     return f"the rollout model has {list(shape)}, the trainer {found}: {cause}"
 
 
-def _parts(role: Role, count: int) -> list[Role]:
+def part_roles(role: Role, count: int) -> list[Role]:
     """The role of each tensor, where the trainer holds the sections apart."""
     if count == 1:
         return [role]
     return [replace(role, whole_shape=(*role.whole_shape[:-1], length), fused=None) for length in sections(role)]
 
 
-def _fits(role: Role, shape: Shape, out_in: bool) -> bool:
+def fits(role: Role, shape: Shape, out_in: bool) -> bool:
     """Give or take the vocabulary's padding, and axes of length 1."""
     if role.kind == "plain":
         return _without_unit_axes(shape) == _without_unit_axes(role.whole_shape)

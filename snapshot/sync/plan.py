@@ -11,15 +11,18 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from snapshot.core.copies import Copy
-from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Parameter, Shape, TrainingNames
 from snapshot.core.roles import QKV, Role, rank_shape, sections, unquantized_shape
 from snapshot.core.settings import Settings
-from snapshot.sync.descriptions import Description, describe_keys, model_field
+from snapshot.sync.assembling import dequantize, has_fp8, join_parts
+from snapshot.sync.descriptions import Description, describe_keys
 from snapshot.sync.fitting import is_quantized, rollout_misfit, trainer_misfits, undescribed_misfit
+from snapshot.sync.format_choice import choose_format
+from snapshot.sync.merging import merge_adapters
+from snapshot.sync.places import places_of
 from snapshot.sync.routes import CutRoute, Route
-from snapshot.sync.trainer import Header, Trainer, is_split
-from snapshot.sync.trainer_formats import FORMATS, LITERAL, Finder, Holding, TrainerFormat
+from snapshot.sync.trainer import Header, Trainer, fp8_block, is_split
+from snapshot.sync.trainer_formats import Finder, Holding, TrainerFormat
 
 # By its last segment. FastDeploy leaves any key with `_scale` in it out of the mapping, a learned `logit_scale` too.
 QUANTIZATION_SCALE = re.compile(
@@ -92,21 +95,18 @@ class Plan:
 
 def make_plan(manifest: Manifest, trainer: Trainer, settings: Settings, trainer_format: str | None) -> Plan:
     """Without a `trainer_format`, the mapping's names are held against the trainer literally."""
-    if trainer_format not in (None, "auto", *FORMATS):
-        raise SnapshotError(f"unknown trainer format {trainer_format!r}; choose from auto, {', '.join(FORMATS)}")
     description = describe_keys(manifest, settings)
-    if trainer_format != "auto":
-        return _Planner(manifest, trainer, description, settings, FORMATS.get(trainer_format or "", LITERAL)).plan()
-    plans = [_Planner(manifest, trainer, description, settings, one).plan() for one in FORMATS.values()]
-    fewest = min(map(_fault_count, plans))
-    best, *rivals = (plan for plan in plans if _fault_count(plan) == fewest)
-    if not fewest and (unlike := [rival.format.name for rival in rivals if rival.supplies != best.supplies]):
-        raise SnapshotError(
-            f"the trainer's names and shapes fit both {best.format.name} and {unlike[0]}, which lay values out "
-            "differently. Say which it is with --trainer_format"
-        )
-    best.notices.append(f"the trainer's format is taken to be {best.format.name}, which its names and shapes fit best")
-    return best
+    finder, notices = choose_format(manifest, description.roles, trainer, settings.trainer, trainer_format)
+    description.notices.extend(notices)
+    dequantizes = finder.format.translates and has_fp8(trainer)
+    if trainer.parts or trainer.adapters or dequantizes:
+        places = places_of(finder, manifest, description.roles, sample=False)
+        trainer = join_parts(trainer, places) if trainer.parts.keys() & places.keys() else trainer
+        if dequantizes:
+            block = trainer.block or fp8_block(manifest.recipe and manifest.recipe.config)
+            trainer = dequantize(trainer, places, block)
+        trainer = merge_adapters(trainer, places)
+    return _Planner(manifest, trainer, description, finder).plan()
 
 
 def _packing(manifest: Manifest) -> int:
@@ -115,18 +115,10 @@ def _packing(manifest: Manifest) -> int:
     return int(arch) if arch.isdecimal() else 80
 
 
-def _fault_count(plan: Plan) -> int:
-    return sum(bool(supply.missing or supply.misfits) for supply in plan)
-
-
 class _Planner:
-    def __init__(
-        self, manifest: Manifest, trainer: Trainer, description: Description, settings: Settings, form: TrainerFormat
-    ) -> None:
-        self.manifest, self.trainer = manifest, trainer
+    def __init__(self, manifest: Manifest, trainer: Trainer, description: Description, finder: Finder) -> None:
+        self.manifest, self.trainer, self.finder = manifest, trainer, finder
         self.roles, self.size, self.notices = description
-        tied_head = model_field(manifest, "tie_word_embeddings") is True
-        self.finder = Finder(form, settings.trainer, trainer.headers, tied_head)
         self.ties = manifest.union.ties()
         one_of_several = self.size == 1 and any(map(is_split, manifest.parameters.values()))
         self.rank_count = None if one_of_several else self.size

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from snapshot.core.manifest import REPLICATED, Manifest, Parameter, Shape, split_on
 from snapshot.sync.derived import Derivation
+from snapshot.tensors.metadata import is_torch
 from snapshot.tensors.stored import StoredTensor
 
 
@@ -15,6 +17,17 @@ class Header(NamedTuple):
     shape: Shape | None  # of the whole tensor; None when only a rank's part of it is known, or the source has no shapes
     dtype: str | None
     shards: Shape = ()  # for each axis, into how many runs the trainer's own ranks divide it; empty for none
+
+
+class Adapter(NamedTuple):
+    """One module's LoRA adapter."""
+
+    module: str
+    a: str
+    b: str
+    rank: int
+    scaling: float  # 0 for one that is merged already, or switched off
+    out_in: bool  # peft's: A is [rank, in] and B is [out, rank]. Paddle's are the other way round
 
 
 @dataclass
@@ -25,6 +38,15 @@ class Trainer:
     holds_shapes: bool = True
     notices: list[str] = field(default_factory=list)
     predicted: bool = False
+    doubts: list[str] = field(default_factory=list)  # why no check of it may pass
+    framework: str | None = None  # whose tensors or files these are, where they tell: "paddle" or "torch"
+    origin: str = ""  # how they tell, in the words of a report
+    unwraps: bool = True  # a name may be found inside a wrapper, such as peft's
+    folder: Path | None = None  # of a checkpoint
+    block: Shape | None = None  # of FP8 scales, where its config says
+    # What the plan has yet to put together: the parts in a tensor-parallel trainer's files, and the adapters.
+    parts: Mapping[str, tuple[StoredTensor, ...]] = field(default_factory=dict)
+    adapters: list[Adapter] = field(default_factory=list)
     # The names whose values are computed, and the headers of what they are computed from, as that is stored.
     derived: Mapping[str, Derivation] = field(default_factory=dict)
     ingredients: Mapping[str, Header] = field(default_factory=dict)
@@ -32,6 +54,28 @@ class Trainer:
 
     def stored(self, name: str) -> Header:
         return self.ingredients.get(name) or self.headers[name]
+
+    def possible_shapes(self, name: str) -> list[Shape]:
+        """Of the whole tensor. Each rank's file may hold all of it, or a run of any one axis."""
+        if name not in self.parts:
+            return [shape] if (shape := self.stored(name).shape) is not None else []
+        first, *others = parts = self.parts[name]
+        if any((part.shape, part.dtype) != (first.shape, first.dtype) for part in others):
+            return []
+        shape = first.shape
+        return [shape, *((*shape[:n], length * len(parts), *shape[n + 1 :]) for n, length in enumerate(shape))]
+
+
+def framework_of(tensor: Any) -> str | None:
+    return "torch" if is_torch(tensor) else "paddle" if hasattr(tensor, "_is_initialized") else None
+
+
+def fp8_block(config: Any) -> Shape | None:
+    """The block size that a config.json states."""
+    quantization = config.get("quantization_config") if isinstance(config, Mapping) else None
+    block = quantization.get("weight_block_size") if isinstance(quantization, Mapping) else None
+    is_pair = isinstance(block, list | tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)
+    return tuple(block or ()) if is_pair else None
 
 
 def trainer_of(manifest: Manifest, tensors: Mapping[str, Any] | None = None) -> Trainer:
@@ -49,7 +93,10 @@ def trainer_of(manifest: Manifest, tensors: Mapping[str, Any] | None = None) -> 
     notices = [f"the trainer: {note}" for note in manifest.provenance.notes]
     if manifest.predicted:
         notices.insert(0, "the trainer given is itself a predicted rollout layout, not a training model")
-    return Trainer(headers, manifest.union.ties(), tensors, "shapes" in manifest.holds, notices, manifest.predicted)
+    trainer = Trainer(headers, manifest.union.ties(), tensors, "shapes" in manifest.holds, notices, manifest.predicted)
+    if manifest.provenance.engine == "paddleformers":
+        trainer.framework, trainer.origin = "paddle", "PaddleFormers built it"
+    return trainer
 
 
 def is_split(parameter: Parameter) -> bool:

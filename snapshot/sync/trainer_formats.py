@@ -1,34 +1,32 @@
-"""How a trainer names and lays out its tensors. Each format is one row of FORMATS."""
+"""How a trainer lays out its tensors. Each format is one row of FORMATS."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import product
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from snapshot.core.manifest import TrainingNames, names_in
 from snapshot.core.roles import QKV, Role
-from snapshot.core.settings import Conventions, Rewrite
+from snapshot.core.settings import Conventions
+from snapshot.sync.spellings import Rows, Spellings, as_given
 from snapshot.sync.trainer import Header
 
 # For each kind of matrix that a trainer may hold either way round, the setting that declares which.
 ORIENTATION_SETTINGS = {"linear": "orientation", "head": "head_orientation", "router": "router_orientation"}
 
-# Where trainers spell a name otherwise than FastDeploy's mappings do.
-_ROOTS = {"qwen2": ("model",), "ernie": ("model",)}
-_RESPELLINGS = (Rewrite("qk_norm", ""), Rewrite("gate_up_fused_proj", "up_gate_proj"))
-_SEPARATE = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "up_gate_proj": ("gate_proj", "up_proj")}
 _HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)embed_tokens\.weight$")
+PADDLES_FUSED = re.compile(r"(^|\.)(qkv_proj|up_gate_proj|gate_up_fused_proj)\.")
 
 
 class Holding(NamedTuple):
     """How the trainer holds one rollout parameter."""
 
     # A row for each name of the mapping. A row has one name, or one for each section: q, k and v, or gate and up.
-    names: tuple[tuple[str, ...], ...]
+    names: Rows
     out_in: bool = False  # its matrices lie the other way round than the role's whole shape
     grouped: bool = False  # its qkv is grouped by KV head
     slots: tuple[int, ...] | None = None  # where one tensor stacks the experts: each expert's place in it
@@ -37,24 +35,93 @@ class Holding(NamedTuple):
         return [name for row in self.names for name in row]
 
 
+class Signs(NamedTuple):
+    """What is known of a trainer before its format is."""
+
+    tied: bool = False  # the config ties the head to the embedding
+    framework: str | None = None
+    fused: bool = False  # it has names that Paddle gives to fused tensors
+    ernie_root: bool = False  # its names start with `ernie.`
+    ernie_vl: bool = False  # the rollout model is an ERNIE-VL
+    # Where the libraries themselves have changed their minds, and so the shapes decide.
+    stacks_in_out: bool = False
+    head_in_out: bool = False
+
+
+class Matrix(NamedTuple):
+    role: Role
+    fused: bool = False  # under one of Paddle's names for that
+    stacked: bool = False
+
+
+def _paddleformers(matrix: Matrix, signs: Signs) -> bool:
+    return not signs.head_in_out if matrix.role.kind == "head" else matrix.role.trainer_out_in
+
+
+def _huggingface(matrix: Matrix, signs: Signs) -> bool:
+    if matrix.stacked:
+        return not signs.stacks_in_out
+    # ERNIE-VL's routers are no linear layers, and its exports leave them as they were.
+    return {"head": not signs.head_in_out, "router": not signs.ernie_vl}.get(matrix.role.kind, True)
+
+
+def _mixed(matrix: Matrix, signs: Signs) -> bool:
+    return not (matrix.fused or matrix.stacked) and _huggingface(matrix, signs)
+
+
+def _ernie(matrix: Matrix, signs: Signs) -> bool:
+    return matrix.role.kind == "head" and signs.tied and not signs.head_in_out
+
+
 @dataclass(frozen=True)
 class TrainerFormat:
     name: str
-    out_in: Callable[[Role, bool], bool]  # given a matrix's role and whether it is held fused
+    summary: str
+    out_in: Callable[[Matrix, Signs], bool]
     grouped_qkv: bool
+    frameworks: tuple[str | None, ...] = ()  # that hold or write it; None is for tensors that do not tell
+    has_names: Callable[[Signs], bool] = lambda signs: True
+    text_experts_first: bool = False  # whatever the degree that ERNIE-VL's mapping was made for
     translates: bool = True  # False takes the mapping's names at their word
 
 
-def _as_paddleformers(role: Role, fused: bool) -> bool:
-    return role.kind == "head" or role.trainer_out_in
-
-
-LITERAL = TrainerFormat("literal", _as_paddleformers, grouped_qkv=True, translates=False)
+LITERAL = TrainerFormat("literal", "", _paddleformers, grouped_qkv=True, translates=False)
 FORMATS = {
     one.name: one
     for one in (
-        TrainerFormat("paddleformers", _as_paddleformers, grouped_qkv=True),
-        TrainerFormat("huggingface", lambda role, fused: True, grouped_qkv=False),
+        TrainerFormat(
+            "paddleformers",
+            "linears [in, out], a fused qkv grouped by KV head",
+            _paddleformers,
+            grouped_qkv=True,
+            frameworks=("paddle", None),
+            has_names=lambda signs: not signs.ernie_root,
+        ),
+        TrainerFormat(
+            "huggingface",
+            "linears [out, in]",
+            _huggingface,
+            grouped_qkv=False,
+            frameworks=("torch", None),
+            has_names=lambda signs: not signs.fused,
+            text_experts_first=True,
+        ),
+        TrainerFormat(
+            "paddleformers_mixed",
+            "as save_to_hf leaves a fused model: fused linears [in, out] and grouped by KV head, the others [out, in]",
+            _mixed,
+            grouped_qkv=True,
+            frameworks=("torch",),
+            has_names=lambda signs: signs.fused and not signs.ernie_root,
+        ),
+        TrainerFormat(
+            "ernie",
+            "ERNIE's published Paddle layout: linears and the head [in, out], a fused qkv as three blocks",
+            _ernie,
+            grouped_qkv=False,
+            frameworks=("paddle", None),
+            has_names=lambda signs: signs.ernie_root,
+        ),
     )
 }
 
@@ -66,60 +133,38 @@ class Finder:
     format: TrainerFormat
     declared: Conventions
     headers: Mapping[str, Header]
-    tied_head: bool = False  # the config ties the head to the embedding
-    _embeddings: list[str] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self._embeddings = [name for name in self.headers if _EMBEDDING.search(name)] if self.tied_head else []
+    spellings: Spellings
+    signs: Signs
 
     def holding(self, names: TrainingNames, role: Role | None) -> Holding:
         """Where the trainer lacks the tensors, the result has the names that were looked for."""
-        own = [self.declared.trainer_name(name) for name in names_in(names)]
-        rows = self._rows(own)
-        if len(self._embeddings) == 1 and _HEAD.search(own[0]) and rows[0][0] not in self.headers:
+        own = tuple(map(self.declared.trainer_name, names_in(names)))
+        stack = role.experts if role and isinstance(names, str) else None
+        if self.format.translates:
+            rows, slots = self.spellings.find(own, stack, described=role is not None)
+        else:
+            rows, slots = as_given(own, stack)
+        if rows[0][0] not in self.headers and _HEAD.search(own[0]) and len(self._embeddings) == 1:
             return Holding(((self._embeddings[0],),), out_in=True)  # a tie is stored once
         if role is None:
             return Holding(rows)
-        fused = role.fused is not None and len(rows[0]) == 1
-        grouped = self.groups_qkv and fused and isinstance(role.fused, QKV) and not role.tower
-        slots = tuple(range(role.experts)) if role.experts and isinstance(names, str) else None
-        return Holding(rows, self.holds_out_in(role, fused), grouped, slots)
+        grouped = self.groups_qkv and len(rows[0]) == 1 and isinstance(role.fused, QKV) and not role.tower
+        out_in = self.holds_out_in(role, bool(PADDLES_FUSED.search(rows[0][0])), slots is not None)
+        return Holding(rows, out_in, grouped, slots)
+
+    @cached_property
+    def _embeddings(self) -> list[str]:
+        return [name for name in self.headers if _EMBEDDING.search(name)] if self.signs.tied else []
 
     @property
     def groups_qkv(self) -> bool:
         order = self.declared.qkv_order
         return self.format.grouped_qkv if order is None else order == "grouped"
 
-    def holds_out_in(self, role: Role, fused: bool) -> bool:
+    def holds_out_in(self, role: Role, fused: bool, stacked: bool = False) -> bool:
         if role.kind not in ORIENTATION_SETTINGS or len(role.whole_shape) != 2:
             return False
         declared: str | None = getattr(self.declared, ORIENTATION_SETTINGS[role.kind])
-        return self.format.out_in(role, fused) if declared is None else declared == "out_in"
-
-    def _rows(self, names: list[str]) -> tuple[tuple[str, ...], ...]:
-        if self.format.translates:
-            for spell in _spellings(names[0]):
-                if any(name in self.headers for name in (*spell(names[0]), *spell(names[-1]))):
-                    return tuple(map(spell, names))
-        return tuple((name,) for name in names)
-
-
-def _spellings(sample: str) -> Iterator[Callable[[str], tuple[str, ...]]]:
-    """The ways in which a trainer may spell names like `sample`, the mapping's own first."""
-    root = sample.partition(".")[0]
-    roots = [[], *([Rewrite(root, other)] for other in _ROOTS.get(root, ()))]
-    respellings = [rewrite for rewrite in _RESPELLINGS if rewrite.apply(sample) != sample]
-    for moved, respelled in product(roots, [[], respellings] if respellings else [[]]):
-        rename = Conventions(rewrites=(*moved, *respelled)).trainer_name
-        yield _parts_of(rename, "", ())
-        for fused, parts in _SEPARATE.items():
-            if f".{fused}." in rename(sample):
-                yield _parts_of(rename, fused, parts)
-
-
-def _parts_of(rename: Callable[[str], str], fused: str, parts: tuple[str, ...]) -> Callable[[str], tuple[str, ...]]:
-    def spell(name: str) -> tuple[str, ...]:
-        name = rename(name)
-        return tuple(name.replace(f".{fused}.", f".{part}.") for part in parts) or (name,)
-
-    return spell
+        if declared is None:
+            return self.format.out_in(Matrix(role, fused, stacked), self.signs)
+        return declared == "out_in"

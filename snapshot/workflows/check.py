@@ -23,7 +23,7 @@ from snapshot.rules.trainer_names import check_names
 from snapshot.rules.trainer_shapes import check_shapes
 from snapshot.sync.plan import Plan
 from snapshot.workflows.sources import Source
-from snapshot.workflows.trainers import plan_for, tensors_of_trainer
+from snapshot.workflows.trainers import plan_as_loaded, plan_for, tensors_of_trainer
 
 # How FastDeploy's loader reads a checkpoint whose config is in Paddle's format.
 _PADDLE_LAYOUT = Conventions(orientation="in_out", head_orientation="in_out", router_orientation="in_out")
@@ -40,6 +40,7 @@ def run_check(
     allow_partial: bool,
     trainer_format: str | None = None,
     strategy: str | None = None,
+    adapter: Any = None,
 ) -> CheckReport:
     """`trainer` and `sent` are paths or live tensors, or None to leave that stage out."""
     manifest, settings = source.manifest, settings.for_baseline(source.baseline_name)
@@ -48,11 +49,13 @@ def run_check(
         raise SnapshotError("--values compares the trainer's tensors with those sent: give both --trainer and --sent")
     if trainer is None and trainer_format is not None:
         raise SnapshotError("--trainer_format says how to read the trainer: give --trainer too")
+    if trainer is None and adapter is not None:
+        raise SnapshotError("--adapter goes over a base: give that as --trainer")
     if strategy is not None:
         _require_strategy(strategy, manifest, sent)
     plan = loaded = None
     if trainer is not None:
-        plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format)
+        plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format, adapter)
     if strategy == LOAD_WEIGHTS:
         loaded = _plan_of_loader(manifest, sent, settings)
     outcomes = {"mapping entries": check_mapping(manifest, plan or loaded)}
@@ -123,9 +126,7 @@ def _require_strategy(strategy: str, manifest: Manifest, sent: Any) -> None:
 def _plan_of_loader(manifest: Manifest, sent: Any, settings: Settings) -> Plan:
     """`load_weights` takes whole tensors as a checkpoint has them. What is declared about the trainer has no say."""
     paddle_layout = manifest.provenance.engine != "vllm" and manifest.recipe and not loads_torch_layout(manifest.recipe)
-    return plan_for(
-        manifest, sent, replace(settings, trainers=(_PADDLE_LAYOUT,) if paddle_layout else ()), "huggingface"
-    )
+    return plan_as_loaded(manifest, sent, replace(settings, trainers=(_PADDLE_LAYOUT,) if paddle_layout else ()))
 
 
 def _as_checkpoint(loaded: Plan) -> dict[str, Outcome]:

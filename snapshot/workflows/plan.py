@@ -56,10 +56,12 @@ class SyncPlan:
         raise TypeError("a plan is neither true nor false; use its `ok`")
 
 
-def make_sync_plan(source: Source, trainer: Any, settings: Settings, trainer_format: str | None) -> SyncPlan:
+def make_sync_plan(
+    source: Source, trainer: Any, settings: Settings, trainer_format: str | None, adapter: Any = None
+) -> SyncPlan:
     manifest, settings = source.manifest, settings.for_baseline(source.baseline_name)
     require_mapping(source)
-    plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format or "auto")
+    plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format or "auto", adapter)
     outcomes = {"mapping entries": check_mapping(manifest, plan), **against_trainer(plan, settings)}
     outcomes["trainer shapes"].partial.clear()  # no option excuses a gap in a plan
     outcomes["planned keys"] = _planned(plan, outcomes["trainer shapes"])

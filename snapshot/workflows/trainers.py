@@ -1,40 +1,92 @@
-"""What a user gives as the trainer, to the plan for it."""
+"""What a user gives as the trainer, and as its adapter, to the plan for it."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from snapshot.checkpoints import manifest_of, read_checkpoint
+from snapshot.checkpoints import Checkpoint, manifest_of, read_checkpoint
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest
+from snapshot.core.files import parse_json, read_text, user_path
+from snapshot.core.manifest import Manifest, names_in
 from snapshot.core.settings import Settings
 from snapshot.engines.live import capture_model, tensors_of
+from snapshot.sync.adapters import (
+    LiveScalings,
+    ScalingOf,
+    configured_scaling,
+    is_adapter_name,
+    live_adapters,
+    set_aside_adapters,
+)
+from snapshot.sync.format_choice import check_format_name
+from snapshot.sync.merging import merge_adapters
 from snapshot.sync.plan import Plan, make_plan
+from snapshot.sync.spellings import plain_name
 from snapshot.sync.traced import traced_plan
-from snapshot.sync.trainer import Trainer, trainer_of
+from snapshot.sync.trainer import Trainer, fp8_block, framework_of, trainer_of
 from snapshot.workflows.sources import checkpoint_path, open_source
 
+_LORA_CONFIGS = ("lora_config.json", "adapter_config.json")
+_ADAPTER_FILES = ("lora_model_state*.pdparams", "peft_model*.safetensors", "adapter_model*")
 
-def plan_for(manifest: Manifest, trainer: Any, settings: Settings, trainer_format: str | None) -> Plan:
+
+def plan_for(
+    manifest: Manifest, trainer: Any, settings: Settings, trainer_format: str | None, adapter: Any = None
+) -> Plan:
+    check_format_name(trainer_format)
+    # A rollout model that holds adapters of its own is sent them as they are.
+    merges = not any(is_adapter_name(name) for names in manifest.mapping.values() for name in names_in(names)[:1])
+    opened = open_trainer(trainer, settings, adapter) if merges or adapter is not None else _open(trainer, settings)
+    return _plan(manifest, opened, settings, trainer_format)
+
+
+def plan_as_loaded(manifest: Manifest, sent: Any, settings: Settings) -> Plan:
+    """For a checkpoint that goes to the engine's own loader, which merges no adapters and knows no wrappers."""
+    return _plan(manifest, replace(_open(sent, settings), unwraps=False), settings, "huggingface")
+
+
+def _plan(manifest: Manifest, opened: Trainer, settings: Settings, trainer_format: str | None) -> Plan:
     if manifest.traces:
         if trainer_format not in (None, "auto", "huggingface"):
             raise SnapshotError(f"vLLM's loader takes Hugging Face's names and layouts, not those of {trainer_format}")
-        return traced_plan(manifest, open_trainer(trainer, settings))
-    return make_plan(manifest, open_trainer(trainer, settings), settings, trainer_format)
+        return traced_plan(manifest, merge_adapters(opened, {}))
+    return make_plan(manifest, opened, settings, trainer_format)
 
 
-def open_trainer(given: Any, settings: Settings) -> Trainer:
-    """`given` is a checkpoint, any other source, a manifest, or a live model."""
-    if isinstance(given, Manifest):
-        return trainer_of(given)
-    if not isinstance(given, str | os.PathLike):
-        tensors = tensors_of(given)
-        return trainer_of(capture_model(tensors), tensors)
-    if (path := checkpoint_path(given, settings.baselines_dir)) is None:
-        return trainer_of(open_source(given, settings.baselines_dir).manifest)
-    checkpoint = read_checkpoint(path)
-    return trainer_of(manifest_of(checkpoint), checkpoint.tensors or None)
+def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> Trainer:
+    """`given` is a checkpoint, any other source, a manifest, or a live model. `adapter` is a checkpoint or tensors."""
+    trainer = _open(given, settings)
+    holds_adapters = any(map(is_adapter_name, trainer.headers))
+    if holds_adapters and all(map(is_adapter_name, trainer.headers)):
+        raise SnapshotError("the trainer holds only LoRA adapters: give it as --adapter, and its base as --trainer")
+    if adapter is None:
+        if not holds_adapters and _is_path(given) and os.path.isdir(given):
+            _require_no_adapter_files(Path(given))
+        return _with_scalings(trainer, given, settings) if holds_adapters else set_aside_adapters(trainer, None, None)
+    if holds_adapters:
+        raise SnapshotError("the trainer holds LoRA adapters of its own, so --adapter cannot go over it")
+    base = set_aside_adapters(trainer, None, None)
+    found = _from_files(read_checkpoint(user_path(adapter, "--adapter"))) if _is_path(adapter) else _live(adapter)
+    own = _with_scalings(found, adapter, settings)
+    if not own.adapters:
+        raise SnapshotError("--adapter holds no LoRA adapter: no tensors are called lora_A and lora_B")
+    if own.headers:
+        raise SnapshotError(
+            f"--adapter holds {len(own.headers)} tensor(s) that are no whole LoRA adapter, such as {min(own.headers)}. "
+            "They would have to replace the base's: merge it with its own library, and give the merged weights"
+        )
+    return replace(
+        base,
+        adapters=own.adapters,
+        ingredients=own.ingredients,
+        parts={**base.parts, **own.parts},
+        beside=own.tensors or dict(own.parts),
+        notices=base.notices + own.notices,
+    )
 
 
 def tensors_of_trainer(plan: Plan, needed_by: str) -> Any:
@@ -43,3 +95,82 @@ def tensors_of_trainer(plan: Plan, needed_by: str) -> Any:
             f"{needed_by} needs the trainer's tensors, and a manifest has none: give a checkpoint or the model"
         )
     return plan.trainer.tensors
+
+
+def _is_path(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike)
+
+
+def _open(given: Any, settings: Settings) -> Trainer:
+    if isinstance(given, Trainer):
+        return given
+    if isinstance(given, Manifest):
+        return trainer_of(given)
+    if not _is_path(given):
+        return _live(given)
+    if (path := checkpoint_path(given, settings.baselines_dir)) is None:
+        return trainer_of(open_source(given, settings.baselines_dir).manifest)
+    return _from_files(read_checkpoint(path))
+
+
+def _live(model: Any) -> Trainer:
+    tensors = tensors_of(model)
+    framework = framework_of(next(iter(tensors.values())))
+    origin = f"its tensors are {'Paddle' if framework == 'paddle' else framework}'s" if framework else ""
+    return replace(trainer_of(capture_model(tensors), tensors), framework=framework, origin=origin)
+
+
+def _from_files(checkpoint: Checkpoint) -> Trainer:
+    trainer = trainer_of(manifest_of(checkpoint), checkpoint.tensors or None)
+    trainer = replace(trainer, parts=checkpoint.parts, folder=checkpoint.folder)
+    if any(name.endswith("_scale_inv") for name in trainer.headers):
+        trainer.block = fp8_block(_json_beside(checkpoint.folder, "config.json"))
+    if checkpoint.format in ("pt", "np"):
+        framework = "torch" if checkpoint.format == "pt" else "paddle"
+        return replace(trainer, framework=framework, origin=f"its files' metadata says '{checkpoint.format}'")
+    if "pickle" in checkpoint.containers:
+        return replace(trainer, framework="paddle", origin="its files are Paddle's")
+    return trainer
+
+
+def _json_beside(folder: Path | None, name: str) -> Any:
+    path = folder and folder / name
+    return parse_json(read_text(path), path) if path and os.path.isfile(path) else None
+
+
+def _with_scalings(trainer: Trainer, given: Any, settings: Settings) -> Trainer:
+    known: LiveScalings | ScalingOf | None = None if _is_path(given) else live_adapters(given)
+    folder = trainer.folder
+    if folder and folder.name == "model_state":  # of a Trainer's checkpoint-N
+        folder = folder.parent
+    configs = {name: config for name in _LORA_CONFIGS if (config := _json_beside(folder, name)) is not None}
+    if len(configs) > 1:
+        raise SnapshotError(f"{folder} holds both {' and '.join(configs)}, and only one can be the adapter's")
+    for name, config in configs.items():
+        known = configured_scaling(config, f"{folder}/{name}")
+    trainer = set_aside_adapters(trainer, known, settings.trainer.lora_scaling)
+    if configs.get("lora_config.json"):
+        _require_known_order(trainer, configs["lora_config.json"])
+    return trainer
+
+
+def _require_known_order(trainer: Trainer, config: Mapping[str, Any]) -> None:
+    """PaddleFormers joins its ranks' parts of an adapter end to end, though each has its own gate and up."""
+    degrees = (config.get(name) for name in ("tensor_model_parallel_size", "tensor_parallel_degree"))
+    if any(type(degree) is int and degree > 1 for degree in degrees):
+        for adapter in trainer.adapters:
+            is_joined = adapter.b not in trainer.parts and not trainer.stored(adapter.b).shards
+            if is_joined and plain_name(adapter.module).endswith("up_gate_proj"):
+                raise SnapshotError(
+                    f"{adapter.b} was joined from tensor-parallel ranks, so the order of gate and up in it is not "
+                    "known. Give the adapter as a file for each rank"
+                )
+
+
+def _require_no_adapter_files(folder: Path) -> None:
+    """An index names the base's files alone, and the frozen base must not pass for the trained model."""
+    if files := sorted(path.name for pattern in _ADAPTER_FILES for path in folder.glob(pattern)):
+        raise SnapshotError(
+            f"{folder} also holds the adapter {files[0]}. Give it with --adapter, or, for the base alone, "
+            "name the base's own file or index"
+        )

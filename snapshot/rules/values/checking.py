@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ class _ValueCheck:
         self.faults: list[Fault] = []
         self.compared: dict[str, Supply] = {}
         self.covered: set[tuple[str, int]] = set()  # the scales, and the unsent second names, of what was compared
+        self.like_frozen: set[str] = set()
         self.skipped: list[tuple[str, int, str]] = []
 
     def run(self) -> Outcome:
@@ -55,6 +56,7 @@ class _ValueCheck:
         outcome = Outcome(
             [*findings_of(self.faults), *causes.findings()], len(self.compared), notices=how_compared(self.compared)
         )
+        outcome.notices += below_rounding(self.like_frozen)
         if not self.compared:
             outcome.undecided.append("no tensor's values could be compared")
         elif skipped:
@@ -87,7 +89,10 @@ class _ValueCheck:
 
     def _compare(self, supply: Supply, route: Route, arrivals: Mapping[int, Sent]) -> None:
         few_so_far = len(self.faults) < _FEW_FAULTS
-        self.faults += KeyComparison(self.plan, supply, route, self.reader, few_so_far).faults(arrivals)
+        comparison = KeyComparison(self.plan, supply, route, self.reader, few_so_far)
+        self.faults += comparison.faults(arrivals)
+        if comparison.like_frozen:
+            self.like_frozen.add(supply.key)
         self.compared[supply.key] = supply
         scale_key = supply.role.scale_key if supply.role else None
         for rank in arrivals:
@@ -128,6 +133,16 @@ class _ValueCheck:
         if dtype != wanted and not (dtype == "int8" and wanted.startswith("float8")):
             raise CannotCompare(f"{what} was sent in the wrong dtype")
         return tensor, wanted
+
+
+def below_rounding(keys: Collection[str]) -> list[str]:
+    """The notice on the keys whose right values are also those of the base without its adapters."""
+    if not keys:
+        return []
+    return [
+        f"in {len(keys)} tensor(s), such as {min(keys)}, a LoRA adapter's effect is below rounding: "
+        "the frozen base passes too, so this does not show that the sync merges"
+    ]
 
 
 def how_compared(compared: Mapping[str, Supply]) -> list[str]:

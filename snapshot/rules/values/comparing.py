@@ -41,6 +41,7 @@ class KeyComparison:
     route: Route
     reader: SourceReader
     looks_elsewhere: bool = False  # for the values among the trainer's other tensors, which is slow
+    like_frozen: bool = False  # set when right values are also those of the base without its adapters
     _corners: dict[tuple[Copy, ...], list[Piece]] = field(default_factory=dict)
 
     def faults(self, arrivals: Mapping[int, Sent]) -> list[Fault]:
@@ -51,6 +52,8 @@ class KeyComparison:
             received = self._received(*arrays[slot.rank], arrivals[slot.rank].dtype, slot)
             if not self._is_right(received, slot):
                 faults.append(self._explain(received, slot))
+            elif slot.is_merged and not self.like_frozen:
+                self.like_frozen = received.fits(slot.expected(slot.copies, frozen=True))
         return name_misplaced_runs(self.route.role, faults)
 
     def fits(self, sent: Sent, rank: int) -> bool:
@@ -111,9 +114,9 @@ class KeyComparison:
             return None
         own, first = trainer.headers[self.supply.names[0]], slot.copies[0]
         start = tuple((begin, begin + 1) for begin, _ in first.source)
-        top, left, _ = slot.expected([first])[0]
+        top, left, *_ = slot.expected([first])[0]
         for name, header in trainer.headers.items():
-            if header == own and name != first.name and name in trainer.tensors:
+            if header == own and name not in trainer.derived and name != first.name and name in trainer.tensors:
                 value = read_box(trainer.tensors[name], start).view(number_type(number_name(header.dtype or "")))
                 copies = [copy._replace(name=name) for copy in slot.copies]
                 if received.fits([Piece(top, left, value.reshape(1, 1))]) and received.fits(slot.expected(copies)):

@@ -13,7 +13,7 @@ import numpy as np
 from snapshot.core.copies import Box, Copy, box_shape, uncovered
 from snapshot.core.roles import QKV, GateUp, sections
 from snapshot.rules.values.received import Expected, Piece, Received, corner, matrix_shape
-from snapshot.sync.applying import SourceReader
+from snapshot.sync.applying import SourceReader, as_target
 from snapshot.sync.routes import CutRoute, Route, Spans, within
 from snapshot.tensors.data import Array
 from snapshot.tensors.numbers import cast, number_type
@@ -28,6 +28,7 @@ class Mistake(NamedTuple):
 ANOTHER_RANK = "a rank holds another rank's part"
 ALL_ZEROS = Mistake("values-differ", "all zeros, as if never written")
 _INTERLEAVED = Mistake("values-differ", "gate and up are interleaved, one output of each in turn, not two halves")
+_FROZEN = Mistake("values-differ", "this is the frozen base: its LoRA adapters were not merged in")
 _TRANSPOSED = Mistake("transposed", "the matrix is transposed")
 _RESHAPED = Mistake("transposed", "the matrix has the right shape, but its elements lie in the transposed order")
 _SWAPPED = Mistake("halves-swapped", "up comes before gate; FastDeploy wants gate first")
@@ -57,15 +58,29 @@ class Slot(NamedTuple):
     expert: int | None
     copies: list[Copy]
 
-    def expected(self, copies: list[Copy]) -> Expected:
-        """A piece for each copy, and then zeros for what they leave."""
+    def expected(self, copies: list[Copy], *, frozen: bool = False) -> Expected:
+        """A piece for each copy, and then zeros for what they leave. `frozen` leaves LoRA adapters out."""
         stack_axes = int(self.route.stacked)
         shape = self.route.shape[stack_axes:]
         boxes = [copy.target[stack_axes:] for copy in copies]
-        pieces = [_piece(box, self.reader.values(copy)) for box, copy in zip(boxes, copies, strict=True)]
+        pieces = [self._piece(box, copy, frozen) for box, copy in zip(boxes, copies, strict=True)]
         if sum(piece.values.size for piece in pieces) != math.prod(shape):
             pieces += [_piece(box, np.broadcast_to(np.float32(0), box_shape(box))) for box in uncovered(shape, boxes)]
         return pieces
+
+    @property
+    def is_merged(self) -> bool:
+        derived = self.reader.derived
+        return any(derived[copy.name].merges for copy in self.copies if copy.name in derived)
+
+    def _piece(self, box: Box, copy: Copy, frozen: bool) -> Piece:
+        derivation, read = self.reader.derived.get(copy.name), self.reader.read
+        if derivation is None or not derivation.merges:
+            return _piece(box, self.reader.values(copy))
+        if frozen:
+            return _piece(box, as_target(derivation.base(copy.source, read), copy))
+        low, high = (_piece(box, as_target(bound, copy)).values for bound in derivation.bounds(copy.source, read))
+        return _piece(box, self.reader.values(copy))._replace(bounds=(low, high))
 
 
 def _piece(box: Box, values: Array) -> Piece:
@@ -86,6 +101,8 @@ def find_mistake(received: Received, slot: Slot) -> Mistake | None:
 
 def _guesses(received: Received, slot: Slot) -> Iterator[tuple[Mistake, Expected]]:
     route = slot.route
+    if slot.is_merged:
+        yield _FROZEN, slot.expected(slot.copies, frozen=True)
     for mistake, copies in _wrong_cuts(route, slot) if isinstance(route, CutRoute) else _wrong_copies(slot):
         yield mistake, slot.expected(copies)
     right = slot.expected(slot.copies)
@@ -103,7 +120,7 @@ def _guesses(received: Received, slot: Slot) -> Iterator[tuple[Mistake, Expected
 
 def _joined(pieces: Expected, shape: tuple[int, ...]) -> Array:
     whole = np.zeros(shape, pieces[0].values.dtype)
-    for top, left, values in pieces:
+    for top, left, values, _ in pieces:
         whole[top : top + len(values), left : left + values.shape[1]] = values.astype(whole.dtype)
     return whole
 

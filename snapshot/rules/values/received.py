@@ -26,6 +26,7 @@ class Piece(NamedTuple):
     top: int
     left: int
     values: Array
+    bounds: tuple[Array, Array] | None = None  # where rounding leaves room: the least and the greatest right values
 
 
 Expected = list[Piece]
@@ -48,7 +49,7 @@ class Received:
         self.dtype = dtype
 
     def fits(self, expected: Expected) -> bool:
-        return all(self._agrees(window, tile, tile.dtype.name) for window, tile in _tiles(expected))
+        return all(self._agrees(window, tile, tile.dtype.name) for window, tile in self._nearest(expected))
 
     def starts_like(self, expected: Expected) -> bool:
         """A quick look that rules out nearly every wrong guess."""
@@ -56,7 +57,7 @@ class Received:
 
     def difference(self, expected: Expected) -> Difference:
         difference = Difference()
-        for window, tile in _tiles(expected):
+        for window, tile in self._nearest(expected):
             found, wanted, wrong = self._compare(window, tile, tile.dtype.name)
             difference.total += wrong.size
             if wrong.any():
@@ -69,6 +70,18 @@ class Received:
 
     def is_zero(self) -> bool:
         return not self.bits[:1].any() and not self.bits.any()
+
+    def _nearest(self, expected: Expected) -> Iterator[tuple[Window, Array]]:
+        """Tiles of the expected values. Of a piece with bounds, the right values that are nearest to those received."""
+        for piece in expected:
+            for window, tile in _tiles(piece):
+                if piece.bounds is None:
+                    yield window, tile
+                    continue
+                own = tuple(slice(side.start - at, side.stop - at) for side, at in zip(window, piece[:2], strict=True))
+                low, high = (bound[own] for bound in piece.bounds)
+                found = self._compare(window, tile, tile.dtype.name)[0]
+                yield window, np.clip(np.where(np.isnan(found), tile, found), low, high)
 
     def _agrees(self, window: Window, tile: Array, dtype: str) -> bool:
         found = self.bits[window].view(number_type(self.dtype))
@@ -93,20 +106,20 @@ def matrix_shape(shape: Shape) -> tuple[int, int]:
     return rows, math.prod(rest)
 
 
-def _tiles(expected: Expected) -> Iterator[tuple[Window, Array]]:
-    for top, left, values in expected:
-        rows, columns = values.shape
-        if not values.size:
-            continue
-        transposed = min(values.shape) > 1 and 0 < abs(values.strides[0]) < abs(values.strides[1])
-        width = min(columns, _TRANSPOSED_SIDE if transposed else _TILE)
-        height = _TRANSPOSED_SIDE if transposed else _TILE // width
-        for row in range(0, rows, height):
-            for column in range(0, columns, width):
-                tile = values[row : row + height, column : column + width]
-                first_row, first_column = top + row, left + column
-                window = slice(first_row, first_row + len(tile)), slice(first_column, first_column + tile.shape[1])
-                yield window, _by_rows(tile) if transposed else tile
+def _tiles(piece: Piece) -> Iterator[tuple[Window, Array]]:
+    top, left, values, _ = piece
+    rows, columns = values.shape
+    if not values.size:
+        return
+    transposed = min(values.shape) > 1 and 0 < abs(values.strides[0]) < abs(values.strides[1])
+    width = min(columns, _TRANSPOSED_SIDE if transposed else _TILE)
+    height = _TRANSPOSED_SIDE if transposed else _TILE // width
+    for row in range(0, rows, height):
+        for column in range(0, columns, width):
+            tile = values[row : row + height, column : column + width]
+            first_row, first_column = top + row, left + column
+            window = slice(first_row, first_row + len(tile)), slice(first_column, first_column + tile.shape[1])
+            yield window, _by_rows(tile) if transposed else tile
 
 
 def _by_rows(tile: Array) -> Array:
