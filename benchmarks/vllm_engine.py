@@ -53,7 +53,8 @@ def checking(scratch):
     Manifest([View(fed, {})], ["shapes"], Provenance("checkpoint")).save(trainer := scratch / "trainer.json")
     options = ("--trainer", trainer, "--trainer_format", "huggingface")
     ours, theirs = (
-        process_cost("-m", "snapshot", "check", source, *options, repeats=REPEATS).seconds for source in (traced, predicted)
+        process_cost("-m", "snapshot", "check", source, *options, repeats=REPEATS).seconds
+        for source in (traced, predicted)
     )
     print(f"checking takes {ours:.2f} s from the trace, and {theirs:.2f} s from FastDeploy's manifest")
     show("checking from the trace / from FastDeploy's manifest", ours / theirs, at_most=2)

@@ -11,6 +11,7 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple, TextIO
@@ -26,6 +27,7 @@ from snapshot.rules.trainer_shapes import conversions_of
 from snapshot.rules.verdict import JudgedCheck
 from snapshot.sync.derived import labelled
 from snapshot.sync.plan import Plan, Supply
+from snapshot.sync.routes import CutRoute, Route
 
 _WIDTH = 100
 _LEGEND = (
@@ -81,9 +83,15 @@ def print_plan(plan: Plan, report: JudgedCheck, stream: TextIO) -> None:
 
 def _body(plan: Plan, report: JudgedCheck) -> list[str]:
     alike: dict[_Filling, list[str]] = defaultdict(list)
+    worked_out: dict[Hashable, list[_Filling]] = {}
     for supply in plan:
-        for filling in _fillings(plan, supply):
-            alike[filling].append(supply.key)
+        if supply.route is None:  # a scale, which its weight's line names
+            continue
+        if (form := _without_layer(supply)) not in worked_out:
+            worked_out[form] = list(_fillings(plan, supply, supply.route))
+        changes = tuple(_changes_of_values(plan, supply))
+        for filling in worked_out[form]:
+            alike[filling._replace(notes=filling.notes + changes)].append(supply.key)
     layers: dict[str, list[tuple[str, _Filling]]] = defaultdict(list)
     for filling, keys in alike.items():
         for pattern in fold(keys):
@@ -135,9 +143,18 @@ def _key_lines(key: str, filling: _Filling) -> list[str]:
     return [head + notes, *(f"      {target:{width}} <- {source}" for target, source in filling.steps)]
 
 
-def _fillings(plan: Plan, supply: Supply) -> Iterator[_Filling]:
-    if (route := supply.route) is None:  # a scale, which its weight's line names
-        return
+def _without_layer(supply: Supply) -> Hashable:
+    """Equal for stacks whose routes differ only in their layer. Their copies are nearly all of a large plan."""
+    route, layer = supply.route, _LAYER.match(supply.key)
+    if not (layer and isinstance(route, CutRoute) and route.stacked):
+        return id(supply)
+    ending = f"{'.'.join(layer[0].split('.')[-2:])}."  # such as `layers.3.`
+    names = tuple(tuple(name.replace(ending, "\0", 1) for name in row) for row in route.holding.names)
+    key, role = route.key.replace(ending, "\0", 1), replace(route.role, scale_key=None)
+    return replace(route, key=key, role=role, holding=route.holding._replace(names=names)), supply.ranks
+
+
+def _fillings(plan: Plan, supply: Supply, route: Route) -> Iterator[_Filling]:
     alike: dict[tuple[tuple[_Step, ...], tuple[int, ...]], dict[int, tuple[int, ...]]] = defaultdict(dict)
     for rank in supply.ranks:
         share = _share(plan, route.copies(rank), route.stacked)
@@ -151,7 +168,6 @@ def _fillings(plan: Plan, supply: Supply) -> Iterator[_Filling]:
             shape = route.shape[1:] if experts else route.shape
             if sum(box_size(step.target) for step in steps) < math.prod(shape):
                 notes.append("padded with zeros" if steps else "all zeros")
-            notes += _changes_of_values(plan, supply)
             sides = iter(formulas)
             texts = [
                 (_target(step, shape, bool(experts)), _source(step, [next(sides) for _ in step.lengths], supply.key))

@@ -75,6 +75,15 @@ def test_layers_fold_although_the_trainer_has_another_root(tmp_path_factory):
     assert "<- model.layers.{layer}.self_attn.qkv_proj.weight[:, 24r:+24]" in text
 
 
+def test_a_layer_that_is_filled_otherwise_is_not_folded_with_the_rest(tmp_path):
+    tiny = TinyMoe(tmp_path, first_k_dense_replace=0, num_hidden_layers=3)
+    name = "model.layers.1.mlp.experts.2.down_proj.weight"
+    text = words(snapshot.plan(tiny.predict(2), tiny.export | {name: tiny.export[name].astype(np.float32)}))
+    line = ".mlp.experts.down_proj_weight [4, 64, 64]"
+    assert f"model.layers.{{0,2}} {line} <- ~.{{e}}.down_proj.weight[:, 64r:+64].T; stacks e = 0..3 model" in text
+    assert f"model.layers.1 {line}; stacks e = 0..3; to bfloat16" in text
+
+
 def test_a_warning_is_shown_and_a_name_stays_text(tiny):
     text = str(snapshot.plan(tiny.predict(2), tiny.export | {"value\x1b[2J.weight": np.ones(3, np.float32)}))
     assert "warning unused-by-rollout" in text

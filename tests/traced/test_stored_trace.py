@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
+from traced.real_load import random_weights
 
 import snapshot
 from snapshot.core.manifest import Parameter, View
@@ -14,7 +15,6 @@ from snapshot.core.trace import Trace, Write
 from snapshot.formats.manifest_reader import from_json
 from snapshot.formats.manifest_writer import to_json
 from support import ROOT, changes_of, example, keys_by_rule, manifest_of, run
-from traced.real_load import random_weights
 
 FILES = ROOT / "tests" / "project" / "format_2"
 GLM, QWEN2 = FILES / "glm.json", FILES / "qwen2.json"
@@ -80,7 +80,11 @@ def test_scale_buffers_a_tied_head_and_aliases_are_no_findings():
         (QKV, lambda sent, key: sent[0][key], "wrong-shard"),
         (W13, lambda sent, key: sent[1][key][::-1], "experts-permuted"),
         (W13, lambda sent, key: np.roll(sent[1][key], 24, axis=1), "halves-swapped"),
-        ("model.layers.1.mlp.experts.router.e_score_correction_bias", lambda sent, key: sent[1][key] + 1, "values-differ"),
+        (
+            "model.layers.1.mlp.experts.router.e_score_correction_bias",
+            lambda sent, key: sent[1][key] + 1,
+            "values-differ",
+        ),
     ],
 )
 def test_wrong_values_are_found(key, damage, rule):
@@ -148,7 +152,10 @@ def test_a_renamed_key_is_compatible_only_with_the_same_slices(tmp_path):
     other = snapshot.diff(GLM, edited(GLM, tmp_path, _RENAMED, _OTHER_SLICE))
 
     assert same.ok and changes_of(same) == {("renamed", _DOWN, "model.layers.0.mlp.down.weight")}
-    assert [(change.kind, change.impact) for change in other.changes] == [("renamed", "breaking"), ("resharded", "breaking")]
+    assert [(change.kind, change.impact) for change in other.changes] == [
+        ("renamed", "breaking"),
+        ("resharded", "breaking"),
+    ]
 
 
 def test_a_name_that_was_skipped_and_now_raises_is_a_change(tmp_path):
@@ -203,7 +210,9 @@ _NAMES = st.lists(st.sampled_from(["a", "{", "}", "{1}", "0", "1", "2", "07"]), 
 @given(st.dictionaries(_NAMES, st.lists(_NAMES, min_size=2, max_size=2, unique=True), min_size=1, max_size=12))
 def test_any_names_come_back_from_their_patterns(stacks):
     fed = {name: Parameter((3,), "float32") for names in stacks.values() for name in names}
-    trace = Trace(fed, "trainer", {key: (Write(tuple(names), ((0, 3),), ((0, 2), (0, 3))),) for key, names in stacks.items()})
+    trace = Trace(
+        fed, "trainer", {key: (Write(tuple(names), ((0, 3),), ((0, 2), (0, 3))),) for key, names in stacks.items()}
+    )
     manifest = manifest_of(View(dict.fromkeys(stacks, Parameter((2, 3), "float32")), trace.mapping(), trace))
 
     assert from_json(json.loads(to_json(manifest)), GLM) == manifest
