@@ -40,7 +40,8 @@ def test_torch_format_orientation(glm, size):
 
 def test_an_older_fastdeploy_that_holds_matrices_the_other_way_round(glm):
     """Its recipe says nothing of that. At one rank, o_proj and the experts' up_gate are square, and follow the rest."""
-    older = Manifest(glm.predict(load_choices="default").views, glm.predict().holds, glm.predict().provenance)
+    today = glm.predict()
+    older = Manifest(glm.predict(load_choices="default").views, today.holds, today.provenance, today.recipe)
     sent = in_torch_format(sync(glm, 1)[0])
     assert_passes(older, glm.trainer, [sent])
     key = "model.layers.0.self_attn.o_proj.weight"
@@ -69,7 +70,7 @@ def test_a_trainer_that_holds_the_experts_as_one_stack(glm):
     for key, names in stacks.items():
         glm.trainer[key] = np.stack([glm.trainer.pop(name) for name in names])
     view = View(manifest.parameters, {**manifest.mapping, **{key: key for key in stacks}})
-    stacked = Manifest([view, view], manifest.holds, manifest.provenance)
+    stacked = Manifest([view, view], manifest.holds, manifest.provenance, manifest.recipe)
     sent = sync(glm, 2)
     assert_passes(stacked, glm.trainer, sent)
     key = "model.layers.1.mlp.experts.down_proj_weight"
