@@ -47,6 +47,7 @@ class Trainer:
     # What the plan has yet to put together: the parts in a tensor-parallel trainer's files, and the adapters.
     parts: Mapping[str, tuple[StoredTensor, ...]] = field(default_factory=dict)
     adapters: list[Adapter] = field(default_factory=list)
+    scalings: Mapping[tuple[str, str | None], float] = field(default_factory=dict)  # that live ranks have told of
     # The names whose values are computed, and the headers of what they are computed from, as that is stored.
     derived: Mapping[str, Derivation] = field(default_factory=dict)
     ingredients: Mapping[str, Header] = field(default_factory=dict)

@@ -139,7 +139,7 @@ def _json_beside(folder: Path | None, name: str) -> Any:
 
 
 def _with_scalings(trainer: Trainer, given: Any, settings: Settings) -> Trainer:
-    known: LiveScalings | ScalingOf | None = None if _is_path(given) else live_adapters(given)
+    known: LiveScalings | ScalingOf | None = None if _is_path(given) else trainer.scalings or live_adapters(given)
     folder = trainer.folder
     if folder and folder.name == "model_state":  # of a Trainer's checkpoint-N
         folder = folder.parent
