@@ -29,11 +29,11 @@ class MissingCause(NamedTuple):
     message: str
     rewrite: tuple[str, ...] = ()  # where a declaration would mend it: the mapping's segments, and the trainer's
 
-    @property
-    def paste(self) -> tuple[str, ...]:
-        """The rewrite as an item of `rewrites` in `[tool.snapshot.trainer]`."""
-        words = [json.dumps(word, ensure_ascii=False) for word in self.rewrite]
-        return (f"{{ mapping = {words[0]}, trainer = {words[1]} }}",) if words else ()
+
+def inline_table(mapping: str, trainer: str) -> str:
+    """A rewrite as an item of `rewrites` in `[tool.snapshot.trainer]`."""
+    old, new = (json.dumps(word, ensure_ascii=False) for word in (mapping, trainer))
+    return f"{{ mapping = {old}, trainer = {new} }}"
 
 
 def explain_missing(
@@ -159,7 +159,7 @@ def _edit_cause(edit: Edit, at_start: bool, example: str, only_some: bool) -> Mi
             new = f"{new}.{old}"
     if INDEX in old + new:
         return MissingCause(cause)
-    return MissingCause(f"{cause}. Mend the mapping or, if the sync renames, declare this rewrite", (old, new))
+    return MissingCause(f"{cause}. Mend the mapping or, if the sync renames, declare a rewrite", (old, new))
 
 
 def _stacking_message(pattern: Segments, other: Segments) -> str:

@@ -28,6 +28,7 @@ _NOT_NEEDED = {
     r"|expert_usage|_extra_state)$",
 }
 _DRAFT = re.compile(r"(^|[._])(mtp|nextn|draft)[._]|(^|\.)(eh_proj|enorm|hnorm|shared_head)\.")
+_DRAFTS_COPY = re.compile(r"\.(embed_tokens|shared_head\.head)\.weight$")
 _TOWER = re.compile(r"(^|\.)(visual|vision_model|vision_tower|resampler_model|audio_tower|multi_modal_projector)\.")
 _LANGUAGE_MODEL = re.compile(r"(^|\.)(lm_head|embed_tokens|layers|norm)\.")
 _HEAD = re.compile(r"(^|\.)lm_head\.weight$")
@@ -54,7 +55,7 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
 
     outcome = Outcome(compared=len({supply.key for supply in asking}), notices=_rewrite_notices(plan, declared))
     outcome.findings = [
-        Finding("missing-in-trainer", tuple(keys), cause.message, paste=cause.paste) for cause, keys in widest_first
+        Finding("missing-in-trainer", tuple(keys), cause.message) for cause, keys in widest_first
     ]
     excuses = _Excuses(plan, used | missing_names)
     outcome.findings += [*excuses.findings([name for name in unused if name not in suggested]), *_partly_read(plan)]
@@ -105,6 +106,8 @@ class _Excuses:
         layer = _layer(name)
         if not self.has_draft and (_DRAFT.search(name) or layer in self.draft_layers):
             return "a part of a draft (MTP) layer, which is switched off"
+        if self.has_draft and layer and _DRAFTS_COPY.search(name):
+            return "a draft (MTP) layer's copy of the embedding or the head, where the rollout model uses the main one"
         if _TOWER.search(name):
             return None if self.has_tower else "a part of a tower that the rollout model does not have"
         if layer and layer[0].endswith("layers.") and layer[1] in self.removed_layers:

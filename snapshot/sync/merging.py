@@ -22,16 +22,24 @@ from snapshot.tensors.metadata import number_name
 _SECTION_OF = {part: (fused, section) for fused, parts in SEPARATE.items() for section, part in enumerate(parts)}
 
 
+class _BaseUnclear(Exception):
+    """The fault is the base tensor's, which a rule may report in better words."""
+
+
 def merge_adapters(trainer: Trainer, places: Mapping[str, Place]) -> Trainer:
     """The trainer with a derivation for each tensor that has an adapter. `places` are of those that are described."""
     if not trainer.adapters:
         return trainer
     merger = _Merger(trainer, places)
     merges: dict[str, list[Merge]] = {}
+    doubts: list[str] = []
     for adapter in trainer.adapters:
-        for name, merge in merger.merges(adapter):
-            if adapter.scaling:
-                merges.setdefault(name, []).append(merge)
+        try:
+            for name, merge in merger.merges(adapter):
+                if adapter.scaling:
+                    merges.setdefault(name, []).append(merge)
+        except _BaseUnclear as reason:
+            doubts = doubts or [f"the LoRA adapter on {adapter.module} cannot be merged: {reason}"]
     derived = dict(trainer.derived)
     for name, found in merges.items():
         if len(trainer.ties.get(name, ())) > 1 or (name in places and places[name].role.kind == "embedding"):
@@ -49,6 +57,7 @@ def merge_adapters(trainer: Trainer, places: Mapping[str, Place]) -> Trainer:
         ingredients=merger.ingredients,
         beside=merger.beside,
         notices=trainer.notices + notices,
+        doubts=trainer.doubts + doubts,
     )
 
 
@@ -76,7 +85,9 @@ class _Merger:
         """A side that holds only q, k or v, or only gate or up, has the number of that section."""
         header, place = self.trainer.headers[base], self.places.get(base)
         if header.shape is None or len(header.shape) != 2:
-            raise _fits_nothing(adapter, f"{base} is no whole matrix")
+            raise _BaseUnclear(f"{base} is no whole matrix")
+        if place and not place.fits(header.shape, place.holding.out_in):
+            raise _BaseUnclear(f"{base} has the wrong shape")
         if header.dtype is not None and number_name(header.dtype) not in ROUNDING:
             raise _fits_nothing(adapter, f"{base} is quantized ({header.dtype})")
         out_in = place.holding.out_in if place else self._guess_out_in(adapter, base, header.shape)
@@ -84,15 +95,13 @@ class _Merger:
         apart = own_section is not None or base_section is not None
         if place is None or not (place.part.fused or apart) or not place.role.fused:
             if apart:
-                raise _fits_nothing(adapter, f"only one of it and {base} is fused, and no description says how")
+                raise _BaseUnclear(f"only one of it and {base} is fused, and no description says how")
             shards = self._require_shapes(adapter, base, inputs, outputs)
             if shards != _output_shards(header, out_in) and plain_name(adapter.module).endswith(tuple(SEPARATE)):
                 raise _fits_nothing(adapter, f"it and {base} are split differently, and no description says how")
             runs = [Run(0, 0, outputs)]
         else:
             lengths = sections(place.role)
-            if outputs != (sum(lengths) if base_section is None else lengths[base_section]):
-                raise _fits_nothing(adapter, f"{base} is {list(header.shape)}, which does not follow from the config")
             wanted = sum(lengths) if own_section is None else lengths[own_section]
             shards = self._require_shapes(adapter, base, inputs, wanted)
             base_groups = _groups(place, place.holding.grouped, _output_shards(header, out_in))

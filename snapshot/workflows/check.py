@@ -15,6 +15,7 @@ from snapshot.core.patterns import show_ids
 from snapshot.core.settings import Conventions, Settings
 from snapshot.engines.fastdeploy.predictor import loads_torch_layout
 from snapshot.report.reports import CheckReport
+from snapshot.rules.advice import advise
 from snapshot.rules.lint import lint
 from snapshot.rules.loader import check_loader
 from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
@@ -98,7 +99,9 @@ def check_mapping(manifest: Manifest, plan: Plan | None) -> Outcome:
 
 
 def against_trainer(plan: Plan, settings: Settings) -> dict[str, Outcome]:
-    return {"trainer names": check_names(plan, settings.trainer), "trainer shapes": check_shapes(plan)}
+    names, shapes = check_names(plan, settings.trainer), check_shapes(plan)
+    advise(plan, settings, names, shapes)
+    return {"trainer names": names, "trainer shapes": shapes}
 
 
 def _against_sent(manifest: Manifest, delivered: Delivery, strategy: str | None, from_files: bool) -> Outcome:

@@ -29,7 +29,7 @@ def errors(report):
     ],
 )
 def test_the_suggested_rewrite_makes_the_check_pass(wanted, held):
-    ((line,),) = [finding.paste for finding in check(wanted, held).findings if finding.level == "error"]
+    ((_, _, line, _),) = [finding.paste for finding in check(wanted, held).findings if finding.level == "error"]
     rewrite = re.search(r'mapping = "(?P<mapping>.*)", trainer = "(?P<trainer>.*)"', line).groupdict()
     assert check(wanted, held, settings={"trainer": {"rewrites": [rewrite]}}).findings == []
 

@@ -1,0 +1,99 @@
+"""What would mend a literal check that fails: the `rewrites` table, or `--trainer_format`. Each is tried first."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from snapshot.core.edits import common_ends
+from snapshot.core.errors import SnapshotError
+from snapshot.core.findings import Finding, Outcome
+from snapshot.core.manifest import names_in
+from snapshot.core.patterns import split_indices
+from snapshot.core.settings import Conventions, Rewrite, Settings
+from snapshot.rules.missing_names import explain_missing, inline_table
+from snapshot.sync.plan import Plan, make_plan
+from snapshot.sync.spellings import own_names, plain_name
+
+
+def advise(plan: Plan, settings: Settings, names: Outcome, shapes: Outcome) -> None:
+    """Adds to the last finding that the advice would mend, so that it is read after them all."""
+    if plan.manifest.traces:
+        return
+    missing = [place for place, finding in enumerate(names.findings) if finding.rule == "missing-in-trainer"]
+    misfits = [place for place, finding in enumerate(shapes.findings) if finding.rule == "shape-mismatch"]
+    if not missing and not misfits:
+        return
+    findings, place = (names.findings, missing[-1]) if missing else (shapes.findings, misfits[-1])
+    if not plan.format.translates and (form := _format_that_fits(plan, settings)):
+        findings[place] = _and(
+            findings[place], f"With --trainer_format auto the trainer is read as {form}, and all names and shapes fit"
+        )
+    if missing:
+        rewrites, left = _rewrites(plan, settings.trainer)
+        if rewrites != settings.trainer.rewrites:
+            extent = f"all but {left} pattern(s) of names" if left else "every name"
+            lines = (f"  {inline_table(rewrite.mapping, rewrite.trainer)}," for rewrite in rewrites)
+            table = ("[tool.snapshot.trainer]", "rewrites = [", *lines, "]")
+            findings[place] = replace(_and(findings[place], f"This table in pyproject.toml mends {extent}"), paste=table)
+
+
+def _and(finding: Finding, sentence: str) -> Finding:
+    return replace(finding, message=f"{finding.message}. {sentence}")
+
+
+def _format_that_fits(plan: Plan, settings: Settings) -> str | None:
+    try:
+        translated = make_plan(plan.manifest, plan.trainer, settings, "auto")
+    except SnapshotError:
+        return None
+    is_wrong = any(supply.misfits or (supply.missing and not supply.second_name) for supply in translated)
+    return None if is_wrong else translated.format.name
+
+
+def _rewrites(plan: Plan, declared: Conventions) -> tuple[tuple[Rewrite, ...], int]:
+    """The declared rewrites and those that mend the most names, in an order that works; and how many stay missing."""
+    held = plan.trainer.headers
+    mapping = plan.manifest.mapping
+    asked = {name: supply for supply in plan for name in names_in(mapping.get(supply.key))[:1]}
+    # One name stands for its pattern. What the plan finds otherwise, such as a tied head, needs no rewrite.
+    patterns = {split_indices(name)[0]: name for name, supply in asked.items() if supply.missing}
+    patterns |= {(*split_indices(name)[0], ""): name for name in asked if declared.trainer_name(name) in held}
+    wanted, own = [declared.trainer_name(name) for name in patterns.values()], own_names(held)
+
+    def found(rewrites: tuple[Rewrite, ...]) -> set[str]:
+        return set(map(Conventions(rewrites=rewrites).trainer_name, wanted)) & held.keys()
+
+    chosen: tuple[Rewrite, ...] = ()
+    while len(so_far := found(chosen)) < len(wanted):
+        missing = {*map(Conventions(rewrites=chosen).trainer_name, wanted)} - so_far
+        trials = [
+            (*chosen[:place], rewrite, *chosen[place:])
+            for rewrite in _candidates(missing, held.keys() - _used(chosen, declared, plan), own)
+            for place in range(len(chosen), -1, -1)
+        ]
+        best = max((trial for trial in trials if found(trial) > so_far), key=lambda one: len(found(one)), default=None)
+        if best is None:
+            break
+        chosen = best
+    return (*declared.rewrites, *chosen), len(wanted) - len(found(chosen))
+
+
+def _used(chosen: tuple[Rewrite, ...], declared: Conventions, plan: Plan) -> set[str]:
+    rename = Conventions(rewrites=(*declared.rewrites, *chosen)).trainer_name
+    return {rename(name) for names in plan.manifest.mapping.values() for name in names_in(names)}
+
+
+def _candidates(missing: Collection[str], unused: Collection[str], own: dict[str, str]) -> Iterator[Rewrite]:
+    causes, _ = explain_missing(missing, unused, some_found=True)
+    pairs = {cause.rewrite: None for name in sorted(causes) for cause in causes[name] if cause.rewrite}
+    known: dict[tuple[str, ...], None] = {}
+    for name in sorted(missing):
+        ours, theirs = tuple(name.split(".")), tuple(own.get(plain_name(name), name).split("."))
+        start, end = common_ends(ours, theirs)
+        # Bare, or with the segment before or after it, which keeps other names out of it.
+        for before, after in ((0, 0), (1, 0), (0, 1), (1, 1)) if ours != theirs else ():
+            pair = [".".join(side[max(start - before, 0) : len(side) - end + after]) for side in (ours, theirs)]
+            if not any(segment.isdecimal() for side in pair for segment in side.split(".")):
+                known[tuple(pair)] = None
+    return (Rewrite(*pair) for pair in known | pairs)
