@@ -123,11 +123,11 @@ class _TracedPlanner:
         self.trainer, self.views, self.traces = trainer, manifest.views, manifest.traces
         self.reads = _Reads(self.traces)
         self.all_ranks = manifest.recipe is None or len(self.traces) >= manifest.recipe.ranks
-        self.ties = manifest.union.ties()
+        self.ties = [view.ties() for view in self.views]  # in a pipeline, only the last stage ties its head
 
     def supply(self, supply: Supply) -> Supply:
         traces, view = [self.traces[rank] for rank in supply.ranks], self.views[supply.ranks[0]]
-        twins = sorted(self.ties.get(supply.key, ()))
+        twins = sorted(self.ties[supply.ranks[0]].get(supply.key, ()))
         key = next((twin for twin in twins if twin in view.mapping or twin in traces[0].unclear_keys), supply.key)
         names, headers, shape = names_in(view.mapping.get(key)), self.trainer.headers, supply.parameter.shape or ()
         route, supply.second_name = TracedRoute(supply.key, key, shape, self.reads, supply.ranks), key != supply.key

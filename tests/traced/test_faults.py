@@ -83,6 +83,17 @@ def test_stacked_experts_in_glm(judge, saved, real_vllm):
     assert found == {} if real_vllm >= (0, 35) else found["rejected-by-loader"] == stacks(fed)
 
 
+def test_a_plan_from_stacked_experts_gives_the_real_load(trace, saved, real_vllm):
+    if real_vllm < (0, 35):
+        pytest.skip("this release does not load stacked experts")
+    manifest = trace(tiny.QWEN3_MOE, with_stacked_experts(saved("QWEN3_MOE")), enable_expert_parallel=True)
+    weights = random_weights(manifest.traces[0].fed)
+    real, key = really_loaded(manifest.recipe, weights), "model.layers.1.mlp.experts.routed_experts.w13_weight"
+
+    assert dict(snapshot.plan(manifest, weights).apply(weights, 1))[key].tobytes() == real[1][key].tobytes()
+    assert snapshot.check(manifest, weights, real, values=True).ok
+
+
 def test_stacked_experts_in_deepseek(judge, saved, real_vllm):
     if real_vllm < (0, 35):
         pytest.skip("this release refuses MLA on its CPU platform")
@@ -91,16 +102,19 @@ def test_stacked_experts_in_deepseek(judge, saved, real_vllm):
     assert judge("DEEPSEEK", fed)["rejected-by-loader"] == stacks(fed)
 
 
-def test_the_live_names_of_transformers_5_in_ernie(judge, saved):
+def test_the_live_names_of_transformers_5_in_ernie(judge, saved, real_vllm):
     fed = renamed(with_stacked_experts(saved("ERNIE")), r"mlp\.moe_statics", "mlp.gate.moe_statics")
+    bias = "model.layers.1.mlp.gate.moe_statics.e_score_correction_bias"
 
-    assert "model.layers.1.mlp.gate.moe_statics.e_score_correction_bias" in judge("ERNIE", fed)["rejected-by-loader"]
+    assert judge("ERNIE", fed)["rejected-by-loader"] == ({bias} if real_vllm >= (0, 35) else stacks(fed))
 
 
 def test_a_vision_models_prefix_on_qwen3(judge, saved):
     fed = renamed(saved("QWEN3"), r"^model\.", "model.language_model.")
+    found = judge("QWEN3", fed)
 
-    assert judge("QWEN3", fed)["rejected-by-loader"] == fed.keys() - {"lm_head.weight"}
+    # 0.23 raises on the parts of fused tensors, and skips the rest.
+    assert found["rejected-by-loader"] | found.get("left-behind", set()) == fed.keys() - {"lm_head.weight"}
 
 
 def test_the_same_prefix_on_a_vision_model(judge, saved):

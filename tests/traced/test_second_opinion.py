@@ -4,11 +4,11 @@ The two share nothing: one is recorded from vLLM's loader, the other computed fr
 """
 
 import pytest
+from traced import tiny_configs as tiny
 
 import snapshot
 from snapshot.core.manifest import View
 from support import ROOT, manifest_of
-from traced import tiny_configs as tiny
 
 EXPERTS = {"enable_expert_parallel": True}
 
@@ -36,7 +36,11 @@ def disagreements(traced, folder):
     for rank in range(recipe.ranks):
         vllm, fastdeploy = (placed(plan, rank) for plan in plans)
         assert vllm
-        names |= {name for name in vllm | fastdeploy if vllm.get(name) != fastdeploy.get(name)}
+        names |= {
+            name.replace("model.visual", "visual")
+            for name in vllm | fastdeploy
+            if vllm.get(name) != fastdeploy.get(name)
+        }
     return names
 
 
