@@ -81,7 +81,7 @@ def diff(
 
     given = _settings(settings, baselines_dir)
     sides = as_source(old, given.baselines_dir, "old"), as_source(new, given.baselines_dir, "new")
-    comparison = compare_sources(*sides, default_root=Path("baselines"))
+    comparison = compare_sources(*sides, default_root=Path("baselines"), settings=given)
     return DiffReport(
         [comparison],
         fail_on=fail_on,

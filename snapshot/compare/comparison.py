@@ -12,7 +12,7 @@ from snapshot.compare.coverage import OTHER_RANKS, lacks
 from snapshot.compare.join import find_changes
 from snapshot.compare.sides import Side
 from snapshot.compare.slices import not_followed, with_slice_changes
-from snapshot.core.changes import Change
+from snapshot.core.changes import Change, Step
 from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import Template, split_names
 
@@ -31,6 +31,8 @@ class Comparison:
     new_predicted: bool = False
     new_is_fallback: bool = False  # predicted only because FastDeploy was missing
     digests_compared: Mapping[Template, int] = field(default_factory=dict)  # only when some differ
+    advice: Sequence[Step] = ()
+    takes_files: bool = False  # the old side is a rollout model for which snapshot files may be stored
     old_file: Path | None = None
     baseline: str | None = None  # the old side's name in the store, to which declarations may be scoped
     accept_command: str | None = None
@@ -80,6 +82,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         old_predicted=old.predicted,
         new_predicted=new.predicted,
         new_is_fallback=new.provenance.fallback,
+        takes_files="mapping" in shared and not old.traces,
         digests_compared=_digests_compared(changes, before, after),
     )
 

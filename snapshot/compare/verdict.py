@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from snapshot.compare.comparison import Comparison
-from snapshot.core.changes import KINDS, Change
+from snapshot.core.changes import KINDS, NO_TENSOR, Change
 from snapshot.core.errors import COULD_NOT_TELL, FAILED, PASSED
 from snapshot.core.settings import Known
 from snapshot.core.verdict import Judged, check_fail_on
@@ -59,10 +59,14 @@ class JudgedDiff(Judged):
         return self.fail_on == "any" or change.impact == "breaking"
 
     def _judge(self, comparison: Comparison) -> JudgedComparison:
-        found = len(comparison.changes)
+        found = comparison.changes
         if known := [declared for declared in self.declared if declared.holds_for(comparison.baseline)]:
             comparison = replace(comparison, changes=[one for one in comparison.changes if not self._hide(one, known)])
         failed = any(map(self.fails, comparison.changes))
+        if comparison.takes_files and (self.fail_on != "any" or len(found) > len(comparison.changes)):
+            failing = {id(change) for change in comparison.changes if self.fails(change)}
+            stranding = _stranding(change for change in found if id(change) not in failing)
+            comparison = replace(comparison, notices=[*stranding, *comparison.notices])
         undecided = []
         if comparison.error is not None:
             undecided.append(comparison.error)
@@ -86,14 +90,35 @@ class JudgedDiff(Judged):
         exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
         if undecided or not comparison.changes:
             comparison = replace(comparison, accept_command=None, accept_all_command=None)
-        return JudgedComparison(comparison, exit_code, undecided, found - len(comparison.changes))
+        return JudgedComparison(comparison, exit_code, undecided, len(found) - len(comparison.changes))
 
     def _hide(self, change: Change, known: Sequence[Known]) -> bool:
-        sides = [keys for keys in (change.old_keys, change.new_keys) if keys]
-        matching = [
-            declared
-            for declared in known
-            if declared.kind == change.kind and any(all(map(declared.matches, keys)) for keys in sides)
-        ]
+        matching = declarations_of(change, known)
         self.hidden.update(matching)
         return bool(matching)
+
+
+def declarations_of(change: Change, known: Sequence[Known]) -> list[Known]:
+    sides = [keys for keys in (change.old_keys, change.new_keys) if keys]
+    return [
+        declared
+        for declared in known
+        if declared.kind == change.kind and any(all(map(declared.matches, keys)) for keys in sides)
+    ]
+
+
+def _stranding(passing: Iterable[Change]) -> list[str]:
+    """A notice, if these changes outdate files that are keyed and laid out as the old side is."""
+    keys = {
+        key: None
+        for change in passing
+        if change.kind not in ("remapped", "retied", "revalued") and change.reason != NO_TENSOR[1]
+        if change.impact == "breaking" or change.kind == "renamed"  # a new second name need not be sent
+        for key in change.old_keys or change.new_keys
+    }
+    if not keys:
+        return []
+    return [
+        f"changes that pass strand stored model_state.tp*.pdparams files: the receiver would skip, reject or misread "
+        f"{len(keys):,} key(s), such as {next(iter(keys))}. Write the files again with `snapshot convert`"
+    ]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from snapshot.core.manifest import TrainingNames
 
 PAIRED_KINDS = ("renamed", "merged", "split")
 KINDS = (
@@ -34,6 +36,21 @@ class Change:
     new: Any = None
     ranks: tuple[int, ...] = ()  # empty unless only some ranks changed
     candidates: tuple[str, ...] = ()  # keys of the other side that may be this one, but were not paired with it
+
+
+# In the order in which they are said.
+Action = Literal[
+    "stop", "rename", "send", "take", "reorder", "convert", "quantize", "cast", "scales", "settings", "unknown", "note"
+]
+
+
+@dataclass(slots=True)
+class Step:
+    """One thing that a sender must now do, for all the keys that need it."""
+
+    action: Action
+    text: str  # `{keys}` stands for the keys, and `{names}`, say, for what they have under "names"
+    keys: dict[str, dict[str, TrainingNames]] = field(default_factory=dict)
 
 
 def summarize(changes: Iterable[Change]) -> str:

@@ -18,7 +18,7 @@ from snapshot.core.findings import Finding
 from snapshot.core.patterns import fold, show_ids, split_indices
 from snapshot.core.progress import one_line
 from snapshot.core.verdict import Judged
-from snapshot.report.folding import Row, key_rows, one_pattern, regrouping_rows, rename_rows
+from snapshot.report.folding import Row, key_rows, one_pattern, regrouping_rows, rename_rows, step_lines
 from snapshot.rules.verdict import JudgedCheck
 
 Status = Literal["passed", "failed", "could not tell", "skipped"]
@@ -132,6 +132,8 @@ def comparison_section(comparison: Comparison, fails: Callable[[Change], bool]) 
         section.groups = _change_groups(comparison, fails)
     if comparison.context:
         section.before.append(Fact("context", _context_lines(comparison)))
+    if comparison.advice:
+        section.after.append(Fact("sender", [line for step in comparison.advice for line in step_lines(step)]))
     if comparison.lacking:
         section.after.append(fact("notice", one_line(lacking_notice(comparison))))
     section.after += [fact("notice", one_line(notice)) for notice in comparison.notices]

@@ -1,18 +1,24 @@
-"""Keys to few rows. Every key is in exactly one row: nothing is cut."""
+"""Keys to few rows. Every key is in exactly one row: nothing is cut, except in advice, which repeats them."""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from snapshot.core.changes import Change
+from snapshot.core.changes import Change, Step
 from snapshot.core.edits import changed_part, common_ends, segments_of
+from snapshot.core.manifest import names_in
 from snapshot.core.patterns import Indices, Template, fold, fold_template, natural_key, split_names
 from snapshot.core.progress import one_line
 
 _MOST_ROWS_APART = 8  # up to here a row is one pattern, which a reader can search for
 _LONGEST_ALTERNATIVES = 60
+_MOST_PATTERNS_OF_A_STEP = 8
+_MOST_LINES_OF_A_STEP = 4
+_MOST_KEYS_TO_FOLD_AGAIN = 5_000
+_IN_JSON = "(--format json lists them)"
 
 # Marks around the old and the new part of a name. No escaped text can hold them.
 OLD, NEW, END = "\x01", "\x02", "\x03"
@@ -69,6 +75,47 @@ def regrouping_rows(changes: Sequence[Change]) -> list[Row]:
         rows += [Row(None if place else len(members), text) for place, text in enumerate(old)]
         rows += [Row(None, f"-> {text}") for text in new]
     return rows
+
+
+def step_lines(step: Step) -> list[str]:
+    """Whole sentences, so that baselines can share some and not others."""
+    text = one_line(step.text)
+    if not step.keys:
+        return [text]
+    columns = list(next(iter(step.keys.values())))
+    if len(step.keys) > _MOST_KEYS_TO_FOLD_AGAIN:
+        return [_counted(text, len(step.keys), columns)]
+    if not columns:
+        patterns = _texts(step.keys)
+        more = len(patterns) - _MOST_PATTERNS_OF_A_STEP
+        listed = ", ".join(patterns[:_MOST_PATTERNS_OF_A_STEP]) + f" and {more:,} more patterns {_IN_JSON}" * (more > 0)
+        if len(patterns) > 1 and not text.endswith("{keys}") and ":" not in text:
+            text = text.replace("{keys}", "these") + ": {keys}"
+        return [_filled(text, {"keys": listed})]
+    alike: dict[tuple[Template, ...], list[str]] = defaultdict(list)
+    for key, own in step.keys.items():
+        firsts = (key, *(names_in(names)[0] for names in own.values()))
+        alike[tuple(parts[::2] for parts in split_names(firsts))].append(key)
+    if len(alike) > _MOST_LINES_OF_A_STEP:  # the changes above have them, and must stay on the screen
+        return [_counted(text, len(step.keys), columns)]
+    lines = []
+    for keys in alike.values():
+        names = {column: {name for key in keys for name in names_in(step.keys[key][column])} for column in columns}
+        lines.append(_filled(text, {slot: one_pattern(found) for slot, found in {"keys": keys, **names}.items()}))
+    return lines
+
+
+def _counted(text: str, count: int, columns: Sequence[str]) -> str:
+    keys = f"{count:,} keys"
+    if "old_keys" in columns:
+        return f"{_filled(text, {'old_keys': keys, 'keys': 'renamed'})} {_IN_JSON}"
+    slots = {"keys": keys, "names": "their training names", "old_names": "the old ones", "twins": "their twins"}
+    return f"{_filled(text, slots)} {_IN_JSON}"
+
+
+def _filled(text: str, slots: dict[str, str]) -> str:
+    """In one pass, since a key may itself read like a slot."""
+    return re.sub(r"\{(\w+)\}", lambda slot: slots.get(slot[1], slot[0]), text)
 
 
 def one_pattern(names: Collection[str]) -> str:

@@ -6,9 +6,10 @@ import json
 from typing import Any
 
 from snapshot.compare.verdict import JudgedComparison, JudgedDiff
-from snapshot.core.changes import PAIRED_KINDS, Change
+from snapshot.core.changes import PAIRED_KINDS, Change, Step
 from snapshot.core.verdict import Judged
 from snapshot.report.document import STATUS_OF_EXIT_CODE, lacking_notice
+from snapshot.report.folding import step_lines
 from snapshot.rules.verdict import JudgedCheck
 
 FORMAT_VERSION = 1
@@ -40,12 +41,20 @@ def _comparison(verdict: JudgedComparison) -> dict[str, Any]:
         "new_predicted": comparison.new_predicted,
         "compared": comparison.compared,
         "changes": [_change(change) for change in comparison.changes],
+        "advice": [_step(step) for step in comparison.advice],
         "causes": comparison.causes,
         "context": [change._asdict() for change in comparison.context],
         "notices": [*notices, *comparison.notices],
         "errors": verdict.undecided,
         "accept_command": comparison.accept_command,
     }
+
+
+def _step(step: Step) -> dict[str, Any]:
+    result: dict[str, Any] = {"action": step.action, "lines": step_lines(step), "keys": list(step.keys)}
+    for column in next(iter(step.keys.values()), ()):
+        result[column] = [own[column] for own in step.keys.values()]
+    return result
 
 
 def _change(change: Change) -> dict[str, Any]:

@@ -98,7 +98,7 @@ class CaptureJob:
                 progress.notice(f"note: {note}")
             return 0
         settings, default_root = self.read_project()
-        comparison = compare_capture(self.baseline, manifest, default_root)
+        comparison = compare_capture(self.baseline, manifest, default_root, settings)
         report = DiffReport(
             [comparison],
             fail_on=self.fail_on,

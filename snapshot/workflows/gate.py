@@ -8,6 +8,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from snapshot.compare.advice import with_advice
 from snapshot.compare.comparison import Comparison, compare
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
@@ -42,7 +43,7 @@ def run_diff(
 
     def against_capture(source: Source) -> Comparison:
         capture = _capture_again(source, engine, model_path, timeout, settings)
-        return compare_capture(source, capture, default_root)
+        return compare_capture(source, capture, default_root, settings)
 
     if old is None or (new is None and is_pattern(old) and not os.path.exists(old)):
         comparisons = _compare_store(root, old, against_capture, model_path, engine)
@@ -57,7 +58,7 @@ def run_diff(
         }
         if given := [option for option, value in unused.items() if value is not None]:
             raise SnapshotError(f"{given[0]} is for capturing again, but NEW is given; leave one of them out")
-        comparisons = [compare_sources(open_source(old, root), open_source(new, root), default_root)]
+        comparisons = [compare_sources(open_source(old, root), open_source(new, root), default_root, settings)]
     return DiffReport(
         comparisons,
         fail_on=fail_on,
@@ -67,17 +68,17 @@ def run_diff(
     )
 
 
-def compare_sources(old: Source, new: Source, default_root: Path) -> Comparison:
-    comparison = _compare(old, new.manifest, new.name)
+def compare_sources(old: Source, new: Source, default_root: Path, settings: Settings) -> Comparison:
+    comparison = _compare(old, new.manifest, new.name, settings)
     if _same_file(old, new):
         itself = "OLD and NEW are the same file, so this compares it with itself"
         comparison = replace(comparison, notices=[itself, *comparison.notices])
     return with_accept_commands(comparison, old, new.manifest, default_root, new.name)
 
 
-def compare_capture(old: Source, capture: Manifest, default_root: Path) -> Comparison:
+def compare_capture(old: Source, capture: Manifest, default_root: Path, settings: Settings | None = None) -> Comparison:
     """Compare a fresh capture. One that differs from a stored baseline is left where `accept` finds it."""
-    comparison = _compare(old, capture, "capture")
+    comparison = _compare(old, capture, "capture", settings or Settings())
     if old.baseline is None:
         return comparison
     if capture.predicted and real_capture_waits(old.baseline, old.fingerprint):
@@ -160,9 +161,10 @@ def _compare_store(
     return comparisons + [Comparison.skipped(str(path), not_stored) for path in strays]
 
 
-def _compare(old: Source, new: Manifest, new_name: str) -> Comparison:
+def _compare(old: Source, new: Manifest, new_name: str, settings: Settings) -> Comparison:
     comparison = compare(old.manifest, new, old_name=old.name, new_name=new_name)
-    return replace(comparison, old_file=old.file, baseline=old.baseline_name)
+    comparison = replace(comparison, old_file=old.file, baseline=old.baseline_name)
+    return with_advice(comparison, old.manifest, new, settings)
 
 
 def _same_file(old: Source, new: Source) -> bool:

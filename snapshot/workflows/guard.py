@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from snapshot.compare.advice import with_advice
 from snapshot.compare.comparison import compare
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, RequestedPrediction
@@ -56,7 +57,7 @@ def guard_report(
         )
     comparison = compare(expected, actual, old_name=name, new_name="model")
     return DiffReport(
-        [replace(comparison, baseline=source.baseline_name)],
+        [with_advice(replace(comparison, baseline=source.baseline_name), expected, actual, settings)],
         fail_on=fail_on,
         allow_partial=allow_partial,
         allow_prediction=isinstance(actual, RequestedPrediction),

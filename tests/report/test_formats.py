@@ -84,7 +84,8 @@ def test_long_markdown_fits_a_comment_and_says_what_it_left_out():
     report = snapshot.diff(PLAIN, many)
     markdown = render(report, "markdown")
     assert len(markdown.encode()) < 65_536
-    assert markdown.count(".w") + int(re.search(r"([\d,]+) more lines", markdown)[1].replace(",", "")) == 9000
+    left_out = int(re.search(r"([\d,]+) more lines", markdown)[1].replace(",", ""))
+    assert markdown.count(".w") + left_out == 9000 + 3  # a blank line, and two of advice
     assert str(report).count(".w") == 9000
 
 

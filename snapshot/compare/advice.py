@@ -1,0 +1,321 @@
+"""What a sender that was right for the old manifest must now do.
+
+Keys, names and dtypes follow from the changes. All else is the difference between the two sides' plans, which also
+shows what no change does, such as a square matrix that is now transposed. What neither says is never guessed.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, get_args
+
+from snapshot.compare.comparison import Comparison
+from snapshot.compare.fields import FOLLOWS_KEY
+from snapshot.compare.verdict import declarations_of
+from snapshot.core.changes import Action, Change, Step
+from snapshot.core.manifest import Manifest, TrainingNames, names_in
+from snapshot.core.patterns import show_ids
+from snapshot.core.settings import Conventions, Rewrite, Settings
+
+if TYPE_CHECKING:
+    from snapshot.sync.demands import Demand, Demands
+
+_NUMBER = re.compile(r"\b[0-9]+\b")
+
+
+def with_advice(comparison: Comparison, old: Manifest, new: Manifest, settings: Settings) -> Comparison:
+    """Only a rollout model has a sender, so two checkpoints get no advice."""
+    if "mapping" not in new.holds or all(change.impact == "compatible" for change in comparison.changes):
+        return comparison
+    settings = settings.for_baseline(comparison.baseline)
+    try:
+        steps = _Adviser(old, new, settings).steps(comparison.changes)
+    except Exception as error:  # advice must never cost the verdict
+        steps = [Step("unknown", f"cannot say what to do, for a bug in rollout-snapshot: {error!r}")]
+    return replace(comparison, advice=steps)
+
+
+class _Adviser:
+    def __init__(self, old: Manifest, new: Manifest, settings: Settings) -> None:
+        self.old, self.new, self.settings = old, new, settings
+        self.found: dict[str, Step] = {}
+        self.ties = {side: manifest.union.ties() for side, manifest in (("old", old), ("new", new))}
+        self.conventions = Conventions() if new.traces else settings.trainer  # a loader takes names as they are
+        self.obsolete = list(_obsolete_rewrites(self.conventions.rewrites, old, new))
+        self.still_declared = Conventions(
+            rewrites=tuple(one for one in self.conventions.rewrites if one not in self.obsolete)
+        )
+
+    def steps(self, changes: Sequence[Change]) -> list[Step]:
+        known = self.settings.known
+        shown = [change for change in changes if not declarations_of(change, known)] if known else changes
+        breaking = [change for change in shown if change.impact == "breaking" and change.kind != "revalued"]
+        if not breaking:
+            return []
+        if bool(self.old.traces) != bool(self.new.traces) and "mapping" in self.old.holds:
+            return [Step("unknown", "cannot say what to do: only one side is of an engine whose loader was traced")]
+        for change in breaking:
+            self._follow(change)
+        for change in shown:
+            if change.kind == "renamed" and change.impact == "compatible" and change.new_keys[0] in self.new.parameters:
+                text = "send {old_keys} as {keys}, unless the sender reads its keys from the mapping"
+                self._say("rename", text, change.new_keys[0], old_keys=change.old_keys[0])
+        self._compare_plans(changes, breaking)
+        self._review_settings()
+        self._add_notes()
+        return sorted(self.found.values(), key=lambda step: get_args(Action).index(step.action))
+
+    def _say(self, action: Action, text: str, key: str | None = None, **columns: TrainingNames) -> None:
+        step = self.found.get(text) or self.found.setdefault(text, Step(action, text))
+        if key is not None and key not in step.keys:
+            step.keys[key] = columns
+
+    # Keys, names and dtypes
+
+    def _follow(self, change: Change) -> None:
+        kind, keys = change.kind, change.new_keys
+        if len(change.old_keys) != len(keys):
+            for key in change.old_keys:
+                self._say("stop", "stop sending {keys}", key)
+            for key in keys:
+                self._send(key)
+            return
+        key = keys[0]
+        where = f", on rank {show_ids(change.ranks)}" if change.ranks else ""
+        if kind == "renamed":
+            self._say("rename", "send {old_keys} as {keys}", key, old_keys=change.old_keys[0])
+        elif kind == "remapped":
+            self._take(change, where)
+        elif kind == "reordered" and not _is_of_layout(change):
+            self._say("reorder", "stack {keys} in the new order" + where, key)
+        elif kind == "retyped":
+            self._cast(change, where)
+        elif kind == "retied":
+            if not change.new:
+                self._say("send", "send {keys} separately: no other key fills the tensor any more", key)
+            else:
+                self._say("send", "send {keys} the same values as {twins}: they are one tensor", key, twins=change.new)
+        elif _moves_between_ranks(change):
+            self._say("send", f"send {{keys}} to rank {show_ids(change.new)}, and to no other", key)
+
+    def _send(self, key: str) -> None:
+        demand = self.plans[1].of(key)
+        if demand.role and demand.role.kind == "scale":
+            self._send_scales(key)
+        elif any(key in trace.never_loaded for trace in self.new.traces):
+            self._say("note", "send nothing for {keys}: the engine fills it", key)
+        else:
+            self._say_source("send", key, self._names(key, "new"), "")
+            self._convert(key, None, demand)
+
+    def _send_scales(self, key: str) -> None:
+        self._say("scales", "send the scales that quantizing each rank's new weight gives as {keys}", key)
+
+    def _take(self, change: Change, where: str) -> None:
+        (old_key,), (key,) = change.old_keys, change.new_keys
+        if change.detail == FOLLOWS_KEY and change.new == key and not self.conventions.rewrites:
+            self._say("take", "take {keys} from the new name in the trainer too, and no longer from the old", key)
+        elif key not in self.new.parameters:
+            self._say("stop", "stop sending {keys}: the loader now raises on it", key)
+        elif change.old == change.new:
+            self._say("unknown", f"cannot say what fills {{keys}}: {change.detail}. Check the mapping", key)
+        else:
+            was, now = self._names(old_key, "old", change.old), self._names(key, "new", change.new)
+            if was and was == now:
+                self._say("note", "keep the source of {keys}: only the mapping's name for it changed", key)
+            elif was and now and not self._differs_by_rank(key):
+                text = "take {keys} from {names}, and no longer from {old_names}" + where
+                self._say("take", text, key, names=now, old_names=was)
+            else:
+                self._say_source("take", key, now, where)
+
+    def _say_source(self, verb: Action, key: str, names: TrainingNames | None, where: str) -> None:
+        if not names:
+            self._say("unknown", "cannot say what fills {keys}: the mapping gives no training name", key)
+        elif self._differs_by_rank(key):
+            self._say(verb, f"{verb} {{keys}} from the names that each rank's own mapping gives", key)
+        elif names == key:
+            self._say(verb, f"{verb} {{keys}} from the same name in the trainer{where}", key)
+        else:
+            self._say(verb, f"{verb} {{keys}} from {{names}}{where}", key, names=names)
+
+    def _names(self, key: str, side: str, own: TrainingNames | None = None) -> TrainingNames | None:
+        """As the trainer spells them. A key without any is fed like a key that shares its tensor."""
+        manifest, conventions = (self.old, self.conventions) if side == "old" else (self.new, self.still_declared)
+        twins = (key, *sorted(self.ties[side].get(key, ())))
+        names = own or next(filter(None, map(manifest.union.mapping.get, twins)), None)
+        if not names or not conventions.rewrites:
+            return names
+        return (
+            conventions.trainer_name(names) if isinstance(names, str) else tuple(map(conventions.trainer_name, names))
+        )
+
+    def _differs_by_rank(self, key: str) -> bool:
+        names = self.new.union.mapping.get(key)
+        return any(view.mapping.get(key, names) != names for view in self.new.distinct_views)
+
+    def _cast(self, change: Change, where: str) -> None:
+        from snapshot.sync.fitting import is_quantized
+
+        key, (was, now) = change.new_keys[0], map(is_quantized, (change.old, change.new))
+        requantized = (was or now) and self._quantize(key, self.plans[0].of(change.old_keys[0]), self.plans[1].of(key))
+        if not now:
+            self._say(
+                "cast", f"cast {{keys}} to {change.new}{f', and no longer to {change.old}' * (not was)}{where}", key
+            )
+        elif not (requantized and _quantization(self.plans[1].of(key))):
+            self._say("unknown", f"cannot say how to quantize {{keys}} to {change.new}: the layout is not known", key)
+
+    # The two plans
+
+    @cached_property
+    def plans(self) -> tuple[Demands, Demands]:
+        from snapshot.sync.demands import demands_of  # it brings the predictor, which most diffs do not need
+
+        return demands_of(self.old, self.settings), demands_of(self.new, self.settings)
+
+    def _compare_plans(self, changes: Sequence[Change], breaking: Sequence[Change]) -> None:
+        relaid = {change.new_keys[0]: change for change in breaking if _is_of_layout(change)}
+        if not (relaid or self.new.recipe or self.new.traces or self.settings.layout):
+            return
+        before, after = self.plans
+        old_keys = {change.new_keys[0]: change.old_keys[0] for change in changes if change.kind == "renamed"}
+        shown = set(map(id, breaking))
+        hidden = (one for one in changes if id(one) not in shown and (one.kind == "retyped" or _is_of_layout(one)))
+        declared = {one.new_keys[0] for one in hidden} - relaid.keys()
+        for key in sorted((after.described.keys() | relaid.keys()) - declared):
+            old_key = old_keys.get(key, key)
+            if old_key not in self.old.union.parameters:
+                continue
+            was, now = before.of(old_key), after.of(key)
+            unknown = now.unknown or was.unknown
+            if now.role and now.role.kind == "scale":
+                if key in relaid:
+                    self._send_scales(key)
+            elif (unknown or not self._convert(key, was, now)) and key in relaid:
+                self._cannot_lay_out(relaid[key], unknown or "the two plans do not explain the change")
+        # A scale goes with its weight, also where its own shape is kept.
+        refilled = {key for step in self.found.values() if step.action in ("take", "reorder") for key in step.keys}
+        for key in sorted(refilled & after.described.keys()):
+            if (role := after.of(key).role) and role.scale_key:
+                self._send_scales(role.scale_key)
+
+    def _cannot_lay_out(self, change: Change, why: str) -> None:
+        was, now = change.old, change.new
+        swapped = change.kind == "reshaped" and was and now and now == (*was[:-2], *was[-2:][::-1])
+        question = "whether to transpose {keys}, whose last axes changed places" if swapped else "how to lay out {keys}"
+        self._say("unknown", f"cannot say {question}: {why}", change.new_keys[0])
+
+    def _convert(self, key: str, was: Demand | None, now: Demand) -> bool:
+        """Say how the two plans differ for one key, and return whether they do. A new key has only one."""
+        if now.unknown:
+            if self._names(key, "new"):
+                self._say("unknown", f"cannot say whether {{keys}} needs converting: {now.unknown}", key)
+            return True
+        texts = list(_differences(was.conversions if was else (), now.conversions))
+        if was and was.whole != now.whole:
+            text = "cannot say how to fill {keys} from the old trainer: the whole tensor changed, so the trainer must "
+            self._say("unknown", text + "change with it. If the config changed, give the trainer the same", key)
+        elif was and was.cut != now.cut and not any(" over " in text or " rank " in text for text in texts):
+            texts.append(_other_cut(was, now))
+        for text in texts:
+            self._say("convert", text, key)
+        requantized = self._quantize(key, was, now)
+        differs = bool(texts) or requantized or bool(was and was.whole != now.whole)
+        if differs and now.role and now.role.scale_key:
+            self._send_scales(now.role.scale_key)
+        return differs
+
+    def _quantize(self, key: str, was: Demand | None, now: Demand) -> bool:
+        before, after = was and _quantization(was), _quantization(now)
+        if before != after and not now.unknown:
+            text = f"quantize {{keys}} to {after}" + f", and no longer to {before}" * bool(before)
+            self._say("quantize", text if after else "stop quantizing {keys}", key)
+        return before != after
+
+    # What holds for no one key
+
+    def _review_settings(self) -> None:
+        for rewrite in self.obsolete:
+            mapping, trainer = (json.dumps(text, ensure_ascii=False) for text in (rewrite.mapping, rewrite.trainer))
+            self._say("settings", f"drop the rewrite {{ mapping = {mapping}, trainer = {trainer} }}: it is obsolete")
+        if self.settings.layout and not self.new.traces:
+            from snapshot.sync.demands import is_obsolete
+
+            for layout in self.settings.layout:
+                if is_obsolete(layout, self.old, self.new, self.settings):
+                    self._say("settings", f"drop the [[tool.snapshot.layout]] entry for {layout.keys}: it is obsolete")
+
+    def _add_notes(self) -> None:
+        old, new = self.old.recipe, self.new.recipe
+        if old and new and (len(self.old.views), len(self.new.views)) == (old.ranks, new.ranks) != (new.ranks,) * 2:
+            self._say("send", f"send to {new.ranks} rank{'s' * (new.ranks > 1)}, and no longer to {old.ranks}")
+        if self.new.traces:
+            if any(step.action in ("rename", "reorder", "convert", "cast") for step in self.found.values()):
+                self._say("note", "a sender that calls load_weights sends whole tensors by name; the loader converts")
+        elif any(step.action == "convert" and re.search("transpos|regroup", text) for text, step in self.found.items()):
+            from snapshot.sync.demands import assumed_format
+
+            form = assumed_format(self.settings)
+            self._say("note", f"the conversions are for a {form} trainer; [tool.snapshot.trainer] sets the format")
+
+
+def _is_of_layout(change: Change) -> bool:
+    """Whether only the plans can explain it. A trace's slices can be reordered while its names are not."""
+    if change.kind == "reordered":
+        return change.new is None
+    one_to_one = len(change.old_keys) == len(change.new_keys)
+    return change.kind in ("reshaped", "resharded") and one_to_one and not _moves_between_ranks(change)
+
+
+def _moves_between_ranks(change: Change) -> bool:
+    return change.kind == "resharded" and isinstance(change.new, tuple)
+
+
+def _quantization(demand: Demand) -> str | None:
+    return demand.role.quantization if demand.role else None
+
+
+def _differences(was: Sequence[str], now: Sequence[str]) -> Iterator[str]:
+    """The conversions that came and went. One in which only a number changed is said once."""
+    gone = {_NUMBER.sub("", words): words for words in was if words not in now}
+    for words in now:
+        if words not in was:
+            old = _NUMBER.search(gone.pop(_NUMBER.sub("", words), ""))
+            yield _with_keys(words, f", and no longer {old[0]}" if old else "")
+    for words in gone.values():
+        yield "stop transposing {keys}" if words == "transpose" else f"no longer {_with_keys(words)}"
+
+
+def _with_keys(words: str, aside: str = "") -> str:
+    verb, _, rest = words.partition(" ")
+    takes_keys = not rest or rest.startswith(("over ", "by ", "with "))
+    return f"{verb} {{keys}} {rest}".rstrip() + aside if takes_keys else f"{words}{aside}, for {{keys}}"
+
+
+def _other_cut(was: Demand, now: Demand) -> str:
+    if was.role and now.role and (ranks := now.role.expert_parallel_size) != was.role.expert_parallel_size:
+        return f"deal the experts of {{keys}} out over {ranks} ranks, and no longer {was.role.expert_parallel_size}"
+    return "give each rank its new slices of {keys}, which `snapshot plan` lists"
+
+
+def _obsolete_rewrites(rewrites: Sequence[Rewrite], old: Manifest, new: Manifest) -> Iterator[Rewrite]:
+    """Those that changed an old name, and now change none, or only names that are already what they made."""
+    before, after = (_training_names(side) if rewrites else set() for side in (old, new))
+    for rewrite in rewrites:
+        made = {result for name in before if (result := rewrite.apply(name)) != name}
+        matched = {name for name in after if rewrite.apply(name) != name}
+        if made and matched.isdisjoint(before) and (not matched or not matched.isdisjoint(made)):
+            yield rewrite
+        else:
+            after = set(map(rewrite.apply, after))
+        before = set(map(rewrite.apply, before))
+
+
+def _training_names(manifest: Manifest) -> set[str]:
+    lists: Iterable[TrainingNames] = (names for view in manifest.distinct_views for names in view.mapping.values())
+    return {name for names in lists for name in names_in(names)}
