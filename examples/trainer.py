@@ -1,60 +1,55 @@
-"""A trainer that checks its rollout model against a baseline before the first step. It needs only Paddle.
+"""An RL job's weight loop on a tiny real model: train a step, sync by the plan, assert. It needs PaddleFormers.
 
-    python examples/trainer.py baseline.json --record     # once; commit the file
-    python examples/trainer.py baseline.json              # passes, and trains
-    python examples/trainer.py baseline.json --width 48   # stops, with the report
+    python examples/trainer.py                 # every step is synced, and proven to be
+    python examples/trainer.py --skip_sync 2   # stops at step 2, with the report
+    python examples/trainer.py --sample 0.01   # compares one row in a hundred
 
-On several ranks, put `-m paddle.distributed.launch --nproc_per_node 2` after `python`, for the recording too.
+For data-parallel replicas, put `-m paddle.distributed.launch --nproc_per_node 2` after `python`.
 """
 
 import argparse
+from pathlib import Path
 
 import paddle
-from paddle.distributed import fleet
-from paddle.distributed.fleet.meta_parallel import ColumnParallelLinear, RowParallelLinear
+from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
 
 import snapshot
 
-
-class RolloutModel(paddle.nn.Layer):
-    """In a real job, this is FastDeploy's class of the same name."""
-
-    def __init__(self, hidden, width):
-        super().__init__()
-        self.up_gate_proj = ColumnParallelLinear(hidden, 2 * width, has_bias=False)
-        self.down_proj = RowParallelLinear(width, hidden, has_bias=False)
-
-    def get_name_mappings_to_training(self, trainer_degree=None):
-        return {"up_gate_proj.weight": "gate_up_fused_proj.weight", "down_proj.weight": "down_proj.weight"}
-
-
-def tensor_parallel_group():
-    strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": paddle.distributed.get_world_size(), "pp_degree": 1}
-    fleet.init(is_collective=True, strategy=strategy)
-    return fleet.get_hybrid_communicate_group().get_model_parallel_group()
+MODEL = Path(__file__).resolve().parent / "tiny-moe"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("baseline", help="a manifest, an upstream baseline.txt, or a stored baseline's name")
-    parser.add_argument("--record", action="store_true", help="write the baseline instead of checking it")
-    parser.add_argument("--width", type=int, default=32, help="the width of the rollout model's MLP")
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--sample", type=float, help="the share of each copy's rows to compare")
+    parser.add_argument("--skip_sync", type=int, metavar="STEP", help="leave the rollout model stale at this step")
     arguments = parser.parse_args()
 
-    group = tensor_parallel_group()
-    with paddle.LazyGuard():
-        rollout = RolloutModel(hidden=16, width=arguments.width)
+    group = paddle.distributed.init_parallel_env() if paddle.distributed.get_world_size() > 1 else None
+    paddle.seed(0)  # replicas start alike and see the same batch, so this loop need not average their gradients
+    config = AutoConfig.from_pretrained(str(MODEL), fuse_attention_qkv=True, fuse_attention_ffn=True)
+    trainer = AutoModelForCausalLM.from_config(config, dtype="float32")
+    optimizer = paddle.optimizer.AdamW(1e-3, parameters=trainer.parameters())
+    tokens = paddle.randint(0, config.vocab_size, [2, 17])
 
-    if arguments.record:
-        manifest = snapshot.capture(rollout, group=group)  # a collective, so every rank calls it
-        if paddle.distributed.get_rank() == 0:
-            manifest.save(arguments.baseline)
-        return
+    # A real job has FastDeploy's RolloutModel, and a baseline captured from it. Here they are the predicted layout
+    # and a dict of its bfloat16 tensors.
+    baseline = snapshot.capture_path(MODEL, engine="predict")
+    rollout = {}
+    plan = snapshot.plan(baseline, trainer)
 
-    # Every rank passes or every rank raises, so none is left waiting in the first step's collectives.
-    snapshot.assert_matches(rollout, arguments.baseline, group=group)
-    print("the rollout model matches its baseline; training starts here")
+    for step in range(1, arguments.steps + 1):
+        loss = trainer(input_ids=tokens[:, :-1], labels=tokens[:, 1:])[0]
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+        if step != arguments.skip_sync:
+            rollout.update(plan.apply(trainer, rank=0))
+
+        # Every rank passes or every rank raises, so none is left waiting in the next step's collectives.
+        snapshot.assert_synced(rollout, trainer, baseline, group=group, sample=arguments.sample)
+        print(f"step {step}: loss {float(loss):.4f}, synced")
 
 
 if __name__ == "__main__":

@@ -202,6 +202,45 @@ def assert_matches(
         raise SnapshotError(str(report))
 
 
+def assert_synced(
+    rollout_model: Any,
+    trainer: Any,
+    baseline: Manifest | PathLike | None = None,
+    group: Any = None,
+    sample: float | None = None,
+    *,
+    allow_partial: bool = False,
+    baselines_dir: PathLike | None = None,
+    settings: SettingsSource = None,
+    trainer_format: str | None = None,
+    trainer_degree: int | None = None,
+) -> CheckReport:
+    """Raise `MismatchError`, with the whole report, unless the rollout model holds the trainer's values.
+
+    `trainer` is a model or its `sharded_state_dict()`. With the `group` of all who hold a part of either side, this is
+    a collective; a rank passes None for a side that it lacks. `sample` is the share of each copy's rows to compare.
+    """
+    __tracebackhide__ = True
+    from snapshot.workflows.synced import synced_report
+
+    report = synced_report(
+        rollout_model,
+        trainer,
+        baseline,
+        lambda: _settings(settings, baselines_dir),
+        group=group,
+        sample=sample,
+        allow_partial=allow_partial,
+        trainer_format=trainer_format,
+        trainer_degree=trainer_degree,
+    )
+    if report.exit_code == FAILED:
+        raise MismatchError(report)
+    if not report.ok:
+        raise SnapshotError(str(report))
+    return report
+
+
 def _settings(settings: SettingsSource, baselines_dir: PathLike | None) -> Settings:
     from dataclasses import replace
 

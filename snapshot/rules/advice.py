@@ -35,7 +35,9 @@ def advise(plan: Plan, settings: Settings, names: Outcome, shapes: Outcome) -> N
             extent = f"all but {left} pattern(s) of names" if left else "every name"
             lines = (f"  {inline_table(rewrite.mapping, rewrite.trainer)}," for rewrite in rewrites)
             table = ("[tool.snapshot.trainer]", "rewrites = [", *lines, "]")
-            findings[place] = replace(_and(findings[place], f"This table in pyproject.toml mends {extent}"), paste=table)
+            findings[place] = replace(
+                _and(findings[place], f"This table in pyproject.toml mends {extent}"), paste=table
+            )
 
 
 def _and(finding: Finding, sentence: str) -> Finding:

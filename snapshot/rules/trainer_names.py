@@ -54,9 +54,7 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
     widest_first = sorted(keys_by_cause.items(), key=lambda item: (-len(item[1]), item[0]))
 
     outcome = Outcome(compared=len({supply.key for supply in asking}), notices=_rewrite_notices(plan, declared))
-    outcome.findings = [
-        Finding("missing-in-trainer", tuple(keys), cause.message) for cause, keys in widest_first
-    ]
+    outcome.findings = [Finding("missing-in-trainer", tuple(keys), cause.message) for cause, keys in widest_first]
     excuses = _Excuses(plan, used | missing_names)
     outcome.findings += [*excuses.findings([name for name in unused if name not in suggested]), *_partly_read(plan)]
     if not asking:

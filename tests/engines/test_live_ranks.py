@@ -1,15 +1,11 @@
 """The library on two real ranks, under `python -O`. One launch of trainer_rank.py serves every test."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
 
 import snapshot
-from support import ROOT
-
-EXAMPLE = ROOT / "examples" / "trainer.py"
 
 
 @pytest.fixture(scope="module")
@@ -81,18 +77,3 @@ def test_a_live_capture_has_the_recipe_and_the_layout_of_the_prediction(saved, s
 
     assert live.recipe == predicted.recipe
     assert not snapshot.diff(predicted, live).changes
-
-
-def test_the_example_trainer_records_passes_and_stops(site):
-    recorded = site.run(sys.executable, EXAMPLE, "baseline.json", "--record")
-    assert recorded.returncode == 0, recorded.stderr
-
-    passed = site.run(sys.executable, EXAMPLE, "baseline.json")
-    assert passed.returncode == 0, passed.stderr
-    assert "training starts" in passed.stdout
-
-    stopped = site.run(sys.executable, "-O", EXAMPLE, "baseline.json", "--width", 48)
-    assert stopped.returncode == 1
-    assert "training starts" not in stopped.stdout
-    assert "MismatchError" in stopped.stderr
-    assert "down_proj" in stopped.stderr

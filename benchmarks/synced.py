@@ -1,0 +1,104 @@
+"""`assert_synced` on a 2 GB model, beside hashing both sides: time, extra memory, and the time when it samples.
+
+The model is a GLM, held by Paddle as PaddleFormers' fused trainer and as one rollout rank, 2 GB each, in one process.
+Both sides are hashed as `assert_synced` hashes: SHA-256, in blocks of 1 MB, on as many threads.
+Calls after the first are timed, as in a training loop; the first, which makes the plan, is shown too.
+`python benchmarks/synced.py 2` has two layers. With `huggingface` after that, every matrix must be transposed.
+"""
+
+import hashlib
+import json
+import re
+import runpy
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import paddle
+from measure import call_seconds, show
+
+import snapshot
+from snapshot.tensors.data import read_array
+from snapshot.tensors.digests import thread_count
+
+CONFIG = {
+    "architectures": ["Glm4MoeForCausalLM"],
+    "torch_dtype": "bfloat16",
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "vocab_size": 32000,
+    "attention_bias": False,
+    "use_qk_norm": False,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 768,
+    "n_routed_experts": 32,
+    "n_shared_experts": 1,
+}
+BLOCK = 1 << 20
+
+
+def trainer_shapes(config: dict, form: str) -> dict[str, tuple[int, ...]]:
+    headers = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "make_trainer.py"))["headers"](config)
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, (shape, _) in headers.items():
+        if form == "huggingface" or "_proj." not in name:
+            shapes[name] = shape
+        else:
+            fused = re.sub(r"\.(gate|up)_proj", ".up_gate_proj", re.sub(r"\.[qkv]_proj", ".qkv_proj", name))
+            shapes[fused] = shape[1], shape[0] + shapes.get(fused, (0, 0))[1]
+    return shapes
+
+
+def on_paddle(array: np.ndarray) -> paddle.Tensor:
+    return paddle.to_tensor(array.view(np.uint16) if array.itemsize == 2 else array)
+
+
+def hash_all(tensors: list) -> None:
+    data = (read_array(tensor).reshape(-1).view(np.uint8) for tensor in tensors)
+    blocks = (one[start : start + BLOCK] for one in data for start in range(0, len(one), BLOCK))
+    with ThreadPoolExecutor(thread_count()) as pool:
+        list(pool.map(lambda block: hashlib.sha256(block).digest(), blocks))
+
+
+def megabytes(field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def main(layers: str = "6", form: str = "paddleformers") -> None:
+    config = CONFIG | {"num_hidden_layers": int(layers)}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        baseline = snapshot.capture_path(folder, "predict")
+    random = np.random.default_rng(0)
+    # The bits of bfloat16 numbers from 0.008 to 0.03.
+    trainer = {
+        name: on_paddle(random.integers(0x3C00, 0x3D00, shape, np.uint16))
+        for name, shape in trainer_shapes(config, form).items()
+    }
+    rollout = {key: on_paddle(array) for key, array in snapshot.plan(baseline, trainer).apply(trainer, 0)}
+    tensors = [*trainer.values(), *rollout.values()]
+
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
+    before = megabytes("VmRSS")
+    first = call_seconds(lambda: snapshot.assert_synced(rollout, trainer, baseline), repeats=1)
+    full = call_seconds(lambda: snapshot.assert_synced(rollout, trainer, baseline))
+    sampled = call_seconds(lambda: snapshot.assert_synced(rollout, trainer, baseline, sample=0.01), repeats=5)
+    extra = megabytes("VmHWM") - before
+    hashing = call_seconds(lambda: hash_all(tensors))
+
+    size = sum(read_array(tensor).nbytes for tensor in trainer.values()) / 1e9
+    print(
+        f"{size:.2f} GB: hashing {hashing:.2f} s, first call {first:.2f} s, then {full:.2f} s, sampled {sampled:.3f} s"
+    )
+    show("assert_synced / hashing both sides", full / hashing, at_most=1.5)
+    show("extra memory, MB", extra, at_most=200)
+    show("sample=0.01 / the full call", sampled / full, at_most=0.1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,182 @@
+"""A live rollout model whose ranks, and replicas of them, are spread over a group: who holds which, and its layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from snapshot.compare.comparison import compare
+from snapshot.compare.verdict import JudgedDiff
+from snapshot.core.errors import SnapshotError
+from snapshot.core.findings import Causes, Outcome
+from snapshot.core.manifest import Facet, Manifest, Parameter, View
+from snapshot.core.settings import Settings
+from snapshot.engines.live import capture_model, join_ranks, tensors_of
+from snapshot.launch.group import name_ranks, stated_places
+from snapshot.sync.trainer import is_split
+from snapshot.tensors.metadata import number_name, went_through_numpy
+from snapshot.workflows.sources import Source
+
+_BY_RANK = "say which it is by giving a list by rank, such as [None, model] for rank 1 of 2"
+_RULE_OF_KIND = {"removed": "never-sent", "added": "unknown-to-rollout"}
+
+
+class RolloutRank(NamedTuple):
+    """What a process tells the others of a rollout model that it holds."""
+
+    manifest: Manifest
+    places: dict[str, list[tuple[int, int]]]  # who says that it is which rank of how many
+    numpy_int8: tuple[str, ...]  # keys that may be float8, which numpy lacks
+
+
+class Rollout(NamedTuple):
+    manifest: Manifest  # of all ranks, with the mapping and the config
+    # Of each model that each of the group's ranks holds. None for one that is unlike its replicas.
+    ranks: list[list[int | None]]
+    layout: Outcome
+
+
+def read_rollouts(given: Any, trainer_degree: int | None) -> list[tuple[RolloutRank, dict[str, Any]]]:
+    """`given` is a model, None, or a list by rank with None for those held elsewhere. Each comes with its tensors."""
+    by_rank = isinstance(given, list | tuple)
+    found = []
+    for rank, model in enumerate(given if by_rank else [given]):
+        if model is not None:
+            manifest = capture_model(model, trainer_degree=trainer_degree, refuse_stale=True)
+            tensors = tensors_of(model)
+            places = {"the list": [(rank, len(given))]} if by_rank else stated_places(model)
+            int8 = (key for key, parameter in manifest.union.parameters.items() if parameter.dtype == "int8")
+            numpy_int8 = tuple(key for key in int8 if went_through_numpy(tensors[key]))
+            found.append((RolloutRank(manifest, places, numpy_int8), tensors))
+    return found
+
+
+def join_rollouts(of_ranks: Sequence[Sequence[RolloutRank]], baseline: Source | None, settings: Settings) -> Rollout:
+    models = [model for own in of_ranks for model in own]
+    if not models:
+        raise SnapshotError("no rank was given a rollout model")
+    size = _size(models, baseline)
+    ranks, who = _ranks(models, size, one_each=all(len(own) <= 1 for own in of_ranks))
+    layouts = [_layout(model, rank, size, baseline) for model, rank in zip(models, ranks, strict=True)]
+    firsts = [layouts[ranks.index(rank)] for rank in range(size)]
+    manifest, outcome, causes = join_ranks(firsts), Outcome(), Causes(size)
+    if baseline is not None:
+        outcome = _hold_against(baseline, manifest, settings, causes, "its baseline")
+    unlike = [n for n, rank in enumerate(ranks) if layouts[n] != firsts[rank]]
+    for n in unlike:
+        replica = join_ranks([layouts[n] if rank == ranks[n] else first for rank, first in enumerate(firsts)])
+        _hold_against(Source("replica", manifest), replica, Settings(), causes, "another replica")
+    if unlike:
+        outcome.undecided.append("the rollout model's replicas differ in their layout, so not all were compared")
+    if who not in ("", "the list"):
+        outcome.notices.append(f"which rollout rank a process holds was taken from {who}")
+    outcome.findings = causes.findings()
+    usable = (None if n in unlike else rank for n, rank in enumerate(ranks))
+    return Rollout(manifest, [[next(usable) for _ in own] for own in of_ranks], outcome)
+
+
+def _size(models: Sequence[RolloutRank], baseline: Source | None) -> int:
+    """How many ranks one replica has."""
+    sizes = {model.manifest.recipe.ranks for model in models if model.manifest.recipe}
+    if not sizes and baseline and (baseline.manifest.recipe or len(baseline.manifest.views) > 1):
+        sizes = {max(len(baseline.manifest.views), baseline.manifest.recipe.ranks if baseline.manifest.recipe else 1)}
+    sizes |= {size for model in models for _, size in model.places.get("the list", ())}
+    if not sizes and any(any(map(is_split, model.manifest.parameters.values())) for model in models):
+        sizes = {size for model in models for found in model.places.values() for _, size in found if size > 1}
+        if not sizes:
+            raise SnapshotError(f"the rollout model is not whole: it is one rank of an unknown number; {_BY_RANK}")
+    if len(sizes) > 1:
+        raise SnapshotError(
+            f"the rollout model is said to have {' and '.join(map(str, sorted(sizes)))} ranks, by its config or "
+            "baseline, by the length of its list, or by different ranks of the group"
+        )
+    return sizes.pop() if sizes else 1
+
+
+def _ranks(models: Sequence[RolloutRank], size: int, *, one_each: bool) -> tuple[list[int], str]:
+    """Each model's rank, and who says so. The caller's word comes first, then the first source that makes whole replicas of them.
+
+    FastDeploy's config, for one, says rank 0 in every process whose caller did not pass `local_rank`.
+    """
+    if size == 1:
+        return [0] * len(models), ""
+    answers = dict(_answers(models, size))
+    if not answers and one_each and len(models) == size and not any("the list" in model.places for model in models):
+        return list(
+            range(size)
+        ), "its rank in the group"  # as in `capture`, a group of one replica is its tensor-parallel group
+    for who, ranks in answers.items():
+        if len(set(ranks)) == size:
+            return ranks, who
+    if answers:
+        absent = sorted(set(range(size)) - set([*answers.values()][-1]))
+        raise SnapshotError(
+            f"the rollout model is not whole: no rank in this call holds its {name_ranks(absent)}, of {size}. "
+            f"Give the group of all its ranks. Where a process has another rank than in fleet, {_BY_RANK}"
+        )
+    if len(models) < size:
+        raise SnapshotError(
+            f"the rollout model is not whole: this call has {len(models)} of its {size} ranks. Give the group of all"
+        )
+    raise SnapshotError(f"nothing says which of the rollout model's {size} ranks each process holds; {_BY_RANK}")
+
+
+def _answers(models: Sequence[RolloutRank], size: int) -> Iterator[tuple[str, list[int]]]:
+    for who in dict.fromkeys(who for model in models for who in model.places):
+        said = [model.places.get("the list") or model.places.get(who, ()) for model in models]
+        ranks = [next((rank for rank, count in places if count == size), None) for places in said]
+        if None not in ranks:
+            yield who, [rank or 0 for rank in ranks]
+
+
+def _layout(model: RolloutRank, rank: int, size: int, baseline: Source | None) -> Manifest:
+    """The live tensors of one rank. What the model cannot say of itself comes from the baseline."""
+    live = model.manifest
+    if baseline is None:
+        if "mapping" not in live.holds:
+            raise SnapshotError(
+                "the rollout model has no get_name_mappings_to_training(), so give a baseline that has its mapping"
+            )
+        return live
+    contract, has_mapping = baseline.manifest, "mapping" in live.holds
+    if not has_mapping and len(contract.views) != size and "shapes" in contract.holds:
+        raise SnapshotError(f"{baseline.name} holds {len(contract.views)} rank(s), and not all {size}; give them all")
+    known = contract.views[min(rank, len(contract.views) - 1)]
+    parameters = {}
+    for key, parameter in live.union.parameters.items():
+        promised, dtype = known.parameters.get(key, Parameter()), parameter.dtype or ""
+        if promised.dtype and (
+            number_name(promised.dtype) == number_name(dtype)
+            or (promised.dtype.startswith("float8") and key in model.numpy_int8)
+        ):
+            dtype = promised.dtype
+        # Bare tensors do not show how they are split, and a copy of a state dict loses its ties.
+        base = parameter if has_mapping or promised.shape is None else promised
+        parameters[key] = base._replace(shape=parameter.shape, dtype=dtype, digest=None)
+    if has_mapping:
+        return Manifest(
+            [View(parameters, live.union.mapping)], live.holds, live.provenance, live.recipe or contract.recipe
+        )
+    holds: list[Facet] = ["shapes", *(contract.holds - {"digests"})]
+    return Manifest([known._replace(parameters=parameters)], holds, contract.provenance, contract.recipe)
+
+
+def _hold_against(contract: Source, live: Manifest, settings: Settings, causes: Causes, what: str) -> Outcome:
+    old = contract.manifest
+    if "digests" in old.holds:  # values change at every step
+        views = (
+            view._replace(parameters={key: one._replace(digest=None) for key, one in view.parameters.items()})
+            for view in old.views
+        )
+        old = Manifest(views, old.holds - {"digests"}, old.provenance, old.recipe)
+    comparison = compare(old, live, old_name=contract.name, new_name="the rollout model")
+    for change in JudgedDiff([comparison], known=settings.known).changes:
+        message = f"the rollout model differs from {what}: {change.kind}" + f", {change.detail}" * bool(change.detail)
+        for key in change.new_keys or change.old_keys:
+            rule = _RULE_OF_KIND.get(change.kind, "sent-mismatch")
+            causes.add(rule, message, key, change.ranks or range(len(live.views)))
+    notices = [notice for notice in comparison.notices if notice not in live.provenance.notes]  # a report has those
+    outcome = Outcome(compared=comparison.compared, notices=notices)
+    if comparison.lacking:
+        outcome.partial.append(f"the rollout model shows less than {contract.name}: {', '.join(comparison.lacking)}")
+    return outcome

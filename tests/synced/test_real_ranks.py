@@ -1,0 +1,112 @@
+"""A PaddleFormers trainer on two real ranks. One launch of synced_rank.py serves every test but the example's."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from synced.planted import DOWNS, FAULTS, NORM, OUTPUT, UP_GATE
+
+from support import ROOT
+
+
+@pytest.fixture(scope="module")
+def results(shared_site):
+    launched = shared_site.launch("--nproc_per_node", 2, Path(__file__).with_name("synced_rank.py"))
+    paths = [shared_site.work / f"results.{rank}.json" for rank in (0, 1)]
+    assert all(path.exists() for path in paths), launched.stdout[-6000:]
+    first, second = (json.loads(path.read_text()) for path in paths)
+    return {case: (first[case], second[case]) for case in first}
+
+
+def agreed(results, case, verdict):
+    """The text and the findings, which must be the same on both ranks."""
+    first, second = results[case]
+    assert first == second
+    assert first[0] == verdict, first[1]
+    return first[1:]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(f"2 to 2{how}" for how in ("", ", sampled", ", as sharded_state_dict", ", crossed")),
+        *("2 to 1", "2 to two replicas of 1", "wint8", "fp8", "lora to 2", "lora to 1, sampled"),
+        *("replicas", "replicas, wrapped", "replicas, each alone", "a trainer on one rank"),
+        *("experts to 1", "experts to 2", "experts to experts", "pipeline to 2", "pipeline to 1"),
+    ],
+)
+def test_a_right_sync_passes_with_every_key_compared(results, case):
+    text, _ = agreed(results, case, "passed")
+    assert "no finding" in text
+    assert "values 22" in " ".join(text.split())
+
+
+def test_each_stage_of_the_pipeline_held_one_layer(results):
+    assert results["own layers"] == (["0"], ["1"])
+
+
+@pytest.mark.parametrize("sample", [None, 0.01])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_on_one_rank_is_named_on_both(results, fault, sample):
+    text, findings = agreed(results, f"{fault}, {sample}", "mismatch")
+    rule, key, _ = FAULTS[fault]
+    assert findings == [[rule, [key], [1]]]
+    assert ("sampled: one row in 100" in text) == bool(sample)
+
+
+@pytest.mark.parametrize("sample", [None, 0.01])
+def test_a_stale_step(results, sample):
+    _, findings = agreed(results, f"stale, {sample}", "mismatch")
+    assert len({key for _, keys, _ in findings for key in keys}) == 22
+
+
+@pytest.mark.parametrize(
+    ("case", "rule", "keys", "words"),
+    [
+        ("a stale replica", "values-differ", {NORM}, "the group's rank 1"),
+        ("shards joined", "wrong-shard", {UP_GATE, "model.layers.1.mlp.shared_experts.up_gate_proj.weight"}, "joined"),
+        ("wint4, halves swapped", "halves-swapped", {UP_GATE}, "up comes before gate"),
+        ("pipeline, halves swapped", "halves-swapped", {UP_GATE}, "up comes before gate"),
+        ("lora not merged", "values-differ", {UP_GATE, OUTPUT, OUTPUT.replace(".0.", ".1.")}, "adapter"),
+        ("replicas disagree", "values-differ", {DOWNS}, "replicas on the group's ranks 0..1 disagree"),
+        ("replicas disagree, quantized", "values-differ", {DOWNS}, "replicas on the group's ranks 0..1 disagree"),
+    ],
+)
+def test_other_mismatches(results, case, rule, keys, words):
+    text, findings = agreed(results, case, "mismatch")
+    assert {one for one, _, _ in findings} == {rule}
+    assert {key for _, found, _ in findings for key in found} == keys
+    assert words in " ".join(text.split())
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("plain state_dict", "the trainer is not whole"),
+        ("half a rollout", "the rollout model is not whole"),
+        ("another sample", "rank 1 was given another sample"),
+        ("no baseline", "rank 1: missing.json"),
+        ("a lazy tensor", f"rank 1: the rollout model's {NORM}: the tensor has no values"),
+        ("lora of unknown scaling", "scaling"),
+    ],
+)
+def test_what_cannot_be_told_is_the_same_error_on_both(results, case, words):
+    assert words in agreed(results, case, "could not tell")[0]
+
+
+@pytest.mark.parametrize("case", ["no group", "experts without a group", "a stage without a group"])
+def test_a_local_call_cannot_tell_from_a_part_of_the_trainer(results, case):
+    for verdict, text, _ in results[case]:
+        assert verdict == "could not tell"
+        assert "whole" in text
+
+
+def test_the_example_trains_syncs_and_stops_at_a_sync_that_was_skipped(site):
+    result = site.run(sys.executable, "-O", ROOT / "examples" / "trainer.py", "--steps", 4, "--skip_sync", 3)
+    assert result.returncode == 1
+    losses = [float(line.split()[3].rstrip(",")) for line in result.stdout.splitlines() if line.endswith("synced")]
+    assert len(losses) == 2, result.stderr[-3000:]
+    assert losses[1] < losses[0]
+    assert "MismatchError" in result.stderr
+    assert "values-differ" in result.stderr
