@@ -18,6 +18,7 @@ LEVELS: dict[str, Level] = {
     "expert-order": "error",
     "expert-gap": "error",
     "layer-mismatch": "error",
+    "crossed-names": "error",
     "missing-in-trainer": "error",
     "shape-mismatch": "error",
     "left-behind": "error",

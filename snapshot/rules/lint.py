@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
 from snapshot.core.findings import Causes, Finding, Outcome
 from snapshot.core.manifest import Manifest, View, names_in
 from snapshot.core.patterns import split_indices
 from snapshot.engines.fastdeploy.predictor import is_draft, known_twins
+from snapshot.rules.crossed_names import check_crossed
 from snapshot.rules.expert_lists import check_expert_lists
 from snapshot.sync.plan import QUANTIZATION_SCALE
 
 
-def lint(manifest: Manifest) -> Outcome:
+def lint(manifest: Manifest, families: Mapping[str, str] | None = None) -> Outcome:
     findings = [*_dangling(manifest), *_unmapped(manifest), *check_expert_lists(manifest), *_other_layers(manifest)]
-    return Outcome(findings, compared=len(manifest.mapping))
+    return Outcome([*findings, *check_crossed(manifest, families)], compared=len(manifest.mapping))
 
 
 def _dangling(manifest: Manifest) -> list[Finding]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import combinations
 
 from snapshot.core.findings import Finding, Outcome
 from snapshot.core.manifest import names_in
@@ -12,21 +13,29 @@ from snapshot.core.patterns import fold, split_indices
 from snapshot.core.settings import Conventions
 from snapshot.rules.missing_names import MissingCause, explain_missing
 from snapshot.sync.descriptions import model_field
+from snapshot.sync.fitting import is_quantized
 from snapshot.sync.plan import QUANTIZATION_SCALE, Plan, Supply
+from snapshot.tensors.metadata import is_lazy
 
 _LEFT_BEHIND = "trained, but no rollout tensor is fed from it, so the rollout model computes without it"
 _PARTLY_LEFT = "a part of it reaches no rank, since not every rank holds the tensor that it feeds"
 _PARTLY_READ = "the loader reads only a part of it, and does not say so"
+_OVERWRITTEN = (
+    "the trainer holds these apart, but their keys share one tensor in the rollout model, so one overwrites the "
+    "other. Tie them on both sides or on neither"
+)
+_SWITCHED_OFF = "a part of a draft (MTP) layer, which is switched off"
 _ADAPTERS = "these LoRA adapters reach no rank; merge them into their base weights as you send"
 
 # What a trainer may hold that a rollout model has no use for.
 _NOT_NEEDED = {
     "optimizer state": r"(^|\.)(optimizer|master_weights?|LR_Scheduler|exp_avg(_sq)?)(\.|$)"
     r"|[._](moment[12]|beta[12]_pow)",
-    "a value or reward head": r"(^|\.)(v_head|value_head|value_net|score|critic|reward_head|reward_model)\.",
     "a buffer that is not trained": r"(inv_freq|(cos|sin)_cached|position_ids|causal_mask|num_batches_tracked"
     r"|expert_usage|_extra_state)$",
 }
+_VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head|value_net|score|critic|reward_head|reward_model)\.")
+_DRAFT_MODULE = re.compile(r"^[^0-9]*\.[0-9]+\.(eh_proj|enorm|hnorm|shared_head|mtp|mtp_block|nextn)\.")  # of a layer
 _DRAFT = re.compile(r"(^|[._])(mtp|nextn|draft)[._]|(^|\.)(eh_proj|enorm|hnorm|shared_head)\.")
 _DRAFTS_COPY = re.compile(r"\.(embed_tokens|shared_head\.head)\.weight$")
 _TOWER = re.compile(r"(^|\.)(visual|vision_model|vision_tower|resampler_model|audio_tower|multi_modal_projector)\.")
@@ -56,7 +65,8 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
     outcome = Outcome(compared=len({supply.key for supply in asking}), notices=_rewrite_notices(plan, declared))
     outcome.findings = [Finding("missing-in-trainer", tuple(keys), cause.message) for cause, keys in widest_first]
     excuses = _Excuses(plan, used | missing_names)
-    outcome.findings += [*excuses.findings([name for name in unused if name not in suggested]), *_partly_read(plan)]
+    outcome.findings += excuses.findings([name for name in unused if name not in suggested])
+    outcome.findings += [*_partly_read(plan), *_overwritten(plan)]
     if not asking:
         outcome.undecided.append("no trainer names could be compared")
     outcome.echoes = list(excuses.findings([name for name in unused if name in suggested]))
@@ -81,8 +91,16 @@ class _Excuses:
         self.roots = {_root(name) for name in both_sides}
         self.has_draft, self.has_tower = (any(map(part.search, both_sides)) for part in (_DRAFT, _TOWER))
         self.tied_head = model_field(manifest, "tie_word_embeddings") is True
-        self.draft_layers = {_layer(name) for name in plan.trainer.headers if _DRAFT.search(name)} - {None}
-        self.draft_layers -= {_layer(name) for name in wanted}
+        self.running_layers = set(filter(None, map(_layer, wanted)))
+        # A whole layer is a draft only after the last one that runs.
+        last = dict(sorted(self.running_layers))
+        drafts = filter(None, map(_layer, filter(_DRAFT_MODULE.search, plan.trainer.headers)))
+        self.draft_layers = {(stack, index) for stack, index in drafts if index > last.get(stack, -1)}
+        # FastDeploy puts a draft's modules into the first layer. There, only a draft with its projection is one.
+        self.projecting_layers = {_layer(name) for name in plan.trainer.headers if ".eh_proj." in name}
+        quantized = [name for name, header in plan.trainer.headers.items() if is_quantized(header.dtype)]
+        quantized += [name for supply in plan if is_quantized(supply.parameter.dtype) for name in supply.names]
+        self.quantized_modules = set(map(_module, quantized))
         layers, tail = (model_field(manifest, name) for name in ("num_hidden_layers", "remove_tail_layer"))
         self.removed_layers = (
             range(layers - tail, layers) if type(layers) is int and isinstance(tail, int) else range(0)
@@ -101,17 +119,23 @@ class _Excuses:
         for what, pattern in _NOT_NEEDED.items():
             if re.search(pattern, name):
                 return what
+        if QUANTIZATION_SCALE.search(name) and (_module(name) in self.quantized_modules or "cache_" in name):
+            return "a quantization scale"
         layer = _layer(name)
-        if not self.has_draft and (_DRAFT.search(name) or layer in self.draft_layers):
-            return "a part of a draft (MTP) layer, which is switched off"
         if self.has_draft and layer and _DRAFTS_COPY.search(name):
             return "a draft (MTP) layer's copy of the embedding or the head, where the rollout model uses the main one"
+        # Within what the rollout model runs, a name that only sounds like something else is no excuse.
+        if layer in self.running_layers or (self.has_tower and _TOWER.search(name)):
+            is_draft = _DRAFT_MODULE.search(name) and layer in self.projecting_layers
+            return _SWITCHED_OFF if is_draft and not self.has_draft else None
+        if _VALUE_HEAD.search(name):
+            return "a value or reward head"
+        if not self.has_draft and (_DRAFT.search(name) or layer in self.draft_layers):
+            return _SWITCHED_OFF
         if _TOWER.search(name):
-            return None if self.has_tower else "a part of a tower that the rollout model does not have"
+            return "a part of a tower that the rollout model does not have"
         if layer and layer[0].endswith("layers.") and layer[1] in self.removed_layers:
             return "in a layer that the config's remove_tail_layer takes away"
-        if QUANTIZATION_SCALE.search(name):
-            return "a quantization scale"
         if self.tied_head and _HEAD.search(name):
             return "the head, which the config ties to the embedding"
         if _root(name) not in self.roots and not _LANGUAGE_MODEL.search(name) and "lora_" not in name:
@@ -121,6 +145,10 @@ class _Excuses:
 
 def _root(name: str) -> str:
     return name.partition(".")[0] if "." in name else ""
+
+
+def _module(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _layer(name: str) -> tuple[str, int] | None:
@@ -144,6 +172,34 @@ def _partly_read(plan: Plan) -> Iterator[Finding]:
                 left[name] = left.get(name, True) and bool(unread.get(name))
     if names := tuple(name for name, is_left in left.items() if is_left):
         yield Finding("left-behind", names, _PARTLY_READ if plan.manifest.traces else _PARTLY_LEFT)
+
+
+def _overwritten(plan: Plan) -> Iterator[Finding]:
+    """Trainer tensors that differ, and feed two keys of one rollout tensor."""
+    names: set[str] = set()
+    for keys in set(plan.manifest.union.ties().values()):
+        supplies = [supply for key in sorted(keys) for supply in plan.supplies.get(key, ())]
+        for one, other in combinations([supply for supply in supplies if not supply.missing], 2):
+            if one.key != other.key and not set(one.ranks).isdisjoint(other.ranks):
+                for pair in zip(one.names, other.names, strict=False):
+                    names.update(() if _are_one(plan, *pair) else pair)
+    if names:
+        yield Finding("left-behind", tuple(names), _OVERWRITTEN)
+
+
+def _are_one(plan: Plan, name: str, other: str) -> bool:
+    trainer = plan.trainer
+    if name == other or other in trainer.ties.get(name, ()):
+        return True
+    # A checkpoint may store a tie twice, and only the values tell. Without them, the config has the word.
+    if trainer.tensors is None or any(
+        one not in trainer.tensors or is_lazy(trainer.tensors[one]) for one in (name, other)
+    ):
+        return model_field(plan.manifest, "tie_word_embeddings") is True and any(map(_HEAD.search, (name, other)))
+    from snapshot.tensors.data import read_array  # it needs numpy
+
+    first, second = (read_array(trainer.tensors[one]) for one in (name, other))
+    return any(first.shape == turned.shape and bool((first == turned).all()) for turned in (second, second.T))
 
 
 def _rewrite_notices(plan: Plan, declared: Conventions) -> list[str]:
