@@ -16,7 +16,9 @@ CHECK = ("-m", "snapshot", "check")
 def write_trainer(rollout, path):
     """Every expert as a tensor of its own."""
     names = [name for value in snapshot.load(rollout).mapping.values() for name in names_in(value)]
-    parameters = dict.fromkeys(names, Parameter((8, 8), "bfloat16")) | {"bias": Parameter((2 * RANKS, 8, 8), "bfloat16")}
+    parameters = dict.fromkeys(names, Parameter((8, 8), "bfloat16")) | {
+        "bias": Parameter((2 * RANKS, 8, 8), "bfloat16")
+    }
     Manifest([View(parameters, {})], ("shapes",), Provenance("checkpoint")).save(path)
     return path
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from snapshot.core.findings import Finding
-from snapshot.core.manifest import Manifest, Parameter, split_on
+from snapshot.core.manifest import Manifest, Parameter, View, split_on
 from snapshot.core.patterns import Template, split_indices
 
 Fault = tuple[str, str, str]  # rule, message, key
@@ -33,12 +33,41 @@ def check_expert_lists(manifest: Manifest) -> list[Finding]:
         _unexpanded(manifest, lists),
         _duplicates(manifest, lists),
         _out_of_order(lists),
+        _unstacked(manifest),
         _gaps(manifest, lists),
         _mixed(lists),
     ):
         for rule, message, key in faults:
             keys_by_cause[rule, message][key] = None
     return [Finding(rule, tuple(keys), message) for (rule, message), keys in keys_by_cause.items()]
+
+
+def with_whole_lists(manifest: Manifest) -> Manifest:
+    """Where each rank lists its own run of a stack's experts, every rank gets the whole list, as in FastDeploy.
+
+    That says the same, and is checked once and not for each rank. Lists with any fault stay as they are.
+    """
+    views, recipe = manifest.views, manifest.recipe
+    if manifest.uniform or manifest.traces or (recipe and recipe.replicas > 1):
+        return manifest
+    whole = {key: names for key in views[0].mapping if (names := _whole_list(key, views))}
+    if not whole:
+        return manifest
+    joined = [View(view.parameters, {**view.mapping, **whole}) for view in views]
+    return Manifest(joined, manifest.holds, manifest.provenance, recipe)
+
+
+def _whole_list(key: str, views: tuple[View, ...]) -> tuple[str, ...] | None:
+    own, stack = views[0].mapping[key], views[0].parameters.get(key)
+    if isinstance(own, str) or not stack or stack.placement != split_on(0) or len(stack.shape or ()) != 3:
+        return None
+    lists = [view.mapping.get(key, ()) for view in views]
+    shapes = {view.parameters.get(key, Parameter()).shape for view in views}
+    if not stack.shape or shapes != {stack.shape} or set(map(len, lists)) != {stack.shape[0]} or not _ids(key, own):
+        return None
+    start, _, end = own[0].rpartition(".0.")
+    names = tuple(chain.from_iterable(lists))
+    return names if names == tuple(f"{start}.{expert}.{end}" for expert in range(len(names))) else None
 
 
 def _lists(manifest: Manifest) -> list[NameList]:
@@ -89,7 +118,6 @@ def _duplicates(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
             if other is not item and _two_stacks(item, other):
                 for key in (other.key, item.key):
                     yield "duplicate-source", "one expert is listed for two stacks", key
-    yield from _unstacked_duplicates(manifest)
 
 
 def _holds_whole_list(item: NameList) -> bool:
@@ -104,17 +132,24 @@ def _two_stacks(item: NameList, other: NameList) -> bool:
     return (item.parameter.same_as or item.key) != (other.parameter.same_as or other.key)
 
 
-def _unstacked_duplicates(manifest: Manifest) -> Iterator[Fault]:
-    """Experts that each have a key of their own, `experts.2.w`, and take the same name."""
-    users: dict[tuple[Template, tuple[int, ...], str], list[str]] = defaultdict(list)
-    for key, name in manifest.mapping.items():
-        if isinstance(name, str) and "experts." in key and "experts." in name and key in manifest.parameters:
+def _unstacked(manifest: Manifest) -> Iterator[Fault]:
+    """Experts that each have a key of their own, `experts.2.w`: no two take one name, and their ids ascend alike."""
+    modules: dict[tuple[Template, tuple[int, ...]], list[tuple[int, int, str]]] = defaultdict(list)
+    mapping, parameters = manifest.mapping, manifest.parameters
+    for key, name in mapping.items():
+        if isinstance(name, str) and "experts." in key and "experts." in name and key in parameters:
             template, indices = split_indices(key)
-            if indices and template[-2].endswith("experts.") and len(split_indices(name)[1]) == len(indices):
-                users[template, indices[:-1], name].append(key)
-    for keys in users.values():
-        for key in keys if len(keys) > 1 else ():
+            theirs = split_indices(name)[1]
+            if indices and template[-2].endswith("experts.") and len(theirs) == len(indices):
+                modules[template, indices[:-1]].append((indices[-1], theirs[-1], key))
+    for experts in modules.values():
+        users = Counter(mapping[key] for *_, key in experts)
+        for key in (key for *_, key in experts if users[mapping[key]] > 1):
             yield "duplicate-source", "several experts map to one expert's name", key
+        if len(users) == len(experts) == len({number for _, number, _ in experts}):
+            for (_, before, _), (_, after, key) in pairwise(sorted(experts)):
+                if after < before:
+                    yield "expert-order", f"expert {after} follows expert {before}", key
 
 
 def _out_of_order(lists: list[NameList]) -> Iterator[Fault]:

@@ -16,6 +16,7 @@ from snapshot.core.settings import Conventions, Settings
 from snapshot.engines.fastdeploy.predictor import loads_torch_layout
 from snapshot.report.reports import CheckReport
 from snapshot.rules.advice import advise
+from snapshot.rules.expert_lists import with_whole_lists
 from snapshot.rules.lint import lint
 from snapshot.rules.loader import check_loader
 from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
@@ -44,7 +45,7 @@ def run_check(
     adapter: Any = None,
 ) -> CheckReport:
     """`trainer` and `sent` are paths or live tensors, or None to leave that stage out."""
-    manifest, settings = source.manifest, settings.for_baseline(source.baseline_name)
+    manifest, settings = with_whole_lists(source.manifest), settings.for_baseline(source.baseline_name)
     require_mapping(source)
     if values and (trainer is None or sent is None):
         raise SnapshotError("--values compares the trainer's tensors with those sent: give both --trainer and --sent")
@@ -59,7 +60,7 @@ def run_check(
         plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format, adapter)
     if strategy == LOAD_WEIGHTS:
         loaded = _plan_of_loader(manifest, sent, settings)
-    outcomes = {"mapping entries": check_mapping(manifest, plan or loaded)}
+    outcomes = {"mapping entries": check_mapping(manifest, plan or loaded, settings)}
     if plan is not None:
         outcomes |= against_trainer(plan, settings)
     if loaded is not None:
@@ -94,8 +95,8 @@ def require_mapping(source: Source) -> None:
         )
 
 
-def check_mapping(manifest: Manifest, plan: Plan | None) -> Outcome:
-    return check_loader(manifest, plan) if manifest.traces else lint(manifest)
+def check_mapping(manifest: Manifest, plan: Plan | None, settings: Settings) -> Outcome:
+    return check_loader(manifest, plan) if manifest.traces else lint(manifest, settings.families)
 
 
 def against_trainer(plan: Plan, settings: Settings) -> dict[str, Outcome]:

@@ -62,7 +62,7 @@ def make_sync_plan(
     manifest, settings = source.manifest, settings.for_baseline(source.baseline_name)
     require_mapping(source)
     plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format or "auto", adapter)
-    outcomes = {"mapping entries": check_mapping(manifest, plan), **against_trainer(plan, settings)}
+    outcomes = {"mapping entries": check_mapping(manifest, plan, settings), **against_trainer(plan, settings)}
     outcomes["trainer shapes"].partial.clear()  # no option excuses a gap in a plan
     outcomes["planned keys"] = _planned(plan, outcomes["trainer shapes"])
     report = CheckReport(

@@ -151,7 +151,7 @@ def _prepare(of_ranks: Sequence[_Layouts], exchange: Exchange) -> _Prepared:
 
 
 def _judge_layouts(plan: Plan, rollout: Rollout, settings: Settings) -> dict[str, Outcome]:
-    outcomes = {"mapping entries": check_mapping(rollout.manifest, plan), **against_trainer(plan, settings)}
+    outcomes = {"mapping entries": check_mapping(rollout.manifest, plan, settings), **against_trainer(plan, settings)}
     # What a sync must do is no news to one that has run.
     shapes = outcomes["trainer shapes"]
     shapes.findings = [finding for finding in shapes.findings if finding.rule != "dtype-mismatch"]

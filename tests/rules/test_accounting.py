@@ -190,3 +190,23 @@ def test_zeros_are_wrong_in_any_layout(glm):
             manifest, glm.trainer | {"x.w": VECTOR}, sent, values=True, allow_partial=True, settings=settings_with()
         )
         assert report.exit_code == code, str(report)
+
+
+def test_one_rollout_tensor_that_two_of_the_trainers_feed():
+    one = Parameter((2,), "float32")
+    manifest = manifest_of(view({"a": one, "b": one._replace(same_as="a")}))
+    values = np.float32([1, 2])
+    for tied in (values, values.copy()):  # a checkpoint may store a tie twice
+        assert snapshot.check(manifest, {"a": values, "b": tied}).findings == []
+    apart = {"a": values, "b": values + 1}
+    assert keys_by_rule(snapshot.check(manifest, apart, apart, values=True)) == {"left-behind": {"a", "b"}}
+    assert keys_by_rule(snapshot.check(manifest, snapshot.capture(apart))) == {"left-behind": {"a", "b"}}
+
+
+def test_a_draft_in_the_first_layer_and_a_quantized_weights_scale_are_excused(glm):
+    draft = [f"{LAYER}.{module}.weight" for module in ("eh_proj.linear", "enorm", "mtp_block.input_layernorm")]
+    assert snapshot.check(glm.predict(), glm.trainer | {name: VECTOR.copy() for name in draft}).ok
+    assert not snapshot.check(glm.predict(), glm.trainer | {draft[1]: VECTOR}).ok
+    scaled = glm.trainer | {f"{LAYER}.mlp.down_proj.input_scale": VECTOR}
+    assert snapshot.check(glm.predict(quantization="block_wise_fp8"), scaled).ok
+    assert not snapshot.check(glm.predict(), scaled).ok

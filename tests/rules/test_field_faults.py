@@ -1,7 +1,11 @@
-"""Weight-sync failures that other RL projects have had, each cut down to the least that shows it."""
+"""Weight-sync failures that other RL projects have had, each cut down to the least that shows it.
+
+Those of a tied head, of two keys fed from one and of an unmapped scale are in test_accounting.py.
+"""
 
 import numpy as np
 import pytest
+from rules.planted.models import Model, Variant, predict
 
 import snapshot
 from snapshot.core.manifest import Parameter
@@ -78,6 +82,13 @@ def test_a_prefix_is_one_cause(wanted, held, cause):
     )
     (error,) = [finding for finding in report.findings if finding.level == "error"]
     assert (error.rule, len(error.keys), cause in error.message) == ("missing-in-trainer", 3, True)
+
+
+def test_a_doubled_prefix_is_printed():
+    engine = rollout({"model.language_model.language_model.x": [2]})
+    assert "model.language_model.language_model.x" in str(
+        snapshot.check(engine, trainer({"model.language_model.x": [2]}))
+    )
 
 
 def test_only_some_modules_are_wrapped_for_lora():
@@ -211,3 +222,102 @@ def test_fastdeploys_tied_head_is_a_tensor_of_its_own_and_must_be_sent():
     engine = snapshot.capture_path(example("qwen3-vl-4b"), "predict")
     sent = {key: value for key, value in engine.parameters.items() if key != "lm_head.linear.weight"}
     assert keys_by_rule(snapshot.check(engine, sent=sent)) == {"never-sent": {"lm_head.linear.weight"}}
+
+
+ATTENTION, MLP = "model.layers.1.self_attn", "model.layers.0.mlp"
+
+
+def halves(array):
+    return np.split(array, 2, -1)
+
+
+@pytest.mark.parametrize(
+    ("key", "send", "rule", "words"),
+    [
+        pytest.param(
+            "model.layers.1.mlp.experts.up_gate_proj_weight",
+            lambda parts: [np.concatenate(halves(part)[::-1], -1) for part in parts],
+            "halves-swapped",
+            "",
+            id="a kernel swaps gate and up",
+        ),
+        pytest.param(
+            f"{ATTENTION}.o_proj.weight",
+            lambda parts: parts[:1] * 2,
+            "wrong-shard",
+            "",
+            id="both ranks get the first one's shard",
+        ),
+        pytest.param(
+            f"{MLP}.up_gate_proj.weight",
+            lambda parts: [np.stack(halves(part), -1).reshape(part.shape) for part in parts],
+            "values-differ",
+            "interleaved",
+            id="the columns of gate and up alternate",
+        ),
+        pytest.param(
+            f"{ATTENTION}.qkv_proj.bias",
+            lambda parts: halves(
+                np.concatenate([part[a:b] for a, b in ((0, 16), (16, 20), (20, 24)) for part in parts])
+            ),
+            "wrong-shard",
+            "",
+            id="a fused bias is cut in one piece",
+        ),
+    ],
+)
+def test_right_shapes_with_wrong_values_on_two_ranks(tmp_path, key, send, rule, words):
+    model = Model(variant := Variant("glm4_moe"), 0)
+    parts = send(model.parts[key])
+    sent = [tensors | {key: part} for tensors, part in zip(model.sync(), parts, strict=True)]
+    (finding,) = snapshot.check(predict(variant, tmp_path), model.trainer, sent, values=True).findings
+    assert (finding.rule, finding.keys, words in finding.message) == (rule, (key,), True)
+
+
+@pytest.fixture
+def one_rank(tmp_path):
+    """The manifest, the trainer and the right sync of a small GLM."""
+    model = Model(variant := Variant("glm4_moe", size=1), 0)
+    return predict(variant, tmp_path), model.trainer, model.sync()[0]
+
+
+def test_qkv_in_blocks_is_confused_with_qkv_by_kv_head(one_rank):
+    (engine, held, sent), key = one_rank, f"{ATTENTION}.qkv_proj.weight"
+    assert keys_by_rule(snapshot.check(engine, held, sent | {key: held[key]}, values=True)) == {"qkv-order": {key}}
+    # The trainer has blocks, and the sender regroups them all the same.
+    held = {name: sent[name] if "qkv_proj" in name else array for name, array in held.items()}
+    settings = {"trainer": {"qkv_order": "blocks"}}
+    assert snapshot.check(engine, held, sent, values=True, settings=settings).ok
+    groups = [np.split(group, [16, 20], -1) for group in halves(held[key])]
+    sent[key] = np.concatenate([group[section] for section in range(3) for group in groups], -1)
+    assert keys_by_rule(snapshot.check(engine, held, sent, values=True, settings=settings)) == {"qkv-order": {key}}
+
+
+def test_a_transposed_view_is_saved_in_storage_order(one_rank):
+    (engine, held, sent), key = one_rank, "lm_head.linear.weight"
+    sent[key] = held["lm_head.weight"].reshape(sent[key].shape)
+    assert keys_by_rule(snapshot.check(engine, held, sent, values=True)) == {"transposed": {key}}
+
+
+def test_the_frozen_base_of_a_lora_trainer_fails_and_the_merged_sync_passes(one_rank):
+    (engine, held, sent), module = one_rank, f"{ATTENTION}.o_proj"
+    held |= {f"{module}.lora_A": zeros(32, 2) + 0.5, f"{module}.lora_B": zeros(2, 32) + 0.25}
+    key, settings = f"{module}.weight", {"trainer": {"lora_scaling": 2}}
+    assert keys_by_rule(snapshot.check(engine, held, sent, values=True, settings=settings)) == {"values-differ": {key}}
+    with pytest.raises(snapshot.SnapshotError, match=r"scaling .* is unknown"):
+        snapshot.check(engine, held, sent, values=True, allow_partial=True)
+    sent[key] = (sent[key].astype(np.float32) + 0.5).astype(sent[key].dtype)
+    assert snapshot.check(engine, held, sent, values=True, settings=settings).ok
+
+
+def test_ernies_router_lies_the_other_way_round(tmp_path):
+    model, key = Model(variant := Variant("ernie4_5_moe"), 0), "ernie.layers.1.mlp.gate.weight"
+    report = snapshot.check(predict(variant, tmp_path), model.trainer | {key: model.trainer[key].T})
+    assert keys_by_rule(report) == {"shape-mismatch": {key}}
+
+
+def test_shards_of_experts_are_taken_for_whole_tensors(one_rank):
+    engine, held, _ = one_rank
+    held |= {name: halves(array)[0] for name, array in held.items() if ".experts." in name and "up_gate" in name}
+    stacks = {f"model.layers.{layer}.mlp.experts.up_gate_proj_weight" for layer in (1, 2)}
+    assert keys_by_rule(snapshot.check(engine, held)) == {"shape-mismatch": stacks}

@@ -89,3 +89,86 @@ def test_lists_that_exchange_a_name():
 def test_a_sync_that_follows_glms_text_baseline_passes():
     manifest = snapshot.load(reference("upstream", "glm-4.5-air.txt"))
     assert snapshot.check(manifest, sent=dict.fromkeys(manifest.mapping, Parameter((1,), "int8"))).ok
+
+
+def own_lists(*runs):
+    stack = {"layers.0.stack": Parameter((2, 4, 4), "bfloat16", "split:0")}
+    lists = (tuple(f"layers.0.experts.{n}.weight" for n in run) for run in runs)
+    return manifest_of(*(view(stack, {"layers.0.stack": names}) for names in lists))
+
+
+@pytest.mark.parametrize(
+    ("runs", "rules"),
+    [
+        ([(0, 1), (2, 3)], set()),
+        ([(0, 2), (1, 3)], set()),
+        ([(0, 1), (3, 2)], {"expert-order"}),
+        ([(0, 1), (1, 2)], {"duplicate-source"}),
+        ([(0, 1), (3, 4)], {"expert-gap"}),
+    ],
+)
+def test_ranks_that_each_list_their_own_experts(runs, rules):
+    assert set(keys_by_rule(snapshot.check(own_lists(*runs)))) == rules
+
+
+def mapped(mapping):
+    return snapshot.check(manifest_of(view(dict.fromkeys(mapping, (2,)), mapping)))
+
+
+def test_experts_with_keys_of_their_own_are_in_order():
+    expert = "layers.0.experts.{}.w".format
+    assert mapped({expert(0): expert(4), expert(1): expert(5)}).findings == []
+    assert keys_by_rule(mapped({expert(0): expert(1), expert(1): expert(0)})) == {"expert-order": {expert(1)}}
+
+
+@pytest.mark.parametrize(
+    "modules",
+    [
+        ["attn.q_norm", "attn.k_norm"],
+        ["shared_experts.gate_proj", "shared_experts.up_proj"],
+        ["attn.q_proj", "attn.k_proj", "attn.v_proj"],
+        ["input_layernorm", "post_attention_layernorm"],
+    ],
+    ids=str,
+)
+def test_names_that_are_crossed_by_their_own_words_in_a_model_of_no_family(modules):
+    keys = [f"llm.layers.0.{module}.weight" for module in modules]
+    names = [key.replace("llm", "policy.model") for key in keys]
+    assert mapped(dict(zip(keys, names, strict=True))).findings == []
+    assert keys_by_rule(mapped(dict(zip(keys, names[1:] + names[:1], strict=True)))) == {"crossed-names": set(keys)}
+
+
+@pytest.mark.parametrize(
+    "modules",
+    [
+        pytest.param(
+            {
+                "input_layernorm": "self_attention.linear_qkv.layer_norm",
+                "post_attention_layernorm": "pre_mlp_layernorm",
+                "self_attn.qkv_proj": "self_attention.linear_qkv",
+                "self_attn.o_proj": "self_attention.linear_proj",
+                "self_attn.q_norm": "self_attention.q_layernorm",
+                "self_attn.k_norm": "self_attention.k_layernorm",
+                "mlp.gate": "mlp.router",
+                "mlp.up_gate_proj": "mlp.linear_fc1",
+                "mlp.down_proj": "mlp.linear_fc2",
+            },
+            id="Megatron",
+        ),
+        pytest.param(
+            {
+                "input_layernorm": "attention_norm",
+                "post_attention_layernorm": "ffn_norm",
+                "self_attn.q_proj": "attention.wq",
+                "self_attn.o_proj": "attention.wo",
+                "mlp.gate_proj": "feed_forward.w1",
+                "mlp.up_proj": "feed_forward.w3",
+                "mlp.gate": "moe.router.gate",
+            },
+            id="torchtitan",
+        ),
+    ],
+)
+def test_a_trainer_with_words_of_its_own_is_not_crossed(modules):
+    mapping = {f"model.layers.0.{key}.weight": f"decoder.layers.0.{name}.weight" for key, name in modules.items()}
+    assert mapped(mapping).findings == []

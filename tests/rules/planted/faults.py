@@ -1,4 +1,4 @@
-"""A sync job that is right, and the ways to spoil it. Each returns the keys or names of which the report must name one."""
+"""A sync job that is right, and the ways to spoil it. Each may return keys, of which the report must name one."""
 
 import re
 from collections.abc import Callable
@@ -34,12 +34,12 @@ class Job:
             views[self.rank] = View({k: v for k, v in self.parameters.items() if k not in self.lacking}, self.mapping)
         return Manifest(views, self.predicted.holds, self.predicted.provenance, self.predicted.recipe)
 
-    def keys(self, pattern=""):
-        """Those that have a tensor and a training name."""
+    def mapped(self, pattern=""):
+        """The keys that have a tensor and a training name."""
         return [key for key in self.parameters if key in self.mapping and re.search(pattern, key)]
 
     def stacks(self):
-        return [key for key in self.keys() if isinstance(self.mapping[key], tuple)]
+        return [key for key in self.mapped() if isinstance(self.mapping[key], tuple)]
 
     def names(self, pattern=""):
         return [name for name in self.trainer if re.search(pattern, name)]
@@ -105,32 +105,32 @@ def _without_indices(key):
 
 @fault("unmapped-parameter")
 def a_key_without_a_name(job):
-    del job.mapping[key := job.pick(job.keys())]
+    del job.mapping[key := job.pick(job.mapped())]
     return [key]
 
 
 @fault("missing-in-trainer")
 def a_misspelled_name(job):
-    key = job.pick(key for key in job.keys() if key not in job.stacks())
+    key = job.pick(key for key in job.mapped() if key not in job.stacks())
     job.mapping[key] += "s"
     return [key]
 
 
 @fault("left-behind")
 def two_keys_fed_from_one(job):
-    key, other = job.twins(job.keys())
+    key, other = job.twins(job.mapped())
     job.mapping[key] = job.mapping[other]
 
 
 @fault("left-behind")
 def the_head_fed_from_the_embedding(job):
-    job.mapping["lm_head.linear.weight"] = job.mapping[job.pick(job.keys("embed_tokens"))]
+    job.mapping["lm_head.linear.weight"] = job.mapping[job.pick(job.mapped("embed_tokens"))]
     return ["lm_head.weight"]
 
 
 @fault("crossed-names layer-mismatch")
 def any_two_names_crossed(job):
-    key, other = job.twins(job.keys())
+    key, other = job.twins(job.mapped())
     job.mapping[key], job.mapping[other] = job.mapping[other], job.mapping[key]
     return [key, other]
 
@@ -140,9 +140,9 @@ def two_names_crossed_in_every_layer(job):
     one, other = job.pick(
         pair
         for pair in [("input_l", "post_attention_l"), (".q_norm", ".k_norm"), ("norm1", "norm2"), ("text_", "image_")]
-        if job.keys(re.escape(pair[0]))
+        if job.mapped(re.escape(pair[0]))
     )
-    keys = job.keys(re.escape(one))
+    keys = job.mapped(re.escape(one))
     for key in keys:
         twin = key.replace(one, other)
         job.mapping[key], job.mapping[twin] = job.mapping[twin], job.mapping[key]
@@ -151,14 +151,14 @@ def two_names_crossed_in_every_layer(job):
 
 @fault("crossed-names")
 def the_head_and_the_embedding_crossed(job):
-    key, other = job.keys("embed_tokens|lm_head")
+    key, other = job.mapped("embed_tokens|lm_head")
     job.mapping[key], job.mapping[other] = job.mapping[other], job.mapping[key]
     return [key, other]
 
 
 @fault("layer-mismatch")
 def two_layers_crossed(job):
-    keys = job.keys(r"layers\.1\.")
+    keys = job.mapped(r"layers\.1\.")
     for key in keys:
         twin = key.replace("layers.1.", "layers.2.")
         job.mapping[key], job.mapping[twin] = job.mapping[twin], job.mapping[key]
@@ -167,7 +167,7 @@ def two_layers_crossed(job):
 
 @fault("left-behind")
 def one_tensor_for_two_that_are_trained_apart(job):
-    first, second = sorted(job.twins(job.keys("norm")))
+    first, second = sorted(job.twins(job.mapped("norm")))
     job.parameters[second] = job.parameters[second]._replace(same_as=first)
 
 
@@ -197,24 +197,24 @@ def an_expert_not_listed(job):
 
 @fault("left-behind")
 def a_layer_that_the_rollout_model_lacks(job):
-    layer = job.pick(sorted({match[0] for key in job.keys() if (match := re.match(r".*(layers|blocks)\.\d\.", key))}))
+    layer = job.pick(sorted({match[0] for key in job.mapped() if (match := re.match(r".*(layers|blocks)\.\d\.", key))}))
     job.remove([layer])
 
 
 @fault("left-behind")
 def a_tensor_that_the_rollout_model_lacks(job):
-    job.remove([job.pick(job.keys())])
+    job.remove([job.pick(job.mapped())])
 
 
 @fault("left-behind")
 def biases_that_the_rollout_model_lacks(job):
-    kind = _without_indices(job.pick(job.keys("bias$")))
-    job.remove([key for key in job.keys() if _without_indices(key) == kind])
+    kind = _without_indices(job.pick(job.mapped("bias$")))
+    job.remove([key for key in job.mapped() if _without_indices(key) == kind])
 
 
 @fault("left-behind", needs_ranks=True)
 def a_part_that_one_rank_lacks(job):
-    key = job.pick(job.keys("o_proj|down_proj.weight|lm_head"))
+    key = job.pick(job.mapped("o_proj|down_proj.weight|lm_head"))
     job.lacking = {other for other in job.parameters if other.startswith(key)}
     for other in job.lacking:
         del job.sent[job.rank][other]
@@ -222,7 +222,7 @@ def a_part_that_one_rank_lacks(job):
 
 @fault("shape-mismatch")
 def a_rollout_tensor_of_another_shape(job):
-    parameter = job.parameters[key := job.pick(job.keys())]
+    parameter = job.parameters[key := job.pick(job.mapped())]
     job.parameters[key] = parameter._replace(shape=(*parameter.shape[:-1], parameter.shape[-1] * 2))
     return [key]
 
@@ -298,7 +298,7 @@ def a_live_trainer_that_is_not_whole(job):
 
 def add_adapter(job):
     """To a square matrix. Returns its key, and what the adapter adds to it, as [in, out]."""
-    key = job.pick(job.keys(r"o_proj\.weight"))
+    key = job.pick(job.mapped(r"\d\.self_attn\.o_proj\.weight"))
     module = job.pick(job.names(re.escape(key.partition(".")[2]))).removesuffix(".weight")
     values = np.random.default_rng(job.dice.randrange(2**32))
     a, b = (values.standard_normal(shape, np.float32) for shape in ((job.model.hidden, 2), (2, job.model.hidden)))
@@ -306,13 +306,19 @@ def add_adapter(job):
         job.trainer |= {f"{module}.lora_A.weight": a.T, f"{module}.lora_B.weight": b.T}
     else:
         job.trainer |= {f"{module}.lora_A": a, f"{module}.lora_B": b}
-    return key, a @ b
+    job.settings["trainer"] = {"lora_scaling": 2.0}
+    return key, 2 * a @ b
 
 
 @fault("values-differ")
 def the_frozen_base_of_a_lora_trainer(job):
-    job.settings["trainer"] = {"lora_scaling": 2.0}
+    return [add_adapter(job)[0]]
+
+
+@fault("")
+def an_adapter_of_unknown_scaling(job):
     add_adapter(job)
+    del job.settings["trainer"]
 
 
 # In the sync
@@ -447,5 +453,5 @@ def another_ranks_part(job):
 
 @fault("wrong-shard", loader=None)
 def gate_and_up_cut_in_one_piece(job):
-    key = job.pick(job.keys(r"(mlp|shared_experts)\.up_gate_proj"))
+    key = job.pick(job.mapped(r"(mlp|shared_experts)\.up_gate_proj"))
     return job.send(key, np.split(job.model.trainer[job.mapping[key]], job.model.size, -1)[job.rank])

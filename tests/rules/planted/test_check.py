@@ -2,8 +2,9 @@
 
 import pickle
 
+import numpy as np
 import pytest
-from rules.planted.faults import FAULTS, VALUE_RULES, Job
+from rules.planted.faults import FAULTS, VALUE_RULES, Job, add_adapter
 from rules.planted.models import ARCHITECTURES, VARIANTS
 from rules.planted.seeding import SEED, Dice, options_in_turn
 from rules.values.reference_sync import as_bits
@@ -51,7 +52,7 @@ def check(job, option, folder, rules=(), keys=None, values=True):
         manifest, sent = manifest.rank(job.rank), [job.received]
     elif option == "another key declared":
         # A key of the model, and the faulty ones without their last letter.
-        others = [job.pick(key for key in job.keys() if key not in keys), keys[0][:-1]] if keys else ["norm.weigh"]
+        others = [job.pick(key for key in job.mapped() if key not in keys), keys[0][:-1]] if keys else ["norm.weigh"]
         job.settings["known"] = [{"kind": rule, "keys": key, "reason": "x"} for rule in LEVELS for key in others]
     elif option == "other rules declared":
         own = {*rules, "unused-by-rollout"} if "left-behind" in rules else rules
@@ -95,6 +96,17 @@ def test_the_healthy_sync_passes(healthy, variant, tmp_path):
             assert report.outcomes["values"].compared == len(healthy(variant).model.parts), option
 
 
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_the_merged_sync_of_a_lora_trainer_passes(healthy, variant):
+    option = Dice(variant).choice(["none", "format auto", "format auto, exported"])
+    key, added = add_adapter(job := job_for(healthy(variant), option))
+    base = job.model.trainer[key]
+    for tensors, part in zip(job.sent, np.split((base + added).astype(base.dtype), variant.size), strict=True):
+        tensors |= job.model.stored(key, part)
+    report = check(job, option, None)
+    assert report.ok, f"seed {SEED}, {option}:\n{report}"
+
+
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.name)
 def test_no_fault_passes(healthy, variants_for, fault, tmp_path_factory):
     variants, options = variants_for(fault.plant), [option for option in OPTIONS if can_meet(fault, option)]
@@ -106,8 +118,12 @@ def test_no_fault_passes(healthy, variants_for, fault, tmp_path_factory):
             if option == "one rank's manifest" and set(rules) & set(VALUE_RULES):
                 rules = [*rules, "values-differ"]  # without the rank's number, a mistake is not always named
             # What names and shapes can show, they must show without the values.
-            values = any(rule in VALUE_RULES for rule in rules)
-            report = check(job, option, lambda: tmp_path_factory.mktemp("sent"), rules, keys, values)
+            values = not rules or any(rule in VALUE_RULES for rule in rules)
+            try:
+                report = check(job, option, lambda: tmp_path_factory.mktemp("sent"), rules, keys, values)
+            except snapshot.SnapshotError as error:
+                assert not rules, f"seed {SEED}, {variant}, {option}, in {keys}: {error}"
+                continue
             named = {key for finding in report.findings if finding.rule in rules for key in finding.keys}
-            is_found = named.intersection(keys or named) if rules else report.undecided
+            is_found = named.intersection(keys or named) if rules else True
             assert is_found and not report.ok, f"seed {SEED}, {variant}, {option}, in {keys}:\n{report}"

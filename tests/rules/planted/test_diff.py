@@ -16,7 +16,7 @@ OPTIONS = ["none", "allow_partial", "another key declared", "other kinds declare
 
 
 def a_new_tensor(job):
-    job.parameters["adapter.gain"] = job.parameters[job.pick(job.keys("norm"))]
+    job.parameters["adapter.gain"] = job.parameters[job.pick(job.mapped("norm"))]
     job.mapping["adapter.gain"] = "adapter.gain"
 
 
@@ -31,7 +31,7 @@ def another_placement(job):
 
 
 def another_digest(job):
-    key = job.pick(job.keys("norm"))
+    key = job.pick(job.mapped("norm"))
     job.parameters[key] = job.parameters[key]._replace(digest="1" * 32)
 
 
@@ -41,7 +41,7 @@ def a_tie_undone(job):
 
 
 def two_keys_become_one(job):
-    key = job.pick(job.keys("input_layernorm"))
+    key = job.pick(job.mapped("input_layernorm"))
     keys, joined = (key, key.replace("input", "post_attention")), key.replace("input_", "")
     job.parameters[joined] = job.parameters[key]._replace(shape=(2, job.model.hidden))
     job.mapping[joined] = tuple(job.mapping[one] for one in keys)
@@ -58,13 +58,13 @@ def one_key_becomes_several(job):
 
 
 def a_rename_that_also_reshapes(job):
-    key = job.pick(job.keys("norm"))
+    key = job.pick(job.mapped("norm"))
     job.parameters[f"{key}_v2"] = job.parameters.pop(key)._replace(shape=(1,))
     job.mapping[f"{key}_v2"] = job.mapping.pop(key)
 
 
 def layers_in_reverse(job):
-    root = job.pick(job.keys(r"layers\.0\.")).partition(".")[0]
+    root = job.pick(job.mapped(r"layers\.0\.")).partition(".")[0]
     for kind in ("input_layernorm.weight", "post_attention_layernorm.weight", "self_attn.o_proj.weight"):
         first, last = f"{root}.layers.0.{kind}", f"{root}.layers.2.{kind}"
         job.mapping[first], job.mapping[last] = job.mapping[last], job.mapping[first]
@@ -122,8 +122,10 @@ def with_digests(manifest, prefix=""):
 def diff(job, option, kind=None):
     old, new = with_digests(job.predicted), with_digests(job.manifest(), "policy." * (option == "every key renamed"))
     known = []
+    if option == "allow_partial" and kind != "revalued":  # with something for it to excuse
+        new = job.manifest()
     if option == "another key declared":
-        untouched = [key for key in job.keys(r"\.norm\.") if old.parameters.get(key) == new.parameters.get(key)]
+        untouched = [key for key in job.mapped(r"\.norm\.") if old.parameters.get(key) == new.parameters.get(key)]
         others = [key for key in untouched if old.mapping[key] == new.mapping[key] and kind != "retied"]
         known = [{"kind": one, "keys": key, "reason": "x"} for one in KINDS for key in [*others, "weigh", "layer"]]
     elif option == "other kinds declared":

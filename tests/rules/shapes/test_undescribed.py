@@ -55,5 +55,7 @@ def test_a_key_that_the_familys_description_lacks(glm):
     extra = View(
         {**known.parameters, "new": Parameter((16,), "bfloat16")}, {**known.mapping, "new": "model.norm.weight"}
     )
-    (finding,) = snapshot.check(Manifest([extra, extra], known.holds, known.provenance), glm.trainer).findings
+    (finding,) = snapshot.check(
+        Manifest([extra, extra], known.holds, known.provenance, known.recipe), glm.trainer
+    ).findings
     assert (finding.rule, finding.keys) == ("not-checked", ("new",))

@@ -44,7 +44,7 @@ def test_in_the_trainer(glm, name, shape, key, cause):
 def with_last_view(manifest, parameters=(), mapping=()):
     *others, last = manifest.views
     changed = View({**last.parameters, **dict(parameters)}, {**last.mapping, **dict(mapping)})
-    return Manifest([*others, changed], manifest.holds, manifest.provenance)
+    return Manifest([*others, changed], manifest.holds, manifest.provenance, manifest.recipe)
 
 
 @pytest.mark.parametrize(

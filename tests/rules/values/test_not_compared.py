@@ -47,7 +47,7 @@ def test_a_ranks_own_view_does_not_say_which_part_it_should_hold(glm):
 
 def test_one_replica_does_not_say_which_experts_it_should_hold(glm):
     manifest = glm.predict(2, enable_expert_parallel=True, data_parallel_size=2)
-    second = Manifest(manifest.views[2:], manifest.holds, manifest.provenance)
+    second = Manifest(manifest.views[2:], manifest.holds, manifest.provenance, manifest.recipe)
     report = check_values(second, glm.trainer, sync(glm, 2, expert_ranks=4)[2:])
     assert rules_and_keys(report) == {"not-checked": {key for key in manifest.mapping if key.endswith("proj_weight")}}
     assert report.exit_code == 2
