@@ -31,7 +31,8 @@ from snapshot.engines.registry import Request
 from snapshot.workflows.capture import make_recipe
 from pathlib import Path
 folder = Path(sys.argv[1])
-vllm.capture(Request("vllm", make_recipe(folder, dict(tensor_parallel_size=2)), folder, 600, time.monotonic() + 600, False))
+recipe = make_recipe(folder, dict(tensor_parallel_size=2))
+vllm.capture(Request("vllm", recipe, folder, 600, time.monotonic() + 600, False))
 """
 
 

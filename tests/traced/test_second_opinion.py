@@ -1,4 +1,4 @@
-"""vLLM against our FastDeploy plan: from one Hugging Face checkpoint, each rank takes the same slices to the same places.
+"""vLLM against our FastDeploy plan: from one checkpoint, each rank takes the same slices to the same places.
 
 The two share nothing: one is recorded from vLLM's loader, the other computed from what FastDeploy's source says.
 """
