@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from snapshot.compare.comparison import compare
@@ -34,6 +35,15 @@ class Rollout(NamedTuple):
     # Of each model that each of the group's ranks holds. None for one that is unlike its replicas.
     ranks: list[list[int | None]]
     layout: Outcome
+
+    def tensors(self, own_rank: int, models: Sequence[dict[str, Any]]) -> dict[int, dict[str, Any]]:
+        """By rollout rank, the tensors of a group rank's models, under all of their names."""
+        by_rank = {rank: held for rank, held in zip(self.ranks[own_rank], models, strict=True) if rank is not None}
+        for rank, held in by_rank.items():
+            for key, twins in self.manifest.views[rank].ties().items():
+                if key not in held and (found := sorted(twins & held.keys())):
+                    held[key] = held[found[0]]
+        return by_rank
 
 
 def read_rollouts(given: Any, trainer_degree: int | None) -> list[tuple[RolloutRank, dict[str, Any]]]:
@@ -94,7 +104,7 @@ def _size(models: Sequence[RolloutRank], baseline: Source | None) -> int:
 
 
 def _ranks(models: Sequence[RolloutRank], size: int, *, one_each: bool) -> tuple[list[int], str]:
-    """Each model's rank, and who says so. The caller's word comes first, then the first source that makes whole replicas of them.
+    """Each model's rank, and who says so: the caller, or else the first source that makes whole replicas of them.
 
     FastDeploy's config, for one, says rank 0 in every process whose caller did not pass `local_rank`.
     """
@@ -157,6 +167,11 @@ def _layout(model: RolloutRank, rank: int, size: int, baseline: Source | None) -
         return Manifest(
             [View(parameters, live.union.mapping)], live.holds, live.provenance, live.recipe or contract.recipe
         )
+    # As in what is sent, a second name may be left out, and so may what the engine fills by itself.
+    twins = (twin for key, names in known.ties().items() if key in parameters for twin in sorted(names))
+    for key in [*twins, *sorted(known.trace.never_loaded if known.trace else ())]:
+        if key in known.parameters and key not in parameters:
+            parameters[key] = known.parameters[key]._replace(digest=None)
     holds: list[Facet] = ["shapes", *(contract.holds - {"digests"})]
     return Manifest([known._replace(parameters=parameters)], holds, contract.provenance, contract.recipe)
 
@@ -170,7 +185,7 @@ def _hold_against(contract: Source, live: Manifest, settings: Settings, causes: 
         )
         old = Manifest(views, old.holds - {"digests"}, old.provenance, old.recipe)
     comparison = compare(old, live, old_name=contract.name, new_name="the rollout model")
-    for change in JudgedDiff([comparison], known=settings.known).changes:
+    for change in JudgedDiff([replace(comparison, baseline=contract.baseline_name)], known=settings.known).changes:
         message = f"the rollout model differs from {what}: {change.kind}" + f", {change.detail}" * bool(change.detail)
         for key in change.new_keys or change.old_keys:
             rule = _RULE_OF_KIND.get(change.kind, "sent-mismatch")

@@ -90,8 +90,7 @@ def synced_report(
         turn = max(turns)
         _turns[key] = turn + (step > 1)
 
-        ranks = prepared.rollout.ranks[exchange.rank]
-        rollouts = {rank: held for rank, (_, held) in zip(ranks, models, strict=True) if rank is not None}
+        rollouts = prepared.rollout.tensors(exchange.rank, [held for _, held in models])
         values = prepared.check.run(exchange, tensors, rollouts, RowSample(step, turn))
         return _report(prepared, {"values": values}, allow_partial=allow_partial)
 

@@ -1,4 +1,4 @@
-"""One of two real ranks that call `assert_synced` as a trainer would. Each case's result goes to `results.RANK.json`."""
+"""One of two real ranks that call `assert_synced` as a trainer would. The results go to `results.RANK.json`."""
 
 import json
 import sys
@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+from fastdeploy.rl.rollout_config import RolloutModelConfig
+from fastdeploy.rl.rollout_model import RolloutModel
 from paddle.distributed import fleet
 from paddle.distributed.fleet.base import topology
 from paddleformers.peft import LoRAConfig, LoRAModel
@@ -67,6 +69,13 @@ def tensor_parallel():
     case("2 to 2, sampled", sent[RANK], model, TWO, sample=0.01)
     case("2 to 2, as sharded_state_dict", sent[RANK], model.sharded_state_dict(), TWO)
     case("2 to 2, crossed", [None, sent[1]] if RANK == 0 else [sent[0], None], model, TWO)
+    live = RolloutModel(RolloutModelConfig(str(folder), tensor_parallel_size=2))
+    values = on_paddle(sent[RANK])
+    for key, parameter in live.state_dict().items():
+        parameter.get_tensor()._share_data_with(values[key].get_tensor())
+    case("2 to 2, a model with its own mapping", live, model, None)
+    case("2 to 2, a model and a baseline", live, model, TWO)
+    case("a model without a group", live, MOE.export, None, None, allow_partial=True)
     case("2 to 1", whole if RANK else None, model, ONE)
     case("2 to two replicas of 1", whole, model, ONE)
     case("a stale replica", whole | ({NORM: whole[NORM] * 2} if RANK else {}), model, ONE)

@@ -159,7 +159,8 @@ def test_a_rank_that_fails_at_any_read_stops_all_alike(ranks, moe):
     sent = [in_fp8(tensors, (128, 128)) for tensors in plant(sync(moe, 2), "another rank's head")]
     arguments = [by_rank(sent, 1), by_rank(sent, 0)], trainers, moe.predict(2, quantization="block_wise_fp8")
     assert isinstance(ranks.call(*arguments), snapshot.MismatchError)
-    assert (total := reads.count) > 12
+    total = reads.count
+    assert total > 12
     for reads.last in range(1, total + 1):
         reads.count = 0
         assert str(ranks.call(*arguments)) == "rank 1: MemoryError: out of device memory"

@@ -1,12 +1,15 @@
 """Both sides in one process: what is compared, what is accounted for, and what is kept between calls."""
 
+import random
+
 import numpy as np
 import pytest
 from rules.values.reference_sync import as_bits, in_fp8, in_integers, sync
 from synced.planted import DOWNS, EMBEDDING, FAULTS, HEAD, NORM, OUTPUT, UP_GATE, plant, trainer_rank
+from traced.real_load import random_weights
 
 import snapshot
-from support import keys_by_rule
+from support import ROOT, keys_by_rule
 
 sampled_or_not = pytest.mark.parametrize("sample", [None, 0.01])
 
@@ -106,8 +109,6 @@ def test_ten_calls_at_a_tenth_meet_each_row_once(moe, method):
 
 
 def test_sampling_leaves_the_random_states_alone(moe):
-    import random
-
     before = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
     snapshot.assert_synced(sync(moe, 1)[0], moe.export, moe.predict(1), sample=0.5)
     assert before == (random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2])
@@ -272,3 +273,44 @@ def test_other_things_that_cannot_be_told(moe):
         snapshot.assert_synced(sent, dict(snapshot.capture(moe.export).parameters), baseline)
     with cannot_tell("must be a Paddle process group"):
         snapshot.assert_synced(sent, moe.export, baseline, "world")
+
+
+def test_a_second_name_may_be_left_out_of_a_dict(moe):
+    sent, second = sync(moe, 1)[0], "model.layers.1.mlp.experts.gate_correction_bias"
+    del sent[second]
+    assert snapshot.assert_synced(sent, moe.export, moe.predict(1)).ok
+    del sent["model.layers.1.mlp.gate.e_score_correction_bias"]
+    assert second in keys_by_rule(mismatch(sent, moe.export, moe.predict(1)))["never-sent"]
+
+
+@sampled_or_not
+def test_a_baseline_that_was_traced_from_vllm(sample):
+    baseline = ROOT / "tests" / "project" / "format_2" / "glm.json"
+    weights = random_weights(snapshot.load(baseline).traces[0].fed)
+    sent = [dict(snapshot.plan(baseline, weights).apply(weights, rank)) for rank in (0, 1)]
+    assert not snapshot.assert_synced(sent, weights, baseline, sample=sample).findings
+    key = "model.layers.1.mlp.experts.routed_experts.w13_weight"
+    sent[1][key] = np.roll(sent[1][key], 24, axis=1)
+    assert keys_by_rule(mismatch(sent, weights, baseline, sample=sample)) == {"halves-swapped": {key}}
+
+
+@sampled_or_not
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float16", "float64", "complex64"])
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1), (2, 3, 1, 4)])
+def test_any_shape_and_dtype(shape, dtype, sample):
+    trainer = {"a": np.ones(shape, dtype), "empty": np.ones((0, 2), dtype)}
+    rollout = Rollout({key: array.copy() for key, array in trainer.items()}, {"a": "a", "empty": "empty"})
+    assert snapshot.assert_synced(rollout, trainer, sample=sample).ok
+    rollout.tensors["a"][...] = 0
+    assert keys_by_rule(mismatch(rollout, trainer, sample=sample)) == {"values-differ": {"a"}}
+
+
+def test_a_change_that_is_declared_for_a_stored_baseline(moe, tmp_path):
+    snapshot.accept("moe", moe.predict(1), "first", baselines_dir=tmp_path)
+    sent = sync(moe, 1)[0]
+    sent[NORM] = sent[NORM].astype(np.float32)
+    settings = {"known": [{"kind": "retyped", "keys": NORM, "reason": "wider", "baselines": ["moe"]}]}
+    assert snapshot.assert_synced(sent, moe.export, "moe", baselines_dir=tmp_path, settings=settings).ok
+    sent[NORM][0] += 1e-6
+    report = mismatch(sent, moe.export, "moe", baselines_dir=tmp_path, settings=settings)
+    assert keys_by_rule(report) == {"values-differ": {NORM}}

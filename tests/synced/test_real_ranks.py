@@ -31,6 +31,7 @@ def agreed(results, case, verdict):
     "case",
     [
         *(f"2 to 2{how}" for how in ("", ", sampled", ", as sharded_state_dict", ", crossed")),
+        *("2 to 2, a model with its own mapping", "2 to 2, a model and a baseline"),
         *("2 to 1", "2 to two replicas of 1", "wint8", "fp8", "lora to 2", "lora to 1, sampled"),
         *("replicas", "replicas, wrapped", "replicas, each alone", "a trainer on one rank"),
         *("experts to 1", "experts to 2", "experts to experts", "pipeline to 2", "pipeline to 1"),
@@ -95,8 +96,10 @@ def test_what_cannot_be_told_is_the_same_error_on_both(results, case, words):
     assert words in agreed(results, case, "could not tell")[0]
 
 
-@pytest.mark.parametrize("case", ["no group", "experts without a group", "a stage without a group"])
-def test_a_local_call_cannot_tell_from_a_part_of_the_trainer(results, case):
+@pytest.mark.parametrize(
+    "case", ["no group", "a model without a group", "experts without a group", "a stage without a group"]
+)
+def test_a_local_call_cannot_tell_from_a_part_of_either_side(results, case):
     for verdict, text, _ in results[case]:
         assert verdict == "could not tell"
         assert "whole" in text

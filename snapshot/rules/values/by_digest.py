@@ -28,7 +28,7 @@ Index = tuple[slice, ...]
 
 _TILE = 1 << 19  # elements that a thread takes at a time
 _SMALL = 1 << 15  # hashing these takes less time than handing them to a thread
-_TRANSPOSED_ROWS = 256  # a tile of fewer would use only a part of each cache line of the source
+_TRANSPOSED_ROWS = 2048  # of the target, so that the source is read in long runs
 _WAITING = 24  # tiles; those that came from a device take up memory
 _BAND = 1 << 21  # elements that are judged by value at a time
 _SAMPLED_BANDS = 4
@@ -171,12 +171,13 @@ def _digest(bits: Array, end: Hashed) -> bytes | None:
     if not values.flags.c_contiguous:
         values, scattered = np.empty(values.squeeze().shape, values.dtype), values.squeeze()
         assign(values, scattered)
-    values = cast(
-        values.reshape(-1), end.stored if end.copy.scale is None or not end.is_source else "float32", end.dtype
-    )
-    if "float" in end.dtype:
-        if not end.is_source and has_nan(values, end.dtype):
+    is_scaled = end.is_source and end.copy.scale is not None
+    values, dtype = cast(values.reshape(-1), "float32" if is_scaled else end.stored, end.dtype), end.dtype
+    if dtype.startswith("complex"):
+        values, dtype = values.view(values.real.dtype), values.real.dtype.name
+    if "float" in dtype:
+        if not end.is_source and has_nan(values, dtype):
             return None
-        if values.view(f"i{values.itemsize}").min() == -(1 << 8 * values.itemsize - 1):
+        if values.view(f"i{values.itemsize}").min() == -(1 << 8 * values.itemsize - 1):  # only the sign is set
             values = values + np.zeros((), values.dtype)  # -0.0 + 0.0 is 0.0
     return hashlib.sha256(values.view(np.uint8).data).digest()
