@@ -41,7 +41,8 @@ def advise(plan: Plan, settings: Settings, names: Outcome, shapes: Outcome) -> N
 
 
 def _and(finding: Finding, sentence: str) -> Finding:
-    return replace(finding, message=f"{finding.message}. {sentence}")
+    stop = "" if finding.message.endswith("?") else "."
+    return replace(finding, message=f"{finding.message}{stop} {sentence}")
 
 
 def _format_that_fits(plan: Plan, settings: Settings) -> str | None:
@@ -55,35 +56,45 @@ def _format_that_fits(plan: Plan, settings: Settings) -> str | None:
 
 def _rewrites(plan: Plan, declared: Conventions) -> tuple[tuple[Rewrite, ...], int]:
     """The declared rewrites and those that mend the most names, in an order that works; and how many stay missing."""
-    held = plan.trainer.headers
-    mapping = plan.manifest.mapping
+    mapping, held = plan.manifest.mapping, set(plan.trainer.headers)
     asked = {name: supply for supply in plan for name in names_in(mapping.get(supply.key))[:1]}
     # One name stands for its pattern. What the plan finds otherwise, such as a tied head, needs no rewrite.
-    patterns = {split_indices(name)[0]: name for name, supply in asked.items() if supply.missing}
-    patterns |= {(*split_indices(name)[0], ""): name for name in asked if declared.trainer_name(name) in held}
-    wanted, own = [declared.trainer_name(name) for name in patterns.values()], own_names(held)
+    patterns = {(split_indices(name)[0], False): name for name, supply in asked.items() if supply.missing}
+    patterns |= {(split_indices(name)[0], True): name for name in asked if declared.trainer_name(name) in held}
+    wanted = [declared.trainer_name(name) for name in patterns.values()]
+    if wrapper := _wrapper(wanted, held):
+        held = {name.removeprefix(f"{wrapper}.") for name in held}
+    own = own_names(held)
 
     def found(rewrites: tuple[Rewrite, ...]) -> set[str]:
-        return set(map(Conventions(rewrites=rewrites).trainer_name, wanted)) & held.keys()
+        rename = Conventions(rewrites=rewrites).trainer_name
+        return {name for name in wanted if rename(name) in held}
 
     chosen: tuple[Rewrite, ...] = ()
-    while len(so_far := found(chosen)) < len(wanted):
-        missing = {*map(Conventions(rewrites=chosen).trainer_name, wanted)} - so_far
+    while len(so_far := found(chosen)) < len(set(wanted)):
+        rename = Conventions(rewrites=(*declared.rewrites, *chosen)).trainer_name
+        unused = held - {rename(name) for names in mapping.values() for name in names_in(names)}
+        missing = set(map(Conventions(rewrites=chosen).trainer_name, set(wanted) - so_far))
         trials = [
             (*chosen[:place], rewrite, *chosen[place:])
-            for rewrite in _candidates(missing, held.keys() - _used(chosen, declared, plan), own)
+            for rewrite in _candidates(missing, unused, own)
             for place in range(len(chosen), -1, -1)
         ]
         best = max((trial for trial in trials if found(trial) > so_far), key=lambda one: len(found(one)), default=None)
         if best is None:
             break
         chosen = best
-    return (*declared.rewrites, *chosen), len(wanted) - len(found(chosen))
+    last = [Rewrite("", wrapper)] if wrapper else []
+    return (*declared.rewrites, *chosen, *last), len(set(wanted) - found(chosen))
 
 
-def _used(chosen: tuple[Rewrite, ...], declared: Conventions, plan: Plan) -> set[str]:
-    rename = Conventions(rewrites=(*declared.rewrites, *chosen)).trainer_name
-    return {rename(name) for names in plan.manifest.mapping.values() for name in names_in(names)}
+def _wrapper(wanted: list[str], held: set[str]) -> str:
+    """A prefix of all the trainer's names that the mapping lacks. It goes on last, clear of the other rewrites."""
+    own = own_names(held)
+    pairs = ((name, own.get(plain_name(name), "")) for name in wanted)
+    prefixes = [theirs[: -len(name) - 1] for name, theirs in pairs if theirs.endswith(f".{name}")]
+    prefix = min(prefixes, key=len, default="")
+    return prefix if held.isdisjoint(wanted) and all(name.startswith(f"{prefix}.") for name in held) else ""
 
 
 def _candidates(missing: Collection[str], unused: Collection[str], own: dict[str, str]) -> Iterator[Rewrite]:

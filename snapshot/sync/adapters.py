@@ -121,7 +121,7 @@ def configured_scaling(config: Any, where: str) -> ScalingOf:
         stated = _of_module(config, "rank_pattern", "r", module, where)
         alpha = _of_module(config, "alpha_pattern", "lora_alpha", module, where)
         if stated not in (None, rank):
-            raise SnapshotError(f"{where} gives {module} the rank {stated}, but its adapter has {rank}")
+            raise SnapshotError(f"{where} gives {module} the rank {stated:g}, but its adapter has {rank}")
         if alpha is None:
             return _of_module(config, "", "scaling", module, where)
         return alpha / (math.sqrt(rank) if config.get("rslora") or config.get("use_rslora") else rank)

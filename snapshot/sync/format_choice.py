@@ -121,7 +121,7 @@ class _Sample:
         finder = replace(self.finder, format=form)
         layout = {
             name: (
-                finder.holds_out_in(place.role, bool(PADDLES_FUSED.search(name)), place.holding.slots is not None),
+                finder.holds_out_in(place.role, name, place.holding.slots is not None),
                 finder.groups_qkv and _is_fused_qkv(place),
             )
             for name, place in self.places.items()

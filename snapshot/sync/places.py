@@ -25,13 +25,14 @@ def places_of(finder: Finder, manifest: Manifest, roles: Mapping[str, Role], *, 
     """For the trainer's tensors that feed described keys. A `sample` has two experts of each list."""
     places: dict[str, Place] = {}
     for key, variants in manifest.variants.items():
-        role = roles.get(key)
         for _, names, _ in variants:
+            role = roles.get(key)
             if not names or role is None or role.kind == "scale":
                 continue
             if sample and not isinstance(names, str):
                 names, role = (names[0], names[-1]), replace(role, experts=2)
             holding = finder.holding(names, role)
+            role = holding.role or role
             own = [Place(role, holding, part) for part in part_roles(role, len(holding.names[0]))]
             for row in holding.names:
                 for name, place in zip(row, own, strict=False):

@@ -159,7 +159,7 @@ class _Planner:
                 role = supply.role or self.roles.get(source_key)
                 holding = self.finder.holding(names, role)
                 missing = tuple(name for name in holding.all_names() if name not in self.trainer.headers)
-                found.append((source_key, names, role, holding, missing))
+                found.append((source_key, names, holding.role or role, holding, missing))
         if not found and QUANTIZATION_SCALE.search(key):  # unmapped, but the trainer may well hold it
             holding = self.finder.holding(key, None)
             if holding.names[0][0] in self.trainer.headers:
@@ -263,7 +263,7 @@ class _Planner:
             why = "and a fused qkv cannot be regrouped without its head counts"
         elif any(header.shards and header.shards[-1] > 1 for (header,) in rows):
             why = "to say how the trainer's shards join"
-        elif square and (self.finder.holds_out_in(Role("linear", shape), False) or _HEAD_OR_ROUTER.search(both_names)):
+        elif square and (self.finder.holds_out_in(Role("linear", shape), "") or _HEAD_OR_ROUTER.search(both_names)):
             why = "and a square matrix does not show whether it must be transposed"
         else:
             return None

@@ -24,11 +24,21 @@ _RESPELLED = {
     "down_proj_weight": "down_proj",
     "gate.moe_statics.": "moe_statics.",
     "eh_proj.linear.": "eh_proj.",
+    # ERNIE-VL, as transformers holds it in a live model.
+    "vision_tower.": "vision_model.",
+    "text_moe.gate.weight": "gate.weight",
+    "vision_moe.gate.weight": "gate.weight_1",
+    **{
+        f"{stage}_linear.{layer}.": f"{stage}_linear.{index}."
+        for stage in ("spatial", "temporal")
+        for layer, index in (("fc1", 0), ("fc2", 2), ("ln", 3))
+    },
 }
 _SPELLING = re.compile(r"\b(?:" + "|".join(map(re.escape, _RESPELLED)) + r")(?:(?<=\.)|\b)")
 SEPARATE = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "up_gate_proj": ("gate_proj", "up_proj")}
 _EXPERT = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?P<id>[0-9]+)\.(?P<module>[^.]+)\.weight")
 _STACK = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?P<module>up_gate_proj|down_proj)")
+_MODALITIES = ("text_moe", "vision_moe")
 # FastDeploy puts GLM's draft into layer 0. A checkpoint has it as the layer after the last.
 _DRAFT = re.compile(r"^layers\.0\.(?:mtp_block\.|(?=(?:eh_proj|enorm|hnorm|shared_head)\.))")
 _DRAFT_NORM = re.compile(r"layers\.([0-9]+)\.enorm\.weight")
@@ -117,7 +127,12 @@ def _arrangements(names: list[str], stack: int | None) -> Iterator[Found]:
     experts = [match for match in map(_EXPERT.fullmatch, names) if match]
     stacks = {f"{match['experts']}.{match['module']}" for match in experts}
     if len(stacks) == 1 and len(experts) == len(names):
-        yield Found(((stacks.pop(),),), tuple(int(match["id"]) for match in experts))
+        name, ids = stacks.pop(), tuple(int(match["id"]) for match in experts)
+        yield Found(((name,),), ids)
+        name = name.replace(".experts.", f".{_MODALITIES[min(ids) > 0]}.experts.")
+        yield Found(((name,),), tuple(expert - min(ids) for expert in ids))
+    if len(names) == 1 and ".moe_statics." in names[0]:  # a row of the correction bias for each modality
+        yield Found(tuple((names[0].replace(".moe_statics.", f".{one}.moe_statics."),) for one in _MODALITIES))
 
 
 def text_experts_first(manifest: Manifest) -> dict[int, int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class Holding(NamedTuple):
     out_in: bool = False  # its matrices lie the other way round than the role's whole shape
     grouped: bool = False  # its qkv is grouped by KV head
     slots: tuple[int, ...] | None = None  # where one tensor stacks the experts: each expert's place in it
+    role: Role | None = None  # where the key must be seen otherwise than its description has it
 
     def all_names(self) -> list[str]:
         return [name for row in self.names for name in row]
@@ -50,8 +51,8 @@ class Signs(NamedTuple):
 
 class Matrix(NamedTuple):
     role: Role
-    fused: bool = False  # under one of Paddle's names for that
-    stacked: bool = False
+    name: str  # the trainer's
+    stacked: bool
 
 
 def _paddleformers(matrix: Matrix, signs: Signs) -> bool:
@@ -61,12 +62,13 @@ def _paddleformers(matrix: Matrix, signs: Signs) -> bool:
 def _huggingface(matrix: Matrix, signs: Signs) -> bool:
     if matrix.stacked:
         return not signs.stacks_in_out
-    # ERNIE-VL's routers are no linear layers, and its exports leave them as they were.
-    return {"head": not signs.head_in_out, "router": not signs.ernie_vl}.get(matrix.role.kind, True)
+    if matrix.role.kind == "router" and signs.ernie_vl:  # files have them as Paddle does, and transformers turns them
+        return "_moe.gate." in matrix.name
+    return not (matrix.role.kind == "head" and signs.head_in_out)
 
 
 def _mixed(matrix: Matrix, signs: Signs) -> bool:
-    return not (matrix.fused or matrix.stacked) and _huggingface(matrix, signs)
+    return not (PADDLES_FUSED.search(matrix.name) or matrix.stacked) and _huggingface(matrix, signs)
 
 
 def _ernie(matrix: Matrix, signs: Signs) -> bool:
@@ -148,8 +150,10 @@ class Finder:
             return Holding(((self._embeddings[0],),), out_in=True)  # a tie is stored once
         if role is None:
             return Holding(rows)
+        if len(rows) > len(own) and role.experts is None:  # a tensor for each row, which stack as experts do
+            return Holding(rows, role=replace(role, whole_shape=role.whole_shape[1:], experts=role.whole_shape[0]))
         grouped = self.groups_qkv and len(rows[0]) == 1 and isinstance(role.fused, QKV) and not role.tower
-        out_in = self.holds_out_in(role, bool(PADDLES_FUSED.search(rows[0][0])), slots is not None)
+        out_in = self.holds_out_in(role, rows[0][0], slots is not None)
         return Holding(rows, out_in, grouped, slots)
 
     @cached_property
@@ -161,10 +165,10 @@ class Finder:
         order = self.declared.qkv_order
         return self.format.grouped_qkv if order is None else order == "grouped"
 
-    def holds_out_in(self, role: Role, fused: bool, stacked: bool = False) -> bool:
+    def holds_out_in(self, role: Role, name: str, stacked: bool = False) -> bool:
         if role.kind not in ORIENTATION_SETTINGS or len(role.whole_shape) != 2:
             return False
         declared: str | None = getattr(self.declared, ORIENTATION_SETTINGS[role.kind])
         if declared is None:
-            return self.format.out_in(Matrix(role, fused, stacked), self.signs)
+            return self.format.out_in(Matrix(role, name, stacked), self.signs)
         return declared == "out_in"

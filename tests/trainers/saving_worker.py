@@ -25,7 +25,9 @@ def save(model, name, way, **options):
 
 
 def build(name, fused=True, **fields):
-    config = AutoConfig.from_pretrained(str(MODELS / name), fuse_attention_qkv=fused, fuse_attention_ffn=fused, **fields)
+    config = AutoConfig.from_pretrained(
+        str(MODELS / name), fuse_attention_qkv=fused, fuse_attention_ffn=fused, **fields
+    )
     return AutoModelForCausalLM.from_config(config, dtype="bfloat16")
 
 
@@ -62,7 +64,10 @@ def with_lora(model, **options):
     model = LoRAModel(model, config)
     for index, (key, tensor) in enumerate(model.state_dict().items()):
         if ".lora_" in key:
-            shape = [n * (2 if tensor.is_distributed and axis == tensor.split_axis else 1) for axis, n in enumerate(tensor.shape)]
+            shape = [
+                n * (2 if tensor.is_distributed and axis == tensor.split_axis else 1)
+                for axis, n in enumerate(tensor.shape)
+            ]
             whole = np.random.default_rng(index).normal(0, 0.05, shape).astype("float32")
             tensor.set_value(paddle.to_tensor(share(key, whole, tensor.shape)).astype("bfloat16"))
     return model
@@ -101,10 +106,10 @@ def on_two_ranks():
         model = build(name, tensor_parallel_rank=paddle.distributed.get_rank(), **parallel)
         fill(model, weights_of(name))
         save(model, name, "tp-native", **NATIVE, **parallel)
+        save(model, name, "tp-default", **parallel)
         save(model, name, "tp-flex", **FLEX, **parallel)
-        if name == "qwen2":
-            save(model, name, "tp-unified", **UNIFIED, **parallel)
-        else:
+        save(model, name, "tp-unified", **UNIFIED, **parallel)
+        if name == "glm":
             save(with_lora(model, **parallel), name, "tp-lora", **NATIVE, **parallel)
 
 
@@ -114,7 +119,9 @@ def as_pipeline():
     paddle.distributed.ParallelEnv._device_id = 0  # there is none on a CPU
     parallel = {"pipeline_model_parallel_size": 2}
     TrainingArguments(output_dir=str(OUT), device="cpu", report_to=[], **parallel)
-    config = AutoConfig.from_pretrained(str(MODELS / "qwen2"), fuse_attention_qkv=True, fuse_attention_ffn=True, **parallel)
+    config = AutoConfig.from_pretrained(
+        str(MODELS / "qwen2"), fuse_attention_qkv=True, fuse_attention_ffn=True, **parallel
+    )
     model = AutoModelForCausalLMPipe.from_config(config, dtype="bfloat16")
     save(fill(model, weights_of("qwen2")), "qwen2", "pp-native", **NATIVE, **parallel)
 

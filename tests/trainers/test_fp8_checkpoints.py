@@ -1,0 +1,80 @@
+"""Checkpoints of FP8 codes and their scales."""
+
+import numpy as np
+import pytest
+from trainers.published import Published, converted, exactly, in_fp8, stacked
+
+import snapshot
+
+
+def quantization(side):
+    return {"quantization_config": {"quant_method": "fp8", "weight_block_size": [side, side]}}
+
+
+@pytest.mark.parametrize(
+    ("block", "suffix", "config"),
+    [((128, 128), "_scale_inv", {}), ((10, 10), "_scale_inv", quantization(10)), ((1, 999), "_scale", {})],
+)
+def test_a_model_that_is_not_quantized_gets_the_values(tmp_path, block, suffix, config):
+    model = Published("qwen3_moe", tmp_path)
+    stored, values = in_fp8(model.tensors, block, suffix)
+    manifest, checkpoint = model.manifest(), model.save(stored, config=config)
+    sent = model.sync(manifest, values)
+    assert exactly(converted(snapshot.plan(manifest, checkpoint))) == exactly(sent)
+    assert snapshot.check(manifest, checkpoint, sent, values=True, trainer_format="auto").ok
+    codes_alone = model.sync(manifest, {name: array.astype("float32") for name, array in stored.items()})
+    assert snapshot.check(manifest, checkpoint, codes_alone, values=True, trainer_format="auto").exit_code == 1
+
+
+def test_stacked_experts_give_what_separate_ones_do(tmp_path):
+    model = Published("qwen3_moe", tmp_path)
+    stored, values = in_fp8(stacked(model.tensors), (8, 8))
+    plan = snapshot.plan(model.manifest(), model.save(stored, config=quantization(8)))
+    assert exactly(converted(plan)) == exactly(converted(snapshot.plan(model.manifest(), values)))
+
+
+def test_where_blocks_line_up_codes_and_scales_are_copied_as_they_are(tmp_path):
+    model = Published("qwen3", tmp_path, **quantization(8))
+    stored, _ = in_fp8(model.tensors, (8, 8))
+    manifest, checkpoint = model.manifest(), model.save(stored)
+    sent = converted(snapshot.plan(manifest, checkpoint))
+    for rank, tensors in enumerate(sent):
+        for end in ("weight", "weight_scale_inv"):
+            layer = "model.layers.1.self_attn"
+            qkv = np.concatenate([np.split(stored[f"{layer}.{part}_proj.{end}"], 2)[rank] for part in "qkv"])
+            assert tensors[f"{layer}.qkv_proj.{end}"].tobytes() == qkv.tobytes()
+            assert (
+                tensors[f"{layer}.o_proj.{end}"].tobytes()
+                == np.hsplit(stored[f"{layer}.o_proj.{end}"], 2)[rank].tobytes()
+            )
+    assert snapshot.check(manifest, checkpoint, sent, values=True, trainer_format="auto").ok
+
+
+def test_where_they_do_not_the_values_are_quantized_anew(tmp_path):
+    model = Published("qwen3", tmp_path, **quantization(8))
+    stored, values = in_fp8(model.tensors, (10, 10))
+    plan = snapshot.plan(model.manifest(), model.save(stored, config=quantization(10)))
+    assert exactly(converted(plan)) == exactly(converted(snapshot.plan(model.manifest(), values)))
+
+
+def test_no_copy_names_the_bare_codes(tmp_path):
+    model = Published("qwen3", tmp_path)
+    stored, _ = in_fp8(model.tensors, (128, 128))
+    names = {copy.name for copy in snapshot.plan(model.manifest(), stored).copies(0) if "o_proj" in copy.key}
+    assert names == {f"dequantized(model.layers.{index}.self_attn.o_proj.weight)" for index in range(2)}
+
+
+def test_codes_without_scales_never_pass(tmp_path):
+    model = Published("qwen3", tmp_path)
+    stored, values = in_fp8(model.tensors, (128, 128))
+    del stored["model.layers.0.mlp.down_proj.weight_scale_inv"]
+    sent = model.sync(model.manifest(), values)
+    report = snapshot.check(model.manifest(), stored, sent, values=True, trainer_format="auto", allow_partial=True)
+    assert report.exit_code == 2
+    assert "have no scales" in str(report)
+
+
+def test_a_block_size_is_never_guessed(tmp_path):
+    model = Published("qwen3", tmp_path)
+    with pytest.raises(snapshot.SnapshotError, match="weight_block_size"):
+        snapshot.plan(model.manifest(), in_fp8(model.tensors, (8, 8))[0])

@@ -1,0 +1,287 @@
+"""LoRA: what is expected is the merged weight. peft is not installed, so its names are spelled from its documentation."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from rules.values.reference_sync import sync
+from rules.values.tiny_models import BFLOAT16, tiny_model
+from sync.tiny_moe import command
+from trainers.published import KV_HEADS, Published, converted, fused, in_fp8, in_out, renamed
+from trainers.real_saves import saved
+
+import snapshot
+from support import keys_by_rule
+
+PEFT = {"peft_type": "LORA", "r": 4, "lora_alpha": 6}
+
+
+@pytest.fixture
+def glm(tmp_path_factory):
+    return tiny_model(tmp_path_factory, "glm")
+
+
+@pytest.fixture
+def save_of(tmp_path_factory):
+    return lambda way: saved(tmp_path_factory, "glm", way)
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    return Published("qwen3_moe", tmp_path)
+
+
+def peft_adapter(model, size=0.05, rank=lambda module: 4, scaling=lambda module: 1.5):
+    """An adapter on every projection, as peft saves it; and the merged weights, from float64."""
+    random = np.random.default_rng(2)
+    adapter, merged = {}, dict(model.tensors)
+    for name, weight in model.tensors.items():
+        if (module := name.removesuffix(".weight")).endswith("_proj"):
+            a = random.normal(0, 0.05, (rank(module), weight.shape[1])).astype("float32")
+            b = random.normal(0, size, (weight.shape[0], rank(module))).astype("float32")
+            adapter |= {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
+            merged[name] = (weight.astype("float64") + scaling(module) * (b.astype("float64") @ a)).astype(BFLOAT16)
+    return adapter, merged
+
+
+def check(model, trainer, weights, **options):
+    manifest = model.manifest()
+    return snapshot.check(manifest, trainer, model.sync(manifest, weights), True, trainer_format="auto", **options)
+
+
+def assert_frozen(report):
+    errors = [finding for finding in report.findings if finding.level == "error"]
+    assert report.exit_code == 1
+    assert all("frozen base" in error.message for error in errors), str(report)
+    return keys_by_rule(report)["values-differ"]
+
+
+@pytest.mark.parametrize("layout", ["fused", "unfused"])
+def test_a_checkpoint_with_both_fails_the_frozen_base_and_passes_paddleformers_merge(glm, save_of, layout):
+    manifest, both = glm.predict(2), save_of(f"{layout}-lora-both")
+    form = None if layout == "fused" else "auto"  # GLM's mapping fits a fused trainer literally
+    merged = converted(snapshot.plan(manifest, save_of(f"{layout}-lora-merged.pdparams")))
+    report = snapshot.check(manifest, both, merged, values=True, trainer_format=form)
+    assert report.ok, str(report)
+    assert "below rounding" not in " ".join(report.notices)
+    frozen = assert_frozen(snapshot.check(manifest, both, sync(glm, 2), values=True, trainer_format=form))
+    assert frozen == {key for key in manifest.parameters if key.endswith(("proj.weight", "proj_weight"))}
+
+
+@pytest.mark.parametrize("base", ["fused-native", "unfused-native", "unfused-default", "fused-default", "tp-native"])
+@pytest.mark.parametrize("way", ["fused-lora", "fused-lora-unified", "unfused-lora", "unfused-lora-unified", "tp-lora"])
+def test_an_adapter_goes_over_a_base_of_any_layout(glm, save_of, base, way):
+    """The unfused adapter has rslora. The tensor-parallel one has the values of the fused one."""
+    manifest, merged = glm.predict(4), save_of(f"{'un' * way.startswith('un')}fused-lora-merged.pdparams")
+    sent = converted(snapshot.plan(manifest, save_of(base), adapter=save_of(way)))
+    for ours, theirs in zip(sent, converted(snapshot.plan(manifest, merged)), strict=True):
+        for key, array in ours.items():  # two float32 sums may round to neighbouring bfloat16 values
+            np.testing.assert_allclose(array.astype("float32"), theirs[key].astype("float32"), rtol=2**-7, atol=1e-8)
+    report = snapshot.check(manifest, save_of(base), sent, True, trainer_format="auto", adapter=save_of(way))
+    assert report.ok, str(report)
+
+
+def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path):
+    import paddle
+    from paddleformers.peft import LoRAConfig, LoRAModel
+    from paddleformers.transformers import Qwen2Config, Qwen2ForCausalLM
+
+    model = Published("qwen2", tmp_path)
+    config = Qwen2Config(**{key: value for key, value in model.config.items() if key != "torch_dtype"})
+    live = Qwen2ForCausalLM(config)
+    live.set_state_dict({name: array.astype("float32") for name, array in in_out(model.tensors).items()})
+    live = LoRAModel(live, LoRAConfig(target_modules=[".*[qo]_proj"], r=4, lora_alpha=6, rslora=True, dtype="float32"))
+    for name, tensor in live.state_dict().items():
+        if name.endswith("lora_B"):
+            tensor.set_value(paddle.to_tensor(np.random.default_rng(0).normal(0, 0.05, tensor.shape), "float32"))
+
+    assert len(assert_frozen(check(model, live, model.tensors))) == 4
+    sent = converted(snapshot.plan(model.manifest(), live), live)
+    live.disable_lora()
+    assert check(model, live, model.tensors).ok
+    live.enable_lora()
+    live.merge()
+    merged = in_out({name: tensor.numpy() for name, tensor in live.model.state_dict().items()})
+    assert check(model, live, merged).ok
+    live.unmerge()
+    assert check(model, live, merged).ok
+    assert snapshot.check(model.manifest(), live, sent, True, trainer_format="auto").ok
+    with pytest.raises(snapshot.SnapshotError, match=r"scaling .* is unknown"):
+        check(model, live.state_dict(), merged, allow_partial=True)
+    assert check(model, live.state_dict(), merged, settings={"trainer": {"lora_scaling": 3}}).ok
+
+
+@pytest.mark.parametrize("layout", [dict, lambda tensors: fused(in_out(tensors), KV_HEADS)])
+def test_pefts_adapter_over_either_base(qwen, layout):
+    adapter, merged = peft_adapter(qwen)
+    options = {"adapter": qwen.save(adapter, "adapter", adapter_config=PEFT)}
+    assert check(qwen, layout(qwen.tensors), merged, **options).ok
+    assert len(assert_frozen(check(qwen, layout(qwen.tensors), qwen.tensors, **options))) == 8
+
+
+def test_pefts_patterns_and_rslora(qwen):
+    config = PEFT | {"use_rslora": True, "rank_pattern": {"q_proj": 9}, "alpha_pattern": {r"layers\.1\..*o_proj": 10}}
+    adapter, merged = peft_adapter(
+        qwen,
+        rank=lambda module: 9 if module.endswith("q_proj") else 4,
+        scaling=lambda module: 2 if module.endswith("q_proj") else 5 if ".1.self_attn.o" in module else 3,
+    )
+    assert check(qwen, qwen.tensors, merged, adapter=qwen.save(adapter, "adapter", adapter_config=config)).ok
+
+
+def test_a_live_peft_model_merges_its_active_adapters(qwen):
+    adapter, merged = peft_adapter(qwen)
+    state = renamed(qwen.tensors, ("^", "base_model.model."), (r"_proj\.", "_proj.base_layer."))
+    for name in ("policy", "reference"):
+        state |= renamed(adapter, (r"\.weight$", f".{name}.weight"))
+    layer = SimpleNamespace(lora_A={}, scaling={"policy": 1.5, "reference": 7}, active_adapters=["policy"])
+    layers = [(name.removesuffix(".lora_A.weight"), layer) for name in adapter if "lora_A" in name]
+    live = SimpleNamespace(state_dict=lambda: state, named_modules=lambda: layers)
+    assert check(qwen, live, merged).ok
+    assert_frozen(check(qwen, live, qwen.tensors))
+    with pytest.raises(snapshot.SnapshotError, match="which are active"):
+        check(qwen, state, merged, settings={"trainer": {"lora_scaling": 1.5}})
+
+
+def test_a_merge_may_round_at_each_step_and_no_further(qwen):
+    adapter = {name: array.astype(BFLOAT16) for name, array in peft_adapter(qwen)[0].items()}
+    options = {"adapter": adapter, "settings": {"trainer": {"lora_scaling": 1.5}}}
+
+    def merged_in_bfloat16(scaling):
+        merged = dict(qwen.tensors)
+        for name in filter(lambda name: "lora_A" in name, adapter):
+            product = adapter[name.replace("_A", "_B")].astype("float32") @ adapter[name].astype("float32")
+            delta = (product.astype(BFLOAT16).astype("float32") * scaling).astype(BFLOAT16)
+            base = name.removeprefix("base_model.model.").replace(".lora_A", "")
+            merged[base] = merged[base] + delta
+        return merged
+
+    assert check(qwen, qwen.tensors, merged_in_bfloat16(1.5), **options).ok
+    assert len(keys_by_rule(check(qwen, qwen.tensors, merged_in_bfloat16(1.53), **options))["values-differ"]) == 8
+    for wrong in (np.nan, 1):
+        merged = merged_in_bfloat16(1.5)
+        merged["model.layers.0.self_attn.o_proj.weight"][3, 5] = wrong
+        assert check(qwen, qwen.tensors, merged, **options).exit_code == 1
+
+
+def test_the_frozen_base_fails_exactly_where_a_merge_would_change_it(qwen):
+    """Early in training, an adapter moves few values by a whole step of bfloat16."""
+    adapter, merged = peft_adapter(qwen, size=3e-7)
+    manifest = qwen.manifest()
+    pairs = zip(qwen.sync(manifest), qwen.sync(manifest, merged), strict=True)
+    changed = {key for frozen, right in pairs for key in frozen if (frozen[key] != right[key]).any()}
+    assert changed
+    options = {"adapter": adapter, "settings": {"trainer": {"lora_scaling": 1.5}}}
+    assert assert_frozen(check(qwen, qwen.tensors, qwen.tensors, **options)) == changed
+
+
+def test_an_effect_below_rounding_is_said(qwen):
+    options = {"adapter": peft_adapter(qwen, size=0)[0], "settings": {"trainer": {"lora_scaling": 1.5}}}
+    report = check(qwen, qwen.tensors, qwen.tensors, **options)
+    assert report.ok
+    assert any("in 8 tensor(s)" in notice and "below rounding" in notice for notice in report.notices)
+
+
+def test_an_adapter_over_an_fp8_base_into_an_fp8_model(tmp_path):
+    model = Published("qwen3", tmp_path)
+    stored, model.tensors = in_fp8(model.tensors, (128, 128))
+    adapter, merged = peft_adapter(model)
+    options = {"adapter": adapter, "settings": {"trainer": {"lora_scaling": 1.5}}}
+    assert check(model, stored, merged, **options).ok
+    manifest = model.manifest(quantization="block_wise_fp8")
+    for weights, code in ((merged, 0), (model.tensors, 1)):
+        sent = converted(snapshot.plan(manifest, weights))
+        assert snapshot.check(manifest, stored, sent, True, trainer_format="auto", **options).exit_code == code
+
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+ONES = np.ones((4, 32), "float32")
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "cause"),
+    [
+        (None, {}, "scaling .* is unknown"),
+        ({"r": 4}, {}, "scaling .* is unknown"),
+        (PEFT | {"r": 8}, {}, "the rank 8, but its adapter has 4"),
+        (PEFT | {"lora_alpha": "6"}, {}, "must be a number"),
+        (PEFT | {"rank_pattern": {"(": 4}}, {}, "regular expressions"),
+        ([], {}, "must be a JSON object"),
+        (PEFT | {"use_dora": True}, {}, "use_dora"),
+        (PEFT | {"pissa": True}, {}, "pissa"),
+        (PEFT | {"init_lora_weights": "pissa_niter_4"}, {}, "changes the base weights"),
+        (PEFT | {"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
+        (PEFT | {"peft_type": "ADALORA"}, {}, "ADALORA"),
+        (PEFT, {f"{Q}.lora_magnitude_vector": ONES[0]}, "DoRA"),
+        (PEFT, {"base_model.model.model.embed_tokens.lora_embedding_A": ONES}, "LoRA on an embedding"),
+        (PEFT, {"base_model.model.model.norm.weight": ONES[0]}, "no whole LoRA adapter"),
+        (PEFT, {f"{Q}2.lora_A.weight": ONES}, "no whole LoRA adapter"),
+        (PEFT, {f"{Q}2.lora_A.weight": ONES, f"{Q}2.lora_B.weight": ONES.T}, "fits no base tensor"),
+        (PEFT, {f"{Q}.lora_B.weight": ONES.T[:16]}, "fits no base tensor"),
+        (PEFT, {f"{Q}.lora_B.weight": ONES}, "not the halves of one adapter"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused(qwen, config, tensors, cause):
+    adapter, merged = peft_adapter(qwen)
+    folder = qwen.save(adapter | tensors, "adapter", **({} if config is None else {"adapter_config": config}))
+    with pytest.raises(snapshot.SnapshotError, match=cause):
+        check(qwen, qwen.tensors, merged, adapter=folder, allow_partial=True)
+
+
+def test_half_an_adapter_never_passes_even_when_it_is_declared(qwen):
+    settings = {"known": [{"kind": "unused-by-rollout", "keys": "lora_A", "reason": "none"}]}
+    trainer = qwen.tensors | {"model.layers.0.self_attn.q_proj.lora_A.weight": ONES}
+    assert check(qwen, trainer, qwen.tensors).exit_code == 1
+    assert check(qwen, trainer, qwen.tensors, settings=settings, allow_partial=True).exit_code == 2
+
+
+def test_an_adapter_that_is_given_wrongly_is_not_passed_over(glm, save_of, tmp_path):
+    manifest, adapter = glm.predict(), save_of("fused-lora")
+    beside_an_index = shutil.copytree(glm.folder / "export", tmp_path / "both")
+    shutil.copy(adapter / "lora_model_state.pdparams", beside_an_index)
+    for trainer, given, cause in (
+        (adapter, None, "only LoRA adapters"),
+        (beside_an_index, None, "also holds the adapter"),
+        (save_of("fused-lora-both"), adapter, "of its own"),
+        (glm.trainer, save_of("fused-native"), "holds no LoRA adapter"),
+        (None, adapter, "give that as --trainer"),
+    ):
+        with pytest.raises(snapshot.SnapshotError, match=cause):
+            snapshot.check(manifest, trainer, adapter=given)
+
+
+def test_gate_and_up_of_an_adapter_that_was_joined_from_ranks_have_no_known_order(glm, save_of, tmp_path):
+    folder = shutil.copytree(save_of("fused-lora"), tmp_path / "adapter")
+    config = json.loads((folder / "lora_config.json").read_text())
+    (folder / "lora_config.json").write_text(json.dumps(config | {"tensor_model_parallel_size": 2}))
+    with pytest.raises(snapshot.SnapshotError, match="order of gate and up"):
+        snapshot.plan(glm.predict(), glm.trainer, adapter=folder)
+
+
+def test_load_weights_merges_nothing(qwen):
+    adapter, _ = peft_adapter(qwen)
+    sent = qwen.tensors | renamed(adapter, (r"^base_model\.model\.", ""))
+    report = snapshot.check(
+        qwen.manifest(), sent=sent, strategy="load_weights", settings={"trainer": {"lora_scaling": 1}}
+    )
+    assert report.exit_code == 1
+
+
+def test_the_commands(qwen, monkeypatch, capsys):
+    adapter, _ = peft_adapter(qwen)
+    monkeypatch.chdir(qwen.folder)
+    qwen.manifest().save("rollout.json")
+    base = ["rollout.json", "--trainer", qwen.save(qwen.tensors), "--trainer_format", "auto"]
+    both = [*base, "--adapter", qwen.save(adapter, "adapter", adapter_config=PEFT)]
+
+    def run(*arguments):
+        return command(monkeypatch, capsys, *arguments)
+
+    assert run("convert", *both, "-o", "merged")[0] == run("convert", *base, "-o", "frozen")[0] == 0
+    assert [run("check", *both, "--sent", sent, "--values")[0] for sent in ("merged", "frozen")] == [0, 1]
+    plan = json.loads(run("plan", *both, "--format", "json")[1])
+    names = {copy["name"] for copy in plan["copies"] if "_proj" in copy["key"]}
+    assert names == plan["derived"].keys()
+    assert names.isdisjoint(qwen.tensors)

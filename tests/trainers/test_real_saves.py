@@ -1,0 +1,64 @@
+"""One set of weights, saved in every way by PaddleFormers' Trainer, converts to the same bytes."""
+
+import shutil
+
+import pytest
+from rules.values.reference_sync import sync
+from rules.values.tiny_models import tiny_model
+from trainers.published import converted, exactly
+from trainers.real_saves import saved
+
+import snapshot
+from support import keys_by_rule
+
+WAYS = {"native": "paddleformers", "unified": "paddleformers", "flex": "paddleformers"}
+FUSED = {f"fused-{way}": form for way, form in (WAYS | {"default": "paddleformers_mixed"}).items()}
+UNFUSED = {f"unfused-{way}": form for way, form in (WAYS | {"default": "huggingface"}).items()}
+SPLIT = {"tp-native": "paddleformers", "tp-flex": "paddleformers", "tp-default": "paddleformers_mixed"}
+SAVES = {
+    "glm": FUSED | UNFUSED | SPLIT,
+    "qwen2": FUSED | UNFUSED | SPLIT | {"pp-native": "paddleformers"},
+    "qwen3": FUSED | UNFUSED,
+    "qwen3_moe": FUSED | UNFUSED,
+    "ernie": FUSED | {"fused-default": "huggingface"},  # this release never fuses it
+}
+
+
+@pytest.mark.parametrize(("name", "way"), [(name, way) for name, ways in SAVES.items() for way in ways])
+def test_every_save_converts_to_the_same_bytes(tmp_path_factory, name, way):
+    model = tiny_model(tmp_path_factory, name)
+    checkpoint = saved(tmp_path_factory, name, way)
+    for size in (1, 4):
+        manifest = model.predict(size)
+        plan = snapshot.plan(manifest, checkpoint)
+        assert plan.plan.format.name == SAVES[name][way]
+        # The independent sender knows two of the families. For the others, the live weights are the measure.
+        right = sync(model, size) if name in ("glm", "qwen2") else converted(snapshot.plan(manifest, model.trainer))
+        assert exactly(converted(plan)) == exactly(right)
+    report = snapshot.check(manifest, checkpoint, right, values=True, trainer_format="auto")
+    assert report.ok, str(report)
+
+
+@pytest.mark.parametrize("form", ["auto", "paddleformers_mixed"])
+def test_the_half_size_matrices_of_a_tensor_parallel_unified_save_stay_an_error(tmp_path_factory, form):
+    manifest = tiny_model(tmp_path_factory, "qwen2").predict(2)
+    report = snapshot.check(
+        manifest, saved(tmp_path_factory, "qwen2", "tp-unified"), trainer_format=form, allow_partial=True
+    )
+    assert report.exit_code == 1
+    assert keys_by_rule(report) == {
+        "shape-mismatch": {key for key in manifest.mapping if "qkv" in key or "up_gate" in key}
+    }
+
+
+def test_rank_files_of_another_model_do_not_join(tmp_path_factory, tmp_path):
+    wider = tiny_model(tmp_path_factory, "qwen2").with_config(tmp_path, intermediate_size=96)
+    report = snapshot.plan(wider.predict(2), saved(tmp_path_factory, "qwen2", "tp-native")).report
+    assert keys_by_rule(report) == {"shape-mismatch": {key for key in wider.predict().mapping if ".mlp." in key}}
+
+
+def test_a_missing_rank_file_is_refused(tmp_path_factory, tmp_path):
+    folder = shutil.copytree(saved(tmp_path_factory, "qwen2", "tp-native"), tmp_path / "checkpoint-1")
+    (folder / "model_state.tp01.pdparams").unlink()
+    with pytest.raises(snapshot.SnapshotError, match="a rank's file is missing"):
+        snapshot.plan(tiny_model(tmp_path_factory, "qwen2").predict(2), folder)
