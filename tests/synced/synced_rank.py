@@ -157,6 +157,7 @@ def pipeline():
     RESULTS["own layers"] = sorted({name.split(".")[2] for name in model.state_dict() if ".layers." in name})
     case("pipeline to 2", sent[RANK], model, TWO)
     case("pipeline to 1", sync(MOE, 1)[0], model.sharded_state_dict(), ONE)
+    case("pipeline, wrapped", sent[RANK], fleet.distributed_model(model), TWO)
     case("pipeline, halves swapped", plant(sent, "halves swapped")[RANK], model, TWO)
     case("a stage without a group", sync(MOE, 1)[0], model, ONE, None, allow_partial=True)
 

@@ -309,8 +309,21 @@ def test_a_change_that_is_declared_for_a_stored_baseline(moe, tmp_path):
     snapshot.accept("moe", moe.predict(1), "first", baselines_dir=tmp_path)
     sent = sync(moe, 1)[0]
     sent[NORM] = sent[NORM].astype(np.float32)
-    settings = {"known": [{"kind": "retyped", "keys": NORM, "reason": "wider", "baselines": ["moe"]}]}
+    settings = {"known": [{"kind": "retyped", "keys": NORM, "reason": "wider", "baselines": "moe"}]}
     assert snapshot.assert_synced(sent, moe.export, "moe", baselines_dir=tmp_path, settings=settings).ok
     sent[NORM][0] += 1e-6
     report = mismatch(sent, moe.export, "moe", baselines_dir=tmp_path, settings=settings)
     assert keys_by_rule(report) == {"values-differ": {NORM}}
+
+
+def test_an_fp8_trainer_stands_for_its_codes_times_its_scales(moe):
+    trainer = in_fp8({name: array.T if "proj.w" in name else array for name, array in moe.export.items()}, (128, 128))
+    for name in [name for name in moe.export if name.endswith("proj.weight")]:
+        rows, columns = trainer[name].shape
+        scales = trainer[f"{name}_scale_inv"].repeat(128, 0).repeat(128, 1)[:rows, :columns]
+        moe.export[name] = (trainer[name].astype(np.float32) * scales).astype(moe.export[name].dtype)
+    sent = sync(moe, 2)
+    assert not snapshot.assert_synced(sent, trainer, moe.predict(2)).findings
+    assert keys_by_rule(mismatch(plant(sent, "halves swapped"), trainer, moe.predict(2))) == {
+        "halves-swapped": {UP_GATE}
+    }

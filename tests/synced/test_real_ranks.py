@@ -34,7 +34,7 @@ def agreed(results, case, verdict):
         *("2 to 2, a model with its own mapping", "2 to 2, a model and a baseline"),
         *("2 to 1", "2 to two replicas of 1", "wint8", "fp8", "lora to 2", "lora to 1, sampled"),
         *("replicas", "replicas, wrapped", "replicas, each alone", "a trainer on one rank"),
-        *("experts to 1", "experts to 2", "experts to experts", "pipeline to 2", "pipeline to 1"),
+        *("experts to 1", "experts to 2", "experts to experts", "pipeline to 2", "pipeline to 1", "pipeline, wrapped"),
     ],
 )
 def test_a_right_sync_passes_with_every_key_compared(results, case):
