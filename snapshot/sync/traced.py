@@ -64,7 +64,9 @@ class TracedRoute(Route):
         copies = self.reads.traces[rank].copies(rank, self.traced_key)
         if self.key != self.traced_key:
             copies = [copy._replace(key=self.key) for copy in copies]
-        return [part for copy in copies for part in _by_expert(copy)] if self.stacked else copies
+        if not self.stacked:
+            return copies
+        return sorted((part for copy in copies for part in _by_expert(copy)), key=lambda part: part.target)
 
     def conversions(self) -> Iterator[str]:
         trace = self.reads.traces[self.ranks[-1]]

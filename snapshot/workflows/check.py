@@ -60,7 +60,7 @@ def run_check(
         plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format, adapter)
     if strategy == LOAD_WEIGHTS:
         loaded = _plan_of_loader(manifest, sent, settings)
-    outcomes = {"mapping entries": check_mapping(manifest, plan or loaded, settings)}
+    outcomes = {"mapping entries": check_mapping(manifest, loaded or plan, settings)}
     if plan is not None:
         outcomes |= against_trainer(plan, settings)
     if loaded is not None:

@@ -124,6 +124,21 @@ def test_a_trainer_that_was_not_traced_does_not_pass_on_a_guess(change, exit_cod
     assert (report.exit_code, set(keys_by_rule(report))) == (exit_code, rules), str(report)
 
 
+def test_what_goes_to_the_loader_is_what_its_rules_judge():
+    weights = weights_for(QWEN2)
+    with_head = weights | {"v_head.weight": np.zeros((1, 128), "float32")}
+
+    assert snapshot.check(QWEN2, weights, weights, values=True, strategy="load_weights").ok
+    assert snapshot.check(QWEN2, weights, with_head, strategy="load_weights").exit_code == 2
+
+
+def test_a_full_size_plan_is_folded():
+    manifest = snapshot.load("vllm-glm-4.5-air", baselines_dir=ROOT / "baselines")
+    text = str(snapshot.plan(manifest, manifest_of(View(manifest.traces[0].fed, {}), holds=["shapes"])))
+
+    assert "e = 0..127" in text and len(text.splitlines()) < 70
+
+
 def test_one_ranks_trace_does_not_stand_for_all():
     report = snapshot.check(snapshot.load(GLM).rank(0))
 
