@@ -6,6 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 _NUMBER = "(0|[1-9][0-9]{0,17})"
@@ -40,7 +41,8 @@ def format_ids(ids: Sequence[int]) -> str:
     return ",".join(parts)
 
 
-def _runs(text: str) -> list[tuple[int, int, int, int]]:
+@lru_cache(maxsize=4096)  # every layer of a rank lists the same ids
+def _runs(text: str) -> tuple[tuple[int, int, int, int], ...]:
     runs = []
     for part in text.split(","):
         match = _RUN.fullmatch(part)
@@ -50,9 +52,10 @@ def _runs(text: str) -> list[tuple[int, int, int, int]]:
         if last < first or repeats == 0:
             raise ValueError(f"the range {part} is empty")
         runs.append((first, last, repeats, step))
-    return runs
+    return tuple(runs)
 
 
+@lru_cache(maxsize=4096)
 def count_ids(text: str) -> int:
     """How many ids the text stands for, without expanding it. Raises ValueError for malformed text."""
     return sum((last - first + 1) * repeats for first, last, repeats, _ in _runs(text))

@@ -62,7 +62,7 @@ def _whole_list(key: str, views: tuple[View, ...]) -> tuple[str, ...] | None:
     if isinstance(own, str) or not stack or stack.placement != split_on(0) or len(stack.shape or ()) != 3:
         return None
     lists = [view.mapping.get(key, ()) for view in views]
-    shapes = {view.parameters.get(key, Parameter()).shape for view in views}
+    shapes = {(part := view.parameters.get(key)) and part.shape for view in views}
     if not stack.shape or shapes != {stack.shape} or set(map(len, lists)) != {stack.shape[0]} or not _ids(key, own):
         return None
     start, _, end = own[0].rpartition(".0.")

@@ -35,7 +35,7 @@ _NOT_NEEDED = {
     r"|expert_usage|_extra_state)$",
 }
 _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head|value_net|score|critic|reward_head|reward_model)\.")
-_DRAFT_MODULE = re.compile(r"^[^0-9]*\.[0-9]+\.(eh_proj|enorm|hnorm|shared_head|mtp|mtp_block|nextn)\.")  # of a layer
+_DRAFT_MODULE = re.compile(r"\.[0-9]+\.(eh_proj|enorm|hnorm|shared_head|(mtp|nextn)(_\w+)?)\.")  # of a layer
 _DRAFT = re.compile(r"(^|[._])(mtp|nextn|draft)[._]|(^|\.)(eh_proj|enorm|hnorm|shared_head)\.")
 _DRAFTS_COPY = re.compile(r"\.(embed_tokens|shared_head\.head)\.weight$")
 _TOWER = re.compile(r"(^|\.)(visual|vision_model|vision_tower|resampler_model|audio_tower|multi_modal_projector)\.")

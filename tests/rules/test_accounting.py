@@ -64,6 +64,7 @@ def test_a_split_tensor_that_one_rank_lacks(glm):
         ["model.value_head.weight"],
         ["my_own_critic.0.weight"],
         ["model.layers.2.enorm.weight", "model.layers.2.input_layernorm.weight"],
+        ["model.layers.2.mtp_norm.weight", "model.layers.2.input_layernorm.weight"],
         ["model.mtp_block.0.input_layernorm.weight"],
         ["model.norm.weight_moment1_0", "master_weights.model.norm.weight"],
         [f"{LAYER}.self_attn.rotary_emb.inv_freq"],
