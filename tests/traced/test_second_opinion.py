@@ -56,7 +56,7 @@ def disagreements(traced, folder):
         ("ERNIE", {}, set()),
         ("QWEN2_5_VL", {}, WHOLE_MERGER),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_tiny_models(trace, tmp_path, config, settings, known):
     assert disagreements(trace(getattr(tiny, config) | {"vocab_size": 256}, **settings), tmp_path) == known
