@@ -16,7 +16,8 @@ PROMISED = {
     "capture_path": "model_path engine tensor_parallel_size timeout trainer families settings",
     "load": "source baselines_dir",
     "diff": "old new fail_on allow_partial baselines_dir settings",
-    "check": "manifest trainer sent values fail_on allow_partial baselines_dir settings trainer_format strategy adapter",
+    "check": "manifest trainer sent values fail_on allow_partial baselines_dir settings trainer_format strategy "
+    "adapter",
     "plan": "manifest trainer baselines_dir settings trainer_format adapter",
     "accept": "name manifest reason allow_partial baselines_dir",
     "assert_matches": "model baseline trainer_degree group fail_on allow_partial baselines_dir settings",

@@ -1,6 +1,7 @@
 """Tiny models of every family under the names that Hugging Face publishes, and a correct sync from them.
 
-Only the rollout keys come from the package under test. The shapes hold traps: o_proj, the towers' proj and the mergers are square.
+Only the rollout keys come from the package under test. o_proj, the towers' proj and the mergers are square, so no
+shape shows which way round they lie.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""LoRA: what is expected is the merged weight. peft is not installed, so its names are spelled from its documentation."""
+"""LoRA: what is expected is the merged weight. peft's names are spelled from its documentation."""
 
 import json
 import shutil

@@ -16,7 +16,7 @@ FUSED = {f"fused-{way}": form for way, form in (WAYS | {"default": "paddleformer
 UNFUSED = {f"unfused-{way}": form for way, form in (WAYS | {"default": "huggingface"}).items()}
 SPLIT = {"tp-native": "paddleformers", "tp-flex": "paddleformers", "tp-default": "paddleformers_mixed"}
 SAVES = {
-    "glm": FUSED | UNFUSED | SPLIT,
+    "glm": FUSED | UNFUSED | SPLIT | {"tp-unified": "paddleformers_mixed"},
     "qwen2": FUSED | UNFUSED | SPLIT | {"pp-native": "paddleformers"},
     "qwen3": FUSED | UNFUSED,
     "qwen3_moe": FUSED | UNFUSED,
