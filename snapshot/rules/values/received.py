@@ -85,8 +85,9 @@ class Received:
 
     def _agrees(self, window: Window, tile: Array, dtype: str) -> bool:
         found = self.bits[window].view(number_type(self.dtype))
-        if same_bits(found, cast(tile, dtype, self.dtype)):
-            return not has_nan(found, self.dtype)
+        wanted = cast(tile, dtype, self.dtype)
+        if same_bits(found, wanted):
+            return not has_nan(wanted, self.dtype)  # the same bits, but a transposed tile's lie in one run
         return not self._compare(window, tile, dtype)[2].any()  # 0.0 and -0.0 are one number
 
     def _compare(self, window: Window, tile: Array, dtype: str) -> tuple[Array, Array, Array]:
