@@ -51,8 +51,10 @@ def dequantize(trainer: Trainer, places: Mapping[str, Place], block: Shape | Non
     """Each FP8 matrix with scales stands for their product, which has no dtype of its own."""
     headers, derived, ingredients = dict(trainer.headers), dict(trainer.derived), dict(trainer.ingredients)
     unscaled = []
-    for name in places:
+    for name, place in places.items():
         codes = headers[name]
+        if trainer.for_loader and place.role.block is None:
+            continue
         if codes.dtype == "int8" and f"{name}_scale_inv" in headers:  # numpy has no float8, so Paddle saves its bits
             codes = codes._replace(dtype=_FP8)
         if not _is_fp8(codes) or codes.shape is None:

@@ -18,7 +18,7 @@ from snapshot.core.roles import QKV, Role
 from snapshot.core.settings import Conventions
 from snapshot.sync.descriptions import model_field
 from snapshot.sync.places import Place, places_of
-from snapshot.sync.spellings import WRAPPED, Spellings, text_experts_first
+from snapshot.sync.spellings import WRAPPED, Spellings, has_ernie_root, text_experts_first
 from snapshot.sync.trainer import Trainer
 from snapshot.sync.trainer_formats import FORMATS, LITERAL, PADDLES_FUSED, Finder, Signs, TrainerFormat
 
@@ -39,7 +39,7 @@ def choose_format(
     """Without a `name`, the mapping's names are held against the trainer literally."""
     check_format_name(name)
     signs = Signs(tied=model_field(manifest, "tie_word_embeddings") is True, framework=trainer.framework)
-    held = trainer.headers if trainer.unwraps else {name for name in trainer.headers if not WRAPPED.search(name)}
+    held = {name for name in trainer.headers if not WRAPPED.search(name)} if trainer.for_loader else trainer.headers
     finder = Finder(LITERAL, declared, trainer.headers, Spellings(held), signs)
     if name is None:
         return Choice(finder, [])
@@ -84,7 +84,7 @@ class _Sample:
         heads = [out_in for name, out_in in self.out_in.items() if places[name].role.kind == "head"]
         return signs._replace(
             fused=any(map(PADDLES_FUSED.search, places)),
-            ernie_root=any(".ernie.layers." in f".{name}" for name in places),
+            ernie_root=any(map(has_ernie_root, places)),
             ernie_vl=ernie_vl,
             stacks_in_out=all(turned) and len(turned) >= (1 if has_tower else 2),
             head_in_out=ernie_vl and heads == [False],

@@ -15,7 +15,7 @@ from snapshot.core.roles import QKV, sections
 from snapshot.sync.assembling import joined
 from snapshot.sync.derived import ROUNDING, Derivation, Merge, Run
 from snapshot.sync.places import Place
-from snapshot.sync.spellings import SEPARATE, own_names, plain_name
+from snapshot.sync.spellings import SEPARATE, has_ernie_root, own_names, plain_name
 from snapshot.sync.trainer import Adapter, Header, Trainer
 from snapshot.tensors.metadata import number_name
 
@@ -26,11 +26,11 @@ class _BaseUnclear(Exception):
     """The fault is the base tensor's, which a rule may report in better words."""
 
 
-def merge_adapters(trainer: Trainer, places: Mapping[str, Place]) -> Trainer:
+def merge_adapters(trainer: Trainer, places: Mapping[str, Place], qkv_order: str | None = None) -> Trainer:
     """The trainer with a derivation for each tensor that has an adapter. `places` are of those that are described."""
     if not trainer.adapters:
         return trainer
-    merger = _Merger(trainer, places)
+    merger = _Merger(trainer, places, qkv_order)
     merges: dict[str, list[Merge]] = {}
     doubts: list[str] = []
     for adapter in trainer.adapters:
@@ -62,8 +62,8 @@ def merge_adapters(trainer: Trainer, places: Mapping[str, Place]) -> Trainer:
 
 
 class _Merger:
-    def __init__(self, trainer: Trainer, places: Mapping[str, Place]) -> None:
-        self.trainer, self.places = trainer, places
+    def __init__(self, trainer: Trainer, places: Mapping[str, Place], qkv_order: str | None) -> None:
+        self.trainer, self.places, self.qkv_order = trainer, places, qkv_order
         self.own = own_names(trainer.headers)
         self.ingredients, self.beside = dict(trainer.ingredients), dict(trainer.beside)
 
@@ -90,48 +90,47 @@ class _Merger:
             raise _BaseUnclear(f"{base} has the wrong shape")
         if header.dtype is not None and number_name(header.dtype) not in ROUNDING:
             raise _fits_nothing(adapter, f"{base} is quantized ({header.dtype})")
-        out_in = place.holding.out_in if place else self._guess_out_in(adapter, base, header.shape)
+        out_in = place.holding.out_in if place else self._is_out_in(adapter, base, header.shape)
         inputs, outputs = header.shape[::-1] if out_in else header.shape
-        apart = own_section is not None or base_section is not None
-        if place is None or not (place.part.fused or apart) or not place.role.fused:
-            if apart:
+        base_shards, only = _output_shards(header, out_in), own_section if base_section is None else base_section
+        if place is None or not (place.part.fused if only is None else place.role.fused):
+            if only is not None:
                 raise _BaseUnclear(f"only one of it and {base} is fused, and no description says how")
             shards = self._require_shapes(adapter, base, inputs, outputs)
-            if shards != _output_shards(header, out_in) and plain_name(adapter.module).endswith(tuple(SEPARATE)):
-                raise _fits_nothing(adapter, f"it and {base} are split differently, and no description says how")
+            if shards != base_shards and plain_name(adapter.module).endswith(tuple(SEPARATE)):
+                raise _BaseUnclear(f"it and {base} are split differently, and no description says how")
             runs = [Run(0, 0, outputs)]
         else:
-            lengths = sections(place.role)
+            lengths, runs = sections(place.role), []
             wanted = sum(lengths) if own_section is None else lengths[own_section]
             shards = self._require_shapes(adapter, base, inputs, wanted)
-            base_groups = _groups(place, place.holding.grouped, _output_shards(header, out_in))
-            own_groups = _groups(place, self._is_grouped(adapter, place, base_section), shards)
-            chosen = own_section if base_section is None else base_section
-            runs = [
-                run
-                for section in (range(len(lengths)) if chosen is None else [chosen])
-                for run in _paired(
-                    _spans(lengths, section, base_groups, base_section),
-                    _spans(lengths, section, own_groups, own_section),
-                )
-            ]
+            base_groups = _groups(place, place.holding.grouped, base_shards)
+            own_groups = _groups(place, self._is_grouped(adapter, base, place), shards)
+            for section in range(len(lengths)) if only is None else [only]:
+                in_base = _spans(lengths, section, base_groups, base_section)
+                runs += _paired(in_base, _spans(lengths, section, own_groups, own_section))
         return Merge(adapter.a, adapter.b, adapter.rank, adapter.scaling, adapter.out_in, out_in, _longest(runs))
 
-    def _is_grouped(self, adapter: Adapter, place: Place, base_section: int | None) -> bool:
-        """An adapter has the order of the fused layer that it was trained on. Over a base that is not fused, that was
-        PaddleFormers' layer, or one of three blocks in torch."""
-        return place.holding.grouped if base_section is None else not adapter.out_in and not place.role.tower
+    def _is_grouped(self, adapter: Adapter, base: str, place: Place) -> bool:
+        """A fused adapter has the order of the layer that it was trained on. Where that is not the base's layer, it
+        is grouped in PaddleFormers, and three blocks in torch and under ERNIE's published names."""
+        if place.role.tower or (place.part.fused and has_ernie_root(adapter.module) == has_ernie_root(base)):
+            return place.holding.grouped
+        if self.qkv_order is not None:
+            return self.qkv_order == "grouped"
+        return not (adapter.out_in or has_ernie_root(adapter.module))
 
-    def _guess_out_in(self, adapter: Adapter, base: str, shape: Shape) -> bool:
-        """Without a description the shapes tell, unless they are square. Each library's layers lie as its adapters."""
+    def _is_out_in(self, adapter: Adapter, base: str, shape: Shape) -> bool:
+        """Without a description the shapes tell, unless they are square. Then the framework does."""
         if shape[0] != shape[1]:
-            a, b = (self.trainer.possible_shapes(name) for name in (adapter.a, adapter.b))
-            inputs, outputs = (own[side] for own, side in ((a[0], adapter.out_in), (b[0], not adapter.out_in)))
+            a, b = (self.trainer.possible_shapes(name)[0] for name in (adapter.a, adapter.b))
+            inputs, outputs = (a[1], b[0]) if adapter.out_in else (a[0], b[1])
             return (inputs < outputs) != (shape[0] < shape[1])
-        framework = self.trainer.framework
-        if adapter.a in self.trainer.beside and framework is None:
-            raise _fits_nothing(adapter, f"{base} is square, and nothing tells which way round it lies")
-        return framework == "torch" if adapter.a in self.trainer.beside else adapter.out_in
+        if self.trainer.framework is not None:
+            return self.trainer.framework == "torch"
+        if adapter.a in self.trainer.beside:
+            raise _BaseUnclear(f"{base} is square, and nothing tells which way round it lies")
+        return adapter.out_in
 
     def _require_shapes(self, adapter: Adapter, base: str, inputs: int, outputs: int) -> int:
         """Joins an adapter's parts, and tells into how many runs the trainer's ranks divide its outputs."""

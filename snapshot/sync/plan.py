@@ -105,7 +105,7 @@ def make_plan(manifest: Manifest, trainer: Trainer, settings: Settings, trainer_
         if dequantizes:
             block = trainer.block or fp8_block(manifest.recipe and manifest.recipe.config)
             trainer = dequantize(trainer, places, block)
-        trainer = merge_adapters(trainer, places)
+        trainer = merge_adapters(trainer, places, settings.trainer.qkv_order)
     return _Planner(manifest, trainer, description, finder).plan()
 
 

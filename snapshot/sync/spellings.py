@@ -58,6 +58,10 @@ def plain_name(name: str) -> str:
     return _SPELLING.sub(lambda match: _RESPELLED[match[0]], name[root.end() if root else 0 :])
 
 
+def has_ernie_root(name: str) -> bool:
+    return ".ernie.layers." in f".{name}"
+
+
 def own_names(names: Collection[str]) -> dict[str, str]:
     """By plain name. Two that are alike are both left out, since either may be meant."""
     found: dict[str, str] = {}
@@ -82,9 +86,9 @@ class Spellings:
         return own_names(self.held)
 
     @cached_property
-    def _draft_layer(self) -> str:
+    def _draft_layer(self) -> int:
         layers = [int(match[1]) for name in self.own if (match := _DRAFT_NORM.fullmatch(name))]
-        return f"layers.{min(layers, default=0)}."
+        return min(layers, default=0)
 
     def find(self, names: tuple[str, ...], stack: int | None, *, described: bool = True) -> Found:
         """`stack` counts the experts where the mapping gives one name for them all.
@@ -94,8 +98,8 @@ class Spellings:
         if names[0] in self.held and not (self.expert_ids and _EXPERT.fullmatch(names[0])):
             return as_given(names, stack)
         plain = [self._renumbered(plain_name(name)) for name in names]
-        if _DRAFT.match(plain[0]) and plain[0] not in self.own:
-            plain = [_DRAFT.sub(self._draft_layer, name) for name in plain]
+        if _DRAFT.match(plain[0]) and plain[0] not in self.own and self._draft_layer:
+            plain = [_DRAFT.sub(f"layers.{self._draft_layer}.", name) for name in plain]
         for rows, slots in _arrangements(plain, stack) if described else [as_given(tuple(plain), None)]:
             if example := next((name for row in rows for name in row if name in self.own), None):
                 own = self.own

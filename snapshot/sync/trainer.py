@@ -41,7 +41,7 @@ class Trainer:
     doubts: list[str] = field(default_factory=list)  # why no check of it may pass
     framework: str | None = None  # whose tensors or files these are, where they tell: "paddle" or "torch"
     origin: str = ""  # how they tell, in the words of a report
-    unwraps: bool = True  # a name may be found inside a wrapper, such as peft's
+    for_loader: bool = False  # it goes to the engine's own loader, which knows no wrappers and dequantizes nothing
     folder: Path | None = None  # of a checkpoint
     block: Shape | None = None  # of FP8 scales, where its config says
     # What the plan has yet to put together: the parts in a tensor-parallel trainer's files, and the adapters.

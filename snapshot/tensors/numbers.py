@@ -37,7 +37,9 @@ def same_bits(one: Array, other: Array) -> bool:
     if one.dtype.kind == "c":
         return bool((one == other).all())
     # Whole rows go eight bytes at a time.
-    in_words = one.ndim and one.strides[-1] == other.strides[-1] == one.itemsize and one.shape[-1] * one.itemsize % 8 == 0
+    in_words = (
+        one.ndim and one.strides[-1] == other.strides[-1] == one.itemsize and one.shape[-1] * one.itemsize % 8 == 0
+    )
     bits = "u8" if in_words else f"u{one.itemsize}"
     return bool((one.view(bits) == other.view(bits)).all())
 

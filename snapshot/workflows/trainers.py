@@ -46,14 +46,14 @@ def plan_for(
 
 def plan_as_loaded(manifest: Manifest, sent: Any, settings: Settings) -> Plan:
     """For a checkpoint that goes to the engine's own loader, which merges no adapters and knows no wrappers."""
-    return _plan(manifest, replace(_open(sent, settings), unwraps=False), settings, "huggingface")
+    return _plan(manifest, replace(_open(sent, settings), for_loader=True), settings, "huggingface")
 
 
 def _plan(manifest: Manifest, opened: Trainer, settings: Settings, trainer_format: str | None) -> Plan:
     if manifest.traces:
         if trainer_format not in (None, "auto", "huggingface"):
             raise SnapshotError(f"vLLM's loader takes Hugging Face's names and layouts, not those of {trainer_format}")
-        return traced_plan(manifest, merge_adapters(opened, {}))
+        return traced_plan(manifest, merge_adapters(replace(opened, framework="torch"), {}))
     return make_plan(manifest, opened, settings, trainer_format)
 
 
@@ -64,8 +64,8 @@ def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> Trainer
     if holds_adapters and all(map(is_adapter_name, trainer.headers)):
         raise SnapshotError("the trainer holds only LoRA adapters: give it as --adapter, and its base as --trainer")
     if adapter is None:
-        if not holds_adapters and _is_path(given) and os.path.isdir(given):
-            _require_no_adapter_files(Path(given))
+        if not holds_adapters and trainer.folder and os.path.isdir(user_path(given, "the trainer")):
+            _require_no_adapter_files(trainer.folder)
         return _with_scalings(trainer, given, settings) if holds_adapters else set_aside_adapters(trainer, None, None)
     if holds_adapters:
         raise SnapshotError("the trainer holds LoRA adapters of its own, so --adapter cannot go over it")

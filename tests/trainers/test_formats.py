@@ -125,6 +125,13 @@ def test_glms_draft_is_the_layer_after_the_last(tmp_path, layout):
     assert keys_by_rule(plan.report)["missing-in-trainer"] == {"model.layers.0.hnorm.weight"}
 
 
+def test_a_trainer_without_a_draft_does_not_lend_it_the_first_layer(tmp_path):
+    model = Published("glm", tmp_path, first_k_dense_replace=0)
+    manifest = model.manifest(enable_speculative_decoding=True)
+    missing = keys_by_rule(snapshot.plan(manifest, model.tensors).report)["missing-in-trainer"]
+    assert {key for key in manifest.mapping if "mtp_block" in key} <= missing
+
+
 @pytest.mark.parametrize("prefix", ["module.", "_layers.", "model.", "_orig_mod.module."])
 def test_a_wrapper_around_the_model(tmp_path, prefix):
     model = Published("qwen2", tmp_path)

@@ -26,6 +26,23 @@ def test_a_model_that_is_not_quantized_gets_the_values(tmp_path, block, suffix, 
     assert snapshot.check(manifest, checkpoint, codes_alone, values=True, trainer_format="auto").exit_code == 1
 
 
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_one_scale_for_the_whole_matrix(tmp_path, shape):
+    model = Published("qwen3", tmp_path)
+    stored, values = in_fp8(model.tensors, (999, 999), "_scale")
+    stored = {name: array.reshape(shape) if name.endswith("_scale") else array for name, array in stored.items()}
+    plan = snapshot.plan(model.manifest(), model.save(stored))
+    assert exactly(converted(plan)) == exactly(model.sync(model.manifest(), values))
+
+
+def test_load_weights_dequantizes_nothing(tmp_path):
+    model = Published("qwen3", tmp_path)
+    sent = model.save(in_fp8(model.tensors, (128, 128))[0])
+    assert not snapshot.check(
+        model.manifest(), sent=sent, strategy="load_weights", trainer=model.tensors, values=True, trainer_format="auto"
+    ).ok
+
+
 def test_stacked_experts_give_what_separate_ones_do(tmp_path):
     model = Published("qwen3_moe", tmp_path)
     stored, values = in_fp8(stacked(model.tensors), (8, 8))

@@ -13,7 +13,8 @@ from trainers.published import KV_HEADS, Published, converted, fused, in_fp8, in
 from trainers.real_saves import saved
 
 import snapshot
-from support import keys_by_rule
+from snapshot.core.manifest import Parameter
+from support import keys_by_rule, manifest_of, view
 
 PEFT = {"peft_type": "LORA", "r": 4, "lora_alpha": 6}
 
@@ -119,6 +120,36 @@ def test_pefts_adapter_over_either_base(qwen, layout):
     options = {"adapter": qwen.save(adapter, "adapter", adapter_config=PEFT)}
     assert check(qwen, layout(qwen.tensors), merged, **options).ok
     assert len(assert_frozen(check(qwen, layout(qwen.tensors), qwen.tensors, **options))) == 8
+
+
+@pytest.mark.parametrize(("root", "groups"), [("model", KV_HEADS), ("ernie", 1)])
+def test_a_fused_adapter_has_the_order_of_the_layer_that_it_was_trained_on(tmp_path, root, groups):
+    model = Published("ernie", tmp_path)
+    random, layer = np.random.default_rng(0), "layers.0.self_attn"
+    a, merged, parts = random.normal(0, 0.05, (32, 4)), dict(model.tensors), {}
+    for name in (f"model.{layer}.{part}_proj.weight" for part in "qkv"):
+        parts[name] = random.normal(0, 0.05, (4, len(merged[name])))
+        merged[name] = (merged[name].astype("float64") + (a @ parts[name]).T).astype(BFLOAT16)
+    (b,) = fused(parts, groups).values()
+    adapter = {f"{root}.{layer}.qkv_proj.lora_A": a, f"{root}.{layer}.qkv_proj.lora_B": b}
+    published = renamed(fused(in_out(model.tensors), 1), (r"^model\.", "ernie."))
+    published["lm_head.weight"] = published["lm_head.weight"].T
+    for base in (model.tensors, fused(in_out(model.tensors), KV_HEADS), published):
+        assert check(model, base, merged, adapter=adapter, settings={"trainer": {"lora_scaling": 1}}).ok
+
+
+@pytest.mark.parametrize("outputs", [8, 12])
+def test_a_model_without_a_description(outputs):
+    random = np.random.default_rng(0)
+    shapes = {"weight": (8, outputs), "lora_A": (8, 2), "lora_B": (2, outputs)}
+    weight, a, b = (random.normal(size=shape).astype("float32") for shape in shapes.values())
+    trainer = dict(zip((f"o_proj.{name}" for name in shapes), (weight, a, b), strict=True))
+    manifest = manifest_of(view({"o_proj.weight": Parameter((8, outputs), "float32")}))
+    for sent, code in ((weight, 1), (weight + a @ b * 2, 0)):
+        report = snapshot.check(
+            manifest, trainer, {"o_proj.weight": sent}, True, settings={"trainer": {"lora_scaling": 2}}
+        )
+        assert report.exit_code == code
 
 
 def test_pefts_patterns_and_rslora(qwen):
