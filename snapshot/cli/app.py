@@ -41,7 +41,7 @@ class _Command(TyperCommand):
             label = parameter.opts[0] if parameter.param_type_name == "option" else parameter.metavar
             if count > 1 and not parameter.multiple:
                 raise SnapshotError(f"{label} is given {count} times; give it once")
-            if parameter.metavar in _PATHS and word == "":
+            if word == "":
                 raise SnapshotError(f"{label} is an empty word; is a variable unset?")
             if parameter.metavar in _PATHS and isinstance(word, str) and word.startswith("~"):
                 ctx.params[name] = type(ctx.params[name])(os.path.expanduser(word))

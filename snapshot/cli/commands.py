@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -94,17 +95,19 @@ def check(
 ) -> int:
     """Check that the mapping is right: alone, against a trainer, or against a sync.
 
+    SOURCE may be a pattern of names. Each baseline that matches is checked, and the worst exit code counts.
+
     Example:
-    snapshot check glm-air --trainer checkpoint-100
+    snapshot check 'glm-*' --trainer checkpoint-100
     snapshot check glm-air --trainer checkpoint-100 --sent synced --values
     """
-    from snapshot.workflows.check import run_check
+    from snapshot.workflows.check import check_sources, run_check
 
     settings, _ = project_settings(baselines_dir)
-    report = run_check(
-        open_source(source, settings.baselines_dir),
-        trainer,
-        sent,
+    check_one = partial(
+        run_check,
+        trainer=trainer,
+        sent=sent,
         values=values,
         trainer_format=trainer_format,
         adapter=adapter,
@@ -113,7 +116,7 @@ def check(
         fail_on=fail_on.value,
         allow_partial=allow_partial,
     )
-    return print_report(report, output_format)
+    return print_report(check_sources(source, settings.baselines_dir, check_one), output_format)
 
 
 def accept(

@@ -90,5 +90,6 @@ def print_report(report: Judged, output_format: Format) -> int:
             with open(summary, "a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(render(report, "markdown") + "\n")
         except OSError as error:
-            progress.notice(f"the job summary cannot be written: {error}")
+            # The annotations may leave some out. The verdict was delivered, so it stands.
+            progress.notice(f"the job summary cannot be written: {error}. The report:\n{render(report, 'text')}")
     return report.exit_code

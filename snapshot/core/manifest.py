@@ -25,6 +25,7 @@ Facet = Literal["shapes", "mapping", "ties", "digests"]
 
 REPLICATED = "replicated"
 MAX_RANKS = 1024  # that a recipe may ask for
+UNCONFIRMED = "follow FastDeploy's source for CUDA, and are unconfirmed by a real capture."  # ends a prediction's note
 
 
 def split_on(axis: int) -> str:
@@ -37,6 +38,11 @@ def names_in(training_names: TrainingNames | None) -> tuple[str, ...]:
     if training_names is None:
         return ()
     return (training_names,) if isinstance(training_names, str) else training_names
+
+
+def particular(notes: Iterable[str]) -> list[str]:
+    """Without the note that every prediction has, for an output that says in its own words that it is of one."""
+    return [note for note in notes if not note.endswith(UNCONFIRMED)]
 
 
 class Parameter(NamedTuple):

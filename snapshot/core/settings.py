@@ -85,7 +85,7 @@ class Rewrite(Struct, frozen=True, forbid_unknown_fields=True):
 class Conventions(_Scoped, frozen=True):
     """What the user declares about the trainer. What is left out is as the trainer's format has it."""
 
-    format: str | None = None
+    format: Annotated[str, Meta(min_length=1)] | None = None
     qkv_order: Literal["grouped", "blocks"] | None = None  # by KV head; or all of q, then k, then v
     orientation: Orientation | None = None  # of linear weights
     head_orientation: Orientation | None = None

@@ -14,6 +14,7 @@ class Judged:
     exit_code: int
     declared: Sequence[Known]
     hidden: Counter[Known]
+    other_baselines: Collection[str] = ()  # stored, and not looked at: a declaration that hid nothing may be for them
 
     @property
     def ok(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from operator import attrgetter
@@ -14,12 +14,14 @@ from snapshot.compare.comparison import Comparison
 from snapshot.compare.fields import FOLLOWS_KEY
 from snapshot.compare.verdict import JudgedComparison, JudgedDiff
 from snapshot.core.changes import PAIRED_KINDS, Change, Impact, summarize
+from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Finding
+from snapshot.core.manifest import particular
 from snapshot.core.patterns import fold, show_ids, split_indices
 from snapshot.core.progress import one_line
 from snapshot.core.verdict import Judged
 from snapshot.report.folding import Row, key_rows, one_pattern, regrouping_rows, rename_rows, step_lines
-from snapshot.rules.verdict import JudgedCheck
+from snapshot.rules.verdict import JudgedCheck, JudgedChecks
 
 Status = Literal["passed", "failed", "could not tell", "skipped"]
 STATUS_OF_EXIT_CODE: tuple[Status, ...] = ("passed", "failed", "could not tell")
@@ -87,24 +89,31 @@ class Document(NamedTuple):
 def document_of(report: Judged) -> Document:
     if isinstance(report, JudgedDiff):
         return _diff_document(report)
+    if isinstance(report, JudgedChecks):
+        return _check_document(report, report.checks)
     assert isinstance(report, JudgedCheck)
-    return _check_document(report)
+    return _check_document(report, {report.source: report})
 
 
 def _diff_document(report: JudgedDiff) -> Document:
     sections = [_verdict_section(verdict, report) for verdict in report.verdicts]
-    counts = Counter(section.status for section in sections)
-    if counts["skipped"] == len(sections):
+    if all(section.status == "skipped" for section in sections):
         conclusion = "nothing was compared"
     elif len(sections) > 1:
-        conclusion = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+        conclusion = _tally(sections)
     else:
         conclusion = "no change is breaking" if report.ok and report.changes else ""
     if any(verdict.comparison.new_predicted for verdict in report.verdicts):
         conclusion += "; " * bool(conclusion) + "compared with a predicted layout, not with FastDeploy itself"
     commands = list(map(one_line, report.accept_commands))
     status = STATUS_OF_EXIT_CODE[report.exit_code]
-    return Document("snapshot diff", sections, list(_declared_facts(report)), status, conclusion, commands)
+    facts = _declared_facts(report, {change.kind for change in report.changes})
+    return Document("snapshot diff", sections, list(facts), status, conclusion, commands)
+
+
+def _tally(sections: Sequence[Section]) -> str:
+    counts = Counter(section.status for section in sections)
+    return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
 
 
 def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
@@ -136,27 +145,28 @@ def comparison_section(comparison: Comparison, fails: Callable[[Change], bool]) 
         section.after.append(Fact("sender", [line for step in comparison.advice for line in step_lines(step)]))
     if comparison.lacking:
         section.after.append(fact("notice", one_line(lacking_notice(comparison))))
-    section.after += [fact("notice", one_line(notice)) for notice in comparison.notices]
+    section.after += [fact("notice", one_line(notice)) for notice in particular(comparison.notices)]
     return section
 
 
 def condensed(document: Document) -> Document:
-    """So that an upgrade is read once: baselines with the same changes share a section, and a notice is said once."""
+    """An upgrade is read once: baselines with the same changes share a section, and what repeats is said once."""
     if len(document.sections) < 2:
         return document
-    compared = [section for section in document.sections if section.sides]
-    notices = [[one for one in section.after if one.label == "notice"] for section in compared]
-    counts = Counter(tuple(one.lines) for own in notices for one in own)
+    looked_at = [section for section in document.sections if section.status != "skipped"]
+    notices = [[one for one in section.after if one.label in ("notice", "error")] for section in looked_at]
+    counts = Counter(line for own in notices for line in {tuple(one.lines) for one in own})
     repeated = [[one for one in own if counts[tuple(one.lines)] > 1] for own in notices]
     said_once = list(chain.from_iterable(repeated))
     alike: dict[object, list[Section]] = defaultdict(list)
     for place, section in enumerate(document.sections):
         changes = (section.status, section.summary, repr(section.groups)) if section.groups and section.sides else place
-        after = [one for one in section.after if not section.sides or one not in said_once]
+        after = [one for one in section.after if one not in said_once]
         alike[changes].append(replace(section, after=after))
+    names = [section.sides[0] if section.sides else section.title for section in looked_at]
     return document._replace(
         sections=[members[0] if len(members) == 1 else _joined(members) for members in alike.values()],
-        facts=[*_joined_facts([section.sides[0] for section in compared], repeated), *document.facts],
+        facts=[*_joined_facts(names, repeated), *document.facts],
     )
 
 
@@ -194,14 +204,28 @@ def _context_lines(comparison: Comparison) -> list[str]:
     return [*lines, f"and {left_out:,} more, which {rest}"] if left_out else lines
 
 
-def _declared_facts(report: Judged) -> Iterator[Fact]:
+def _declared_facts(report: Judged, shown_kinds: Container[str]) -> Iterator[Fact]:
     for declared in report.declared:
         count = report.hidden[declared]
+        if not count and declared.kind not in shown_kinds and any(map(declared.holds_for, report.other_baselines)):
+            continue  # it may be for another model
         effect = f"hides {count:,}" if count else "matches nothing"
         yield fact("known", one_line(f"{declared.kind} {declared.keys} {effect}: {declared.reason}"))
 
 
-def _check_document(report: JudgedCheck) -> Document:
+def _check_document(report: Judged, checks: Mapping[str, JudgedCheck | SnapshotError]) -> Document:
+    sections = [_check_section(name, check) for name, check in checks.items()]
+    made = [check for check in checks.values() if isinstance(check, JudgedCheck)]
+    rules = {finding.rule for check in made for finding in check.findings}
+    parts = [_tally(sections)] if len(sections) > 1 else []
+    parts += ["with warnings"] * bool(report.ok and rules) + [_PREDICTED] * any(check.predicted for check in made)
+    status = STATUS_OF_EXIT_CODE[report.exit_code]
+    return Document("snapshot check", sections, list(_declared_facts(report, rules)), status, "; ".join(parts))
+
+
+def _check_section(name: str, report: JudgedCheck | SnapshotError) -> Section:
+    if isinstance(report, SnapshotError):
+        return Section(one_line(name), "not checked", "could not tell", after=[fact("error", str(report))])
     keys_by_level: dict[str, set[str]] = {"error": set(), "warning": set()}
     for finding in report.findings:
         keys_by_level[finding.level].update(finding.keys)
@@ -216,10 +240,9 @@ def _check_document(report: JudgedCheck) -> Document:
         section.after.append(Fact("convert", lines))
     counts = (f"{stage} {outcome.compared:,}" for stage, outcome in report.outcomes.items())
     section.after.append(fact("compared", ", ".join(counts)))
-    section.after += [fact("notice", one_line(notice)) for notice in report.notices]
+    section.after += [fact("notice", one_line(notice)) for notice in particular(report.notices)]
     section.after += [fact("error", why) for why in report.undecided]
-    conclusion = "; ".join(["with warnings"] * bool(report.ok and report.findings) + [_PREDICTED] * report.predicted)
-    return Document("snapshot check", [section], list(_declared_facts(report)), status, conclusion)
+    return section
 
 
 def _finding_group(finding: Finding, report: JudgedCheck) -> Group:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter, defaultdict
 from typing import Any
 
 from snapshot.compare.verdict import JudgedComparison, JudgedDiff
@@ -10,7 +11,7 @@ from snapshot.core.changes import PAIRED_KINDS, Change, Step
 from snapshot.core.verdict import Judged
 from snapshot.report.document import STATUS_OF_EXIT_CODE, lacking_notice
 from snapshot.report.folding import step_lines
-from snapshot.rules.verdict import JudgedCheck
+from snapshot.rules.verdict import JudgedCheck, JudgedChecks
 
 FORMAT_VERSION = 1
 _MOST_CANDIDATES = 20
@@ -22,6 +23,8 @@ def to_json(report: Judged) -> str:
         result["comparisons"] = [_comparison(verdict) for verdict in report.verdicts]
     elif isinstance(report, JudgedCheck):
         result |= _check(report)
+    elif isinstance(report, JudgedChecks):
+        result |= _checks(report)
     result["known"] = [
         {"kind": declared.kind, "keys": declared.keys, "reason": declared.reason, "hidden": report.hidden[declared]}
         for declared in report.declared
@@ -76,6 +79,28 @@ def _change(change: Change) -> dict[str, Any]:
     if change.candidates:
         result["candidates"], result["candidate_count"] = change.candidates[:_MOST_CANDIDATES], len(change.candidates)
     return result
+
+
+def _checks(report: JudgedChecks) -> dict[str, Any]:
+    """The fields of one check, over all the baselines, and under `baselines` how each one ended."""
+    parts = {name: _check(check) for name, check in report.made.items()}
+    compared: Counter[str] = Counter()
+    conversions: dict[str, dict[str, None]] = defaultdict(dict)
+    for part in parts.values():
+        compared.update(part["compared"])
+        for what, keys in part["conversions"].items():
+            conversions[what] |= dict.fromkeys(keys)
+    errors = {name: parts[name]["errors"] if name in parts else [str(one)] for name, one in report.checks.items()}
+    return {
+        "source": report.pattern,
+        "predicted": any(part["predicted"] for part in parts.values()),
+        "findings": [{**one, "baseline": name} for name, part in parts.items() for one in part["findings"]],
+        "compared": compared,
+        "conversions": {what: list(keys) for what, keys in conversions.items()},
+        "notices": [f"{name}: {notice}" for name, part in parts.items() for notice in part["notices"]],
+        "errors": [f"{name}: {error}" for name, own in errors.items() for error in own],
+        "baselines": {name: STATUS_OF_EXIT_CODE[code] for name, code in report.exit_codes.items()},
+    }
 
 
 def _check(report: JudgedCheck) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from itertools import takewhile
 from typing import NamedTuple, TextIO
 
 from snapshot.core.copies import Box, Copy, box_shape, box_size
-from snapshot.core.manifest import Shape
+from snapshot.core.manifest import Shape, particular
 from snapshot.core.patterns import fill, fold, format_ids, natural_key, show_ids, split_indices
 from snapshot.core.progress import one_line
 from snapshot.report.folding import one_pattern
@@ -312,5 +312,5 @@ def remarks(report: JudgedCheck) -> list[tuple[str, str]]:
         if finding.rule != "dtype-mismatch"
     ]
     rows += [("known", f"{known.kind} on {count} key(s): {known.reason}") for known, count in report.hidden.items()]
-    rows += [("notice", text) for text in [_PREDICTED] * report.predicted + report.notices]
+    rows += [("notice", text) for text in [_PREDICTED] * report.predicted + particular(report.notices)]
     return [(label, one_line(text)) for label, text in rows]

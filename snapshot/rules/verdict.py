@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from snapshot.core.changes import KINDS
-from snapshot.core.errors import COULD_NOT_TELL, FAILED, PASSED
+from snapshot.core.errors import COULD_NOT_TELL, FAILED, PASSED, SnapshotError
 from snapshot.core.findings import Finding, Outcome
 from snapshot.core.patterns import natural_key
 from snapshot.core.settings import Known
@@ -68,3 +68,15 @@ class JudgedCheck(Judged):
             if not matching:
                 keys.append(key)
         return replace(finding, keys=tuple(sorted(keys, key=natural_key))) if keys or not finding.keys else None
+
+
+class JudgedChecks(Judged):
+    """The checks of the baselines that a pattern matches, by name. An error stands for one that could not be made."""
+
+    def __init__(self, pattern: str, checks: Mapping[str, JudgedCheck | SnapshotError]) -> None:
+        self.pattern, self.checks = pattern, checks
+        self.made = {name: check for name, check in checks.items() if isinstance(check, JudgedCheck)}
+        self.declared = list(dict.fromkeys(declared for check in self.made.values() for declared in check.declared))
+        self.hidden = sum((check.hidden for check in self.made.values()), Counter())
+        self.exit_codes = {name: self.made[name].exit_code if name in self.made else COULD_NOT_TELL for name in checks}
+        self.exit_code = max(self.exit_codes.values())

@@ -11,7 +11,7 @@ from typing import Any
 
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest
+from snapshot.core.manifest import Manifest, particular
 from snapshot.core.settings import Settings
 from snapshot.formats.loading import is_checkpoint, load_file
 from snapshot.formats.manifest_writer import to_json
@@ -19,7 +19,7 @@ from snapshot.formats.saving import refuse_target
 from snapshot.launch.group import under_launcher
 from snapshot.report.reports import DiffReport
 from snapshot.workflows.capture import capture_path
-from snapshot.workflows.gate import compare_capture
+from snapshot.workflows.gate import compare_capture, judge
 from snapshot.workflows.sources import Source, open_source
 
 _PREDICTING = (
@@ -94,24 +94,21 @@ class CaptureJob:
         elif self.baseline is None:
             sys.stdout.write(to_json(manifest))
         if self.baseline is None:
-            for note in manifest.provenance.notes:
+            notes = manifest.provenance.notes
+            for note in (_PREDICTING, *particular(notes)) if manifest.provenance.fallback else notes:
                 progress.notice(f"note: {note}")
             return 0
         settings, default_root = self.read_project()
         comparison = compare_capture(self.baseline, manifest, default_root, settings)
-        report = DiffReport(
-            [comparison],
-            fail_on=self.fail_on,
-            allow_partial=self.allow_partial,
-            allow_prediction=self.engine == "predict",
-            known=settings.known,
+        report = judge(
+            [comparison], settings, engine=self.engine, fail_on=self.fail_on, allow_partial=self.allow_partial
         )
         return self.print_report(report)
 
     def _build(self, model_path: str, settings: dict[str, Any]) -> Manifest:
         if self.digests:
             raise SnapshotError("--digests needs --checkpoint: a model built from its config has no values")
-        manifest = capture_path(
+        return capture_path(
             model_path,
             self.engine,
             settings,
@@ -121,9 +118,6 @@ class CaptureJob:
             trainer=open_source(self.trainer, self.read_project()[0].baselines_dir).manifest if self.trainer else None,
             families=self.read_project()[0].families,
         )
-        if manifest.provenance.fallback:
-            progress.notice(_PREDICTING)
-        return manifest
 
     def _check_output(self) -> None:
         if self.output is None:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from snapshot.checkpoints.delivery import Delivery, open_sent
+from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Outcome
 from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import show_ids
 from snapshot.core.settings import Conventions, Settings
+from snapshot.core.verdict import Judged
 from snapshot.engines.fastdeploy.predictor import loads_torch_layout
 from snapshot.report.reports import CheckReport
 from snapshot.rules.advice import advise
@@ -23,8 +26,10 @@ from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
 from snapshot.rules.sent import check_sent
 from snapshot.rules.trainer_names import check_names
 from snapshot.rules.trainer_shapes import check_shapes
+from snapshot.rules.verdict import JudgedChecks
+from snapshot.store import matching
 from snapshot.sync.plan import Plan
-from snapshot.workflows.sources import Source
+from snapshot.workflows.sources import Source, open_baseline, open_source, other_baselines, stands_for_several
 from snapshot.workflows.trainers import plan_as_loaded, plan_for, tensors_of_trainer
 
 # How FastDeploy's loader reads a checkpoint whose config is in Paddle's format.
@@ -85,6 +90,27 @@ def run_check(
         known=settings.known,
         source_file=source.file,
     )
+
+
+def check_sources(word: str, root: Path, check: Callable[[Source], CheckReport]) -> Judged:
+    """`snapshot check`, of one source or of each baseline that matches. One that fails does not hide the others."""
+    report: Judged
+    if stands_for_several(word):
+        baselines = matching(root, word)
+        checks: dict[str, CheckReport | SnapshotError] = {}
+        for number, baseline in enumerate(baselines, 1):
+            progress.notice(f"[{number}/{len(baselines)}] {baseline.name}")
+            try:
+                checks[baseline.name] = check(open_baseline(baseline))
+            except SnapshotError as error:
+                checks[baseline.name] = error
+        report = JudgedChecks(word, checks)
+        report.other_baselines = other_baselines(root, checks)
+    else:
+        source = open_source(word, root)
+        report = check(source)
+        report.other_baselines = other_baselines(root, [source.baseline_name])
+    return report
 
 
 def require_mapping(source: Source) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -17,11 +17,11 @@ from snapshot.core.settings import Settings
 from snapshot.engines.registry import AUTO, ENGINES
 from snapshot.formats.model_config import find_config, read_config
 from snapshot.report.reports import DiffReport
-from snapshot.store.baseline import is_pattern, matching, stored_baselines, stray_sources
-from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits
+from snapshot.store.baseline import matching, stored_baselines, stray_sources
+from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits, waiting
 from snapshot.workflows.baselines import with_accept_commands
 from snapshot.workflows.capture import build, make_recipe, model_folder
-from snapshot.workflows.sources import Source, open_baseline, open_source
+from snapshot.workflows.sources import Source, open_baseline, open_source, other_baselines, stands_for_several
 
 _NO_RECIPE = "it has no recipe to capture it again, as an imported text file or a table of digests has none"
 
@@ -45,7 +45,7 @@ def run_diff(
         capture = _capture_again(source, engine, model_path, timeout, settings)
         return compare_capture(source, capture, default_root, settings)
 
-    if old is None or (new is None and is_pattern(old) and not os.path.exists(old)):
+    if old is None or (new is None and stands_for_several(old)):
         comparisons = _compare_store(root, old, against_capture, model_path, engine)
     elif new is None:
         comparisons = [against_capture(open_source(old, root))]
@@ -59,13 +59,26 @@ def run_diff(
         if given := [option for option, value in unused.items() if value is not None]:
             raise SnapshotError(f"{given[0]} is for capturing again, but NEW is given; leave one of them out")
         comparisons = [compare_sources(open_source(old, root), open_source(new, root), default_root, settings)]
-    return DiffReport(
+    return judge(comparisons, settings, engine=engine, fail_on=fail_on, allow_partial=allow_partial)
+
+
+def judge(
+    comparisons: Sequence[Comparison], settings: Settings, *, engine: str, fail_on: str, allow_partial: bool
+) -> DiffReport:
+    """A command's report."""
+    offered = {one.baseline for one in comparisons if one.accept_command}
+    if any(baseline.name not in offered for baseline in waiting(settings.baselines_dir)):
+        # `accept --all` would also take what an earlier run left, and which this report does not show.
+        comparisons = [replace(one, accept_all_command=None) for one in comparisons]
+    report = DiffReport(
         comparisons,
         fail_on=fail_on,
         allow_partial=allow_partial,
         allow_prediction=engine == "predict",
         known=settings.known,
     )
+    report.other_baselines = other_baselines(settings.baselines_dir, [one.baseline for one in comparisons])
+    return report
 
 
 def compare_sources(old: Source, new: Source, default_root: Path, settings: Settings) -> Comparison:
@@ -82,8 +95,8 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path, settings
     if old.baseline is None:
         return comparison
     if capture.predicted and real_capture_waits(old.baseline, old.fingerprint):
-        waiting = f"a real capture is waiting for `snapshot accept {old.baseline.name}`, and was left as it is"
-        return replace(comparison, notices=[*comparison.notices, waiting])
+        kept = f"a real capture is waiting for `snapshot accept {old.baseline.name}`, and was left as it is"
+        return replace(comparison, notices=[*comparison.notices, kept])
     try:
         if not comparison.changes:
             discard_pending(old.baseline)

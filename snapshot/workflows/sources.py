@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from snapshot.core.files import user_path
 from snapshot.core.manifest import Manifest
 from snapshot.formats.digest_table import from_table, is_digest_table
 from snapshot.formats.loading import is_checkpoint, load_file
-from snapshot.store.baseline import LOG_FILE, NAME, Baseline, stored_baselines
+from snapshot.store.baseline import LOG_FILE, NAME, Baseline, is_pattern, stored_baselines
 
 _STORED = re.compile(rf"(?P<name>{NAME.pattern})(?:@(?P<version>[0-9]{{1,9}}))?")
 
@@ -51,6 +52,16 @@ def open_source(source: str | os.PathLike[str], baselines_dir: Path) -> Source:
     return open_baseline(*found)
 
 
+def stands_for_several(word: str) -> bool:
+    """True for a pattern of baselines' names. A file may have such a name too, and then it is meant."""
+    return is_pattern(word) and not os.path.lexists(word)
+
+
+def other_baselines(root: Path, names: Collection[str | None]) -> list[str]:
+    """The stored baselines beside these. None is a source that is not stored, and which has no others."""
+    return [one.name for one in stored_baselines(root) if one.name not in names] if any(names) else []
+
+
 def checkpoint_path(source: str | os.PathLike[str], baselines_dir: Path) -> Path | None:
     """The source's path, if it is a checkpoint."""
     found = _locate(source, baselines_dir)
@@ -70,6 +81,11 @@ def _locate(source: str | os.PathLike[str], baselines_dir: Path) -> Path | tuple
             return baseline, int(stored["version"]) if stored["version"] else None
         if (path / LOG_FILE).is_file() and (path / "manifest.json").is_file() and NAME.fullmatch(path.name):
             return Baseline(path.parent, path.name), None
+        if not path.exists() and is_pattern(source):
+            raise SnapshotError(
+                f"{word}: no such file or folder, and a pattern of names cannot stand here: name one baseline. "
+                "`check`, `baselines`, and `diff` without NEW take a pattern"
+            )
         if not path.exists():
             raise SnapshotError(_not_found(word, baselines_dir if stored else None))
         return path

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 
-from snapshot.core.manifest import Manifest, Parameter, Provenance, Recipe, View
+from snapshot.core.manifest import UNCONFIRMED, Manifest, Parameter, Provenance, Recipe, View
 from snapshot.core.roles import Role, placement, rank_shape
 from snapshot.engines.fastdeploy.predictor.config import Config, shown
 from snapshot.engines.fastdeploy.predictor.families import family_of
@@ -67,7 +67,7 @@ def _lay_out(recipe: Recipe, families: Mapping[str, str] | None, keys: Collectio
 def _notes(recipe: Recipe, layout: Layout, declared_as: str | None) -> Iterator[str]:
     """What a reader must know about one prediction: what is unconfirmed, and which settings did nothing."""
     what = "Shapes and dtypes" if layout.family.has_baseline and not declared_as else "Names, shapes and dtypes"
-    yield f"{what} follow FastDeploy's source for CUDA, and are unconfirmed by a real capture."
+    yield f"{what} {UNCONFIRMED}"
     if declared_as:
         yield f"{recipe.architecture} is laid out as {declared_as} only because `families` declares it so."
     if any(role.block for role in layout.roles.values()):
