@@ -9,12 +9,13 @@ import pytest
 from rules.values.reference_sync import sync
 from rules.values.tiny_models import BFLOAT16, tiny_model
 from sync.tiny_moe import command
+from traced.real_load import random_weights
 from trainers.published import KV_HEADS, Published, converted, fused, in_fp8, in_out, renamed
 from trainers.real_saves import saved
 
 import snapshot
 from snapshot.core.manifest import Parameter
-from support import keys_by_rule, manifest_of, view
+from support import ROOT, keys_by_rule, manifest_of, view
 
 PEFT = {"peft_type": "LORA", "r": 4, "lora_alpha": 6}
 
@@ -150,6 +151,15 @@ def test_a_model_without_a_description(outputs):
             manifest, trainer, {"o_proj.weight": sent}, True, settings={"trainer": {"lora_scaling": 2}}
         )
         assert report.exit_code == code
+
+
+def test_a_traced_loader_is_fed_the_merged_weights():
+    manifest = snapshot.load(ROOT / "tests" / "project" / "format_2" / "glm.json")
+    base = random_weights(manifest.traces[0].fed)
+    adapter, merged = peft_adapter(SimpleNamespace(tensors=base), size=5)
+    options = {"adapter": adapter, "settings": {"trainer": {"lora_scaling": 1.5}}}
+    assert snapshot.check(manifest, base, converted(snapshot.plan(manifest, merged)), True, **options).ok
+    assert_frozen(snapshot.check(manifest, base, converted(snapshot.plan(manifest, base)), True, **options))
 
 
 def test_pefts_patterns_and_rslora(qwen):
