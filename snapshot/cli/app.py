@@ -35,7 +35,11 @@ class _Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         words, _, given = self.make_parser(ctx).parse_args(list(args))
-        rest = super().parse_args(ctx, args)
+        try:
+            rest = super().parse_args(ctx, args)
+        except typer.BadParameter as error:  # typer's own line is not wrapped between words
+            cause = error.format_message().replace("Value error, ", "")
+            raise SnapshotError(f"{cause} See `{ctx.command_path} --help`") from error
         for parameter, count in Counter(given).items():
             word, name = words.get(parameter.name or ""), parameter.name or ""
             label = parameter.opts[0] if parameter.param_type_name == "option" else parameter.metavar

@@ -58,8 +58,11 @@ class _Adviser:
             return []
         if bool(self.old.traces) != bool(self.new.traces) and "mapping" in self.old.holds:
             return [Step("unknown", "cannot say what to do: only one side is of an engine whose loader was traced")]
+        # Where the keys contradict their training name, to follow the rename would be the wrong sync.
+        in_doubt = {one.new_keys for one in changes if one.kind == "remapped" and one.old == one.new}
         for change in breaking:
-            self._follow(change)
+            if change.kind != "renamed" or change.new_keys not in in_doubt:
+                self._follow(change)
         for change in shown:
             if change.kind == "renamed" and change.impact == "compatible" and change.new_keys[0] in self.new.parameters:
                 text = "send {old_keys} as {keys}, unless the sender reads its keys from the mapping"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from snapshot.compare.fields import FieldChange, as_change
@@ -14,6 +15,7 @@ from snapshot.core.manifest import Parameter, Shape, names_in, split_on
 from snapshot.core.patterns import Template, natural_key, split_indices, split_names
 
 _Rewrite = tuple[Template, Template]
+_NUMBER = re.compile("[0-9]{1,18}")
 
 
 def contradictions(renames: Sequence[Pairing]) -> dict[str, str]:
@@ -26,9 +28,28 @@ def contradictions(renames: Sequence[Pairing]) -> dict[str, str]:
         keys[before[::2], after[::2]].append(key)
         if before[1::2] != after[1::2] and not _one_within_other(before[1::2], after[1::2]):
             found[key] = "its training name went to a key with other indices"
+    for key in _out_of_order(keys, renames):
+        found[key] = "its training name went to a key with other indices"
     for rewrite in _crossed(keys):
         found.update(dict.fromkeys(keys[rewrite], "its training name went to a key that is named for another tensor"))
     return found
+
+
+def _out_of_order(keys: Mapping[_Rewrite, list[str]], renames: Sequence[Pairing]) -> Iterator[str]:
+    """Numbers within words, as in `layer_3` or `fc1`, may be counted anew, but they keep their order."""
+    alike: dict[str, list[_Rewrite]] = defaultdict(list)
+    for rewrite in keys:
+        alike[_NUMBER.sub("", repr(rewrite))].append(rewrite)
+    numbered = [rewrites for rewrites in alike.values() if len(rewrites) > 1]
+    new_keys = {rename.old_keys[0]: rename.new_keys[0] for rename in renames} if numbered else {}
+    for rewrites in numbered:
+        before = sorted((key for rewrite in rewrites for key in keys[rewrite]), key=_numbers)
+        after = sorted(before, key=lambda key: _numbers(new_keys[key]))
+        yield from (key for key, other in zip(before, after, strict=True) if key != other)
+
+
+def _numbers(key: str) -> list[int]:
+    return list(map(int, _NUMBER.findall(key)))
 
 
 def _one_within_other(first: Sequence[object], second: Sequence[object]) -> bool:

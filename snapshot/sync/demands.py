@@ -11,6 +11,7 @@ from snapshot.core.manifest import Manifest, TrainingNames
 from snapshot.core.roles import Role, rank_shape
 from snapshot.core.settings import KeyLayout, Settings
 from snapshot.sync.descriptions import describe_keys, model_field, swap_last_axes
+from snapshot.sync.format_choice import check_format_name
 from snapshot.sync.routes import CutRoute
 from snapshot.sync.spellings import Spellings
 from snapshot.sync.traced import fed_trainer, traced_plan
@@ -45,6 +46,7 @@ def demands_of(manifest: Manifest, settings: Settings) -> Demands:
     if "shapes" not in manifest.holds:
         return Demands({}, Demand(unknown="one side holds no shapes"))
     try:
+        check_format_name(settings.trainer.format)
         described = dict(_traced(manifest) if manifest.traces else _described(manifest, settings))
     except SnapshotError as error:
         return Demands({}, Demand(unknown=str(error)))

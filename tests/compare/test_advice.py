@@ -309,3 +309,17 @@ def test_a_long_list_is_cut_in_text_and_whole_in_json():
     (step,) = steps(before, after)
     assert step["names"] == [f"y.{key}" for key in step["keys"]] == [f"y.{key}" for key in keys]
     assert [line.partition(",")[0] for line in step["lines"]] == ["take 12 keys from their training names"]
+
+
+def test_a_rename_that_the_keys_contradict_is_not_advised():
+    def side(q, k):
+        return manifest_of(view({q: [2], k: [2]}, {q: "q", k: "k"}))
+
+    report = snapshot.diff(side("a.q_norm.w", "a.k_norm.w"), side("p.a.k_norm.w", "p.a.q_norm.w"))
+    assert [step.action for step in report.verdicts[0].comparison.advice] == ["unknown"]
+
+
+def test_a_misspelt_format_gets_no_advice_for_another(predict, old):
+    text = str(snapshot.diff(old, predict(quantization="wint8"), settings={"trainer": {"format": "hugginface"}}))
+    assert "unknown trainer format 'hugginface'" in text
+    assert "for a paddleformers trainer" not in text

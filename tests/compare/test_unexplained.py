@@ -97,3 +97,17 @@ def test_a_rename_that_the_keys_contradict_is_remapped(mapping):
 )
 def test_a_rename_that_the_keys_agree_with_stays_compatible(mapping):
     assert snapshot.diff(*renamed(mapping), fail_on="breaking").ok
+
+
+@pytest.mark.parametrize("before", ["layers.{}.w", "layer_{}.w"])
+@pytest.mark.parametrize(("order", "ok"), [(range(12), True), (range(1, 13), True), (range(11, -1, -1), False)])
+def test_numbers_within_words_keep_their_order(before, order, ok):
+    def side(spelling, numbers):
+        names = {spelling.format(number): f"trained.{place}.w" for place, number in enumerate(numbers)}
+        return manifest_of(view(dict.fromkeys(names, (2,)), names))
+
+    report = snapshot.diff(side(before, range(12)), side("block{}.w", order), fail_on="breaking")
+    assert (report.ok, {change.kind for change in report.changes}) == (
+        ok,
+        {"renamed"} if ok else {"renamed", "remapped"},
+    )

@@ -46,6 +46,7 @@ def call(monkeypatch):
         (["diff", "old.json", "--model_path", ""], "--model_path is an empty word"),
         (["baselines", "--baselines_dir="], "--baselines_dir is an empty word"),
         (["diff", "old.json", ""], "NEW is an empty word"),
+        (["diff", "--fail_on", "x"], "'x' is not one of 'any', 'breaking'. See `snapshot diff --help`"),
         (["accept", "--reason", "r"], "NAME, or --all"),
         (["accept", "m", "--all", "--reason", "r"], "not both"),
     ],
