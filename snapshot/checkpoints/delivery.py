@@ -151,7 +151,10 @@ def _files_in_folder(folder: Path, ranks: int) -> _RankFiles:
         chosen |= {rank: [name] for rank, name in placed.items()}
         notices.append(_assumption(placed))
     if not chosen:
-        raise SnapshotError(f"{folder}: no file here has a name that FastDeploy loads: {_NAMINGS}")
+        raise SnapshotError(
+            f"{folder}: no file here has a name that FastDeploy loads: {_NAMINGS}. For vLLM, they are "
+            "rank<N>.safetensors. A whole checkpoint for the engine's own loader takes --strategy load_weights"
+        )
     if unused := [name for name in names if not any(name in files for files in chosen.values())]:
         notices.append(f"not read, as the receiver would not load them: {some(unused)}")
     return {rank: [folder / name for name in chosen[rank]] for rank in sorted(chosen)}, notices

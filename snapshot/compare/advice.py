@@ -83,7 +83,7 @@ class _Adviser:
         kind, keys = change.kind, change.new_keys
         if len(change.old_keys) != len(keys):
             for key in change.old_keys:
-                self._say("stop", "stop sending {keys}", key)
+                self._stop(key)
             for key in keys:
                 self._send(key)
             return
@@ -104,6 +104,14 @@ class _Adviser:
                 self._say("send", "send {keys} the same values as {twins}: they are one tensor", key, twins=change.new)
         elif _moves_between_ranks(change):
             self._say("send", f"send {{keys}} to rank {show_ids(change.new)}, and to no other", key)
+
+    def _stop(self, key: str) -> None:
+        """A sender may have filled a shared tensor through this name alone."""
+        kept = sorted(twin for twin in self.ties["old"].get(key, ()) if twin in self.new.parameters)
+        if kept and key not in self.new.parameters:
+            self._say("stop", "stop sending {keys}, and see that its tensor is sent as {twins}", key, twins=kept[0])
+        else:
+            self._say("stop", "stop sending {keys}", key)
 
     def _send(self, key: str) -> None:
         demand = self.plans[1].of(key)

@@ -11,7 +11,7 @@ from snapshot.compare.causes import ContextChange, context_changes, find_causes
 from snapshot.compare.coverage import OTHER_RANKS, lacks
 from snapshot.compare.join import find_changes
 from snapshot.compare.sides import Side
-from snapshot.compare.slices import not_followed, with_slice_changes
+from snapshot.compare.slices import newly_skipped, not_followed, with_slice_changes
 from snapshot.core.changes import Change, Step
 from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import Template, split_names
@@ -69,6 +69,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         notices.append(
             "not compared: the values of tensors that were joined or cut apart, as their digests cannot tell"
         )
+    notices += newly_skipped(old, new)
     notices += dict.fromkeys((*new.provenance.notes, *(old.provenance.notes if old.traces else ())))
     return Comparison(
         old_name,

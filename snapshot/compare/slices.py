@@ -26,9 +26,10 @@ def with_slice_changes(changes: list[Change], old: Manifest, new: Manifest) -> l
     pairs = list(zip(old.traces, new.traces, strict=False))[: None if len(old.traces) == len(new.traces) else 1]
     found: dict[tuple[str, str, str], dict[int, str]] = defaultdict(dict)
     for rank, (before, after) in enumerate(pairs):
-        for old_key in before.writes:
+        for old_key in old.views[rank].parameters:
             key = new_keys.get(old_key, old_key)
-            if key in after.writes and ("reshaped", key) not in said:
+            comparable = key in new.views[rank].parameters and (old_key in before.writes) == (key in after.writes)
+            if comparable and key not in after.unclear_keys and ("reshaped", key) not in said:
                 difference = _difference(before, old_key, after, key, remapped=("remapped", key) in said)
                 if difference and (difference[0], key) not in said:
                     found[difference[0], old_key, key][rank] = difference[1]
@@ -53,18 +54,29 @@ def not_followed(manifest: Manifest) -> list[str]:
     return [f"what the loader does through {operation}" for operation in sorted(operations)]
 
 
+def newly_skipped(old: Manifest, new: Manifest) -> list[str]:
+    """A notice of names that only the new side was fed, and that fill nothing."""
+    added = new.traces[0].fed.keys() - old.traces[0].fed.keys() if old.traces and new.traces else set()
+    if added and (skipped := added - _used(new.traces) - {name for one in new.traces for name in one.rejected}):
+        return [f"the loader skips {len(skipped)} new training name(s), such as {min(skipped)}; `check` judges those"]
+    return []
+
+
 def _some(ranks: dict[int, str], pairs: Sequence[object]) -> tuple[int, ...]:
     return tuple(ranks) if len(ranks) < len(pairs) else ()
 
 
 def _difference(old: Trace, old_key: str, new: Trace, key: str, *, remapped: bool) -> tuple[str, str] | None:
-    for was, now in zip_longest(old.writes[old_key], new.writes[key]):
+    for was, now in zip_longest(old.writes.get(old_key, ()), new.writes.get(key, ())):
         if was is None or now is None or was[1:] != now[1:] or (was.names != now.names and not remapped):
             reads = [
                 sorted((name * (not remapped), write.source) for write in writes for name in write.names)
                 for writes in (old.writes[old_key], new.writes[key])
             ]
             return "reordered" if reads[0] == reads[1] else "resharded", f"{_text(was)} -> {_text(now)}"
+        for name in () if remapped else now.names:
+            if (before := old.fed[name].shape) != (after := new.fed[name].shape):
+                return "resharded", f"the same slices, of {_short(name)} {list(before or ())} -> {list(after or ())}"
     zeros = [
         " and ".join(f"[{show_box(box)}]" for box in boxes) or "nothing"
         for boxes in (old.zeroed.get(old_key, ()), new.zeroed.get(key, ()))
@@ -75,15 +87,22 @@ def _difference(old: Trace, old_key: str, new: Trace, key: str, *, remapped: boo
 def _text(write: Write | None) -> str:
     if write is None:
         return "nothing"
-    name = ".".join(write.names[0].split(".")[-2:])
-    return f"{name}[{show_box(write.source)}]{'.T' * write.transpose} at [{show_box(write.target)}]"
+    return f"{_short(write.names[0])}[{show_box(write.source)}]{'.T' * write.transpose} at [{show_box(write.target)}]"
+
+
+def _short(name: str) -> str:
+    return ".".join(name.split(".")[-2:])
+
+
+def _used(traces: Sequence[Trace]) -> set[str]:
+    return {name for trace in traces for writes in trace.writes.values() for write in writes for name in write.names}
 
 
 def _rejections(old: Sequence[Trace], new: Sequence[Trace]) -> Iterator[Change]:
-    """A name that fed no key has no entry to change, but a sync that sends it now fails."""
-    used = {name for trace in old for writes in trace.writes.values() for write in writes for name in write.names}
-    skipped = old[0].fed.keys() - used - {name for trace in old for name in trace.rejected}
-    for name, error in {name: error for trace in new for name, error in trace.rejected.items()}.items():
-        if name in skipped:
-            detail = f"the loader skipped this training name, and now raises {error}"
+    """A sync that sends such a name now fails, though no entry has changed."""
+    rejected = {name: error for trace in new for name, error in trace.rejected.items()}
+    said = {name for trace in old for name in trace.rejected} | (_used(old) - _used(new)) if rejected else set()
+    for name, error in rejected.items():
+        if name not in said:
+            detail = f"the loader now raises {error}"
             yield Change("remapped", "breaking", "a sync that sends it fails", (name,), (name,), detail)

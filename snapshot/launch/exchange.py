@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NoReturn, TypeVar
 
 from snapshot.core.errors import SnapshotError
-from snapshot.launch.group import on_every_rank
+from snapshot.launch.group import on_every_rank, rank_in
 
 Value = TypeVar("Value")
 Question = tuple[int, Hashable]  # the rank that is asked, and what for
@@ -24,7 +24,7 @@ class Exchange:
     def __init__(self, group: Any) -> None:
         self._group = group
         self._failure: SnapshotError | None = None  # that every rank knows of
-        self.rank = 0 if group is None or not isinstance(getattr(group, "rank", None), int) else max(group.rank, 0)
+        self.rank = rank_in(group)
 
     def run(self, job: Callable[[], Value]) -> Value:
         if self._group is None:

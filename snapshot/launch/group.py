@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
+from importlib import import_module
 from typing import Any, TypeVar
 
 from snapshot.core.errors import SnapshotError
@@ -45,12 +46,24 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {format_ids(ranks)}"
 
 
+def rank_in(group: Any) -> int:
+    rank = group.rank() if _is_torchs(group) else getattr(group, "rank", None)
+    return max(rank, 0) if isinstance(rank, int) else 0
+
+
+def _is_torchs(group: Any) -> bool:
+    return isinstance(group, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ()))
+
+
 def _size_of(group: Any) -> int:
+    if _is_torchs(group):
+        return int(group.size())
     size, rank = getattr(group, "nranks", None), getattr(group, "rank", None)
     if not (isinstance(size, int) and isinstance(rank, int)):
         raise SnapshotError(
-            f"group must be a Paddle process group, found {type(group).__name__}; "
-            "fleet.get_hybrid_communicate_group().get_model_parallel_group() gives the tensor-parallel one"
+            f"group must be a Paddle process group or one of torch, found {type(group).__name__}; "
+            "fleet.get_hybrid_communicate_group().get_model_parallel_group() gives the tensor-parallel one, "
+            "and vllm.distributed.get_world_group().cpu_group that of vLLM's ranks"
         )
     if rank >= 0:
         return size
@@ -62,9 +75,11 @@ def _size_of(group: Any) -> int:
 
 
 def _gather(outcome: bytes | str, group: Any) -> list[bytes | str]:
-    from paddle import distributed
-
     outcomes: list[bytes | str] = []
+    if _is_torchs(group):
+        distributed, outcomes = sys.modules["torch.distributed"], [""] * group.size()
+    else:
+        distributed = import_module("paddle").distributed
     try:
         distributed.all_gather_object(outcomes, outcome, group=group)
     except Exception as error:

@@ -27,7 +27,9 @@ def check_loader(manifest: Manifest, plan: Plan | None) -> Outcome:
         outcome.findings += check_names(plan, Conventions()).findings
         _quantized_on_one_side(plan, outcome)
     outcome.findings += _partly_filled(plan)
-    held, traces = plan.trainer.headers, manifest.traces
+    if plan.handed_over:
+        outcome.findings += _integers_for_floats(plan)
+    held, traces = plan.trainer.headers, plan.manifest.traces
     rejected = {name: error for trace in traces for name, error in trace.rejected.items() if name in held}
     outcome.findings += _by_reason("rejected-by-loader", rejected, "the loader raises {}")
 
@@ -39,10 +41,23 @@ def check_loader(manifest: Manifest, plan: Plan | None) -> Outcome:
     if untraced := held.keys() - traces[0].fed.keys() - plan.explained:
         message = f"these names were not traced, so the loader may skip them or raise; {TRACE_AGAIN}"
         outcome.findings.append(Finding("not-checked", tuple(sorted(untraced, key=natural_key)), message))
-        outcome.partial.append(f"{len(untraced)} of the trainer's names were not traced")
+        if plan.handed_over:  # else they are not sent, and one that should be is left behind
+            outcome.partial.append(f"{len(untraced)} of the trainer's names were not traced")
     if manifest.recipe and len(traces) < manifest.recipe.ranks:
         outcome.partial.append("the manifest holds only some ranks, so what the loader leaves behind is not known")
     return outcome
+
+
+def _integers_for_floats(plan: Plan) -> list[Finding]:
+    """To torch, uint16 is a number like any other. Only to numpy and Paddle can it stand for bfloat16."""
+    causes = Causes(len(plan.manifest.views))
+    for supply in plan:
+        wanted = supply.parameter.dtype or ""
+        for dtype in supply.source_dtypes if supply.route and "float" in wanted and not supply.second_name else ():
+            if dtype and "float" not in dtype and (dtype != "uint16" or plan.trainer.for_loader):
+                message = f"it comes as {dtype}, and the loader casts those whole numbers to {wanted}, not their bits"
+                causes.add("sent-mismatch", message, supply.key, supply.ranks)
+    return causes.findings()
 
 
 def _partly_filled(plan: Plan) -> list[Finding]:

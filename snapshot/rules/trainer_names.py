@@ -91,6 +91,12 @@ class _Excuses:
         self.roots = {_root(name) for name in both_sides}
         self.has_draft, self.has_tower = (any(map(part.search, both_sides)) for part in (_DRAFT, _TOWER))
         self.tied_head = model_field(manifest, "tie_word_embeddings") is True
+        if manifest.traces:  # a model that has no head computes with the embedding, whatever the trainer's head holds
+            held = plan.trainer.headers
+            self.tied_head = all(
+                any(_are_one(plan, head, name) for name in wanted & held.keys() if held[name].shape == held[head].shape)
+                for head in filter(_HEAD.search, held.keys() - wanted)
+            )
         self.running_layers = set(filter(None, map(_layer, wanted)))
         # A whole layer is a draft only after the last one that runs.
         last = dict(sorted(self.running_layers))
@@ -177,7 +183,8 @@ def _partly_read(plan: Plan) -> Iterator[Finding]:
 def _overwritten(plan: Plan) -> Iterator[Finding]:
     """Trainer tensors that differ, and feed two keys of one rollout tensor."""
     names: set[str] = set()
-    for keys in set(plan.manifest.union.ties().values()):
+    # In a pipeline, only the last stage ties its head.
+    for keys in {keys for view in plan.manifest.distinct_views for keys in view.ties().values()}:
         supplies = [supply for key in sorted(keys) for supply in plan.supplies.get(key, ())]
         for one, other in combinations([supply for supply in supplies if not supply.missing], 2):
             if one.key != other.key and not set(one.ranks).isdisjoint(other.ranks):

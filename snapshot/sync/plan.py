@@ -77,6 +77,7 @@ class Plan:
     supplies: dict[str, list[Supply]]
     notices: list[str]
     explained: frozenset[str] = frozenset()  # training names that feed nothing, for a reason that is said elsewhere
+    handed_over: bool = False  # a traced loader is taken to get every tensor of the trainer, as it is
 
     def __iter__(self) -> Iterator[Supply]:
         return (supply for supplies in self.supplies.values() for supply in supplies)

@@ -9,11 +9,12 @@ from functools import cache, cached_property
 
 from snapshot.core.copies import Box, Copy, box_shape, uncovered
 from snapshot.core.manifest import Manifest, Parameter, Shape, names_in
+from snapshot.core.settings import Conventions
 from snapshot.core.trace import Trace
-from snapshot.sync.descriptions import model_field
 from snapshot.sync.fitting import is_quantized
 from snapshot.sync.plan import NOT_WHOLE, Gap, Plan, Supply
 from snapshot.sync.routes import Route
+from snapshot.sync.traced_names import in_trainers_names
 from snapshot.sync.trainer import Header, Trainer
 from snapshot.sync.trainer_formats import LITERAL
 
@@ -104,8 +105,11 @@ def _by_expert(copy: Copy) -> list[Copy]:
     ]
 
 
-def traced_plan(manifest: Manifest, trainer: Trainer) -> Plan:
+def traced_plan(
+    manifest: Manifest, trainer: Trainer, declared: Conventions | None = None, *, translates: bool = False
+) -> Plan:
     """A key that the engine fills itself, such as an attention scale, has neither a route nor a gap."""
+    manifest, notices = in_trainers_names(manifest, trainer, declared or Conventions(), unwraps=translates)
     traces = manifest.traces
     planner = _TracedPlanner(manifest, trainer)
     supplies = {
@@ -113,11 +117,9 @@ def traced_plan(manifest: Manifest, trainer: Trainer) -> Plan:
         for key, variants in manifest.variants.items()
     }
     explained = {name for trace in traces for name in (*trace.rejected, *trace.unclear_names)}
-    if model_field(manifest, "tie_word_embeddings") is True:
-        explained |= {name for name in trainer.headers if name.endswith("lm_head.weight")}
     if not planner.all_ranks or any(trace.unclear_keys for trace in traces):  # any name may go where we cannot see
         explained |= traces[0].fed.keys()
-    return Plan(manifest, trainer, LITERAL, supplies, [], frozenset(explained))
+    return Plan(manifest, trainer, LITERAL, supplies, notices, frozenset(explained), handed_over=not translates)
 
 
 class _TracedPlanner:
@@ -129,7 +131,7 @@ class _TracedPlanner:
 
     def supply(self, supply: Supply) -> Supply:
         traces, view = [self.traces[rank] for rank in supply.ranks], self.views[supply.ranks[0]]
-        twins = sorted(self.ties[supply.ranks[0]].get(supply.key, ()))
+        twins = [supply.key, *sorted(self.ties[supply.ranks[0]].get(supply.key, ()))]
         key = next((twin for twin in twins if twin in view.mapping or twin in traces[0].unclear_keys), supply.key)
         names, headers, shape = names_in(view.mapping.get(key)), self.trainer.headers, supply.parameter.shape or ()
         route, supply.second_name = TracedRoute(supply.key, key, shape, self.reads, supply.ranks), key != supply.key

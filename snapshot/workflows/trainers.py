@@ -53,7 +53,9 @@ def _plan(manifest: Manifest, opened: Trainer, settings: Settings, trainer_forma
     if manifest.traces:
         if trainer_format not in (None, "auto", "huggingface"):
             raise SnapshotError(f"vLLM's loader takes Hugging Face's names and layouts, not those of {trainer_format}")
-        return traced_plan(manifest, merge_adapters(replace(opened, framework="torch"), {}))
+        merged = merge_adapters(replace(opened, framework="torch"), {})
+        translates = trainer_format is not None and not opened.for_loader
+        return traced_plan(manifest, merged, settings.trainer, translates=translates)
     return make_plan(manifest, opened, settings, trainer_format)
 
 

@@ -32,7 +32,7 @@ def test_a_trainers_trace_keeps_its_errors():
     assert trace.origin == "trainer" and trace.rejected["v_head.weight"].startswith("ValueError: There is no module")
 
 
-@pytest.mark.parametrize("name", ["glm.json", "qwen2.json", "faulty.json"])
+@pytest.mark.parametrize("name", ["glm.json", "qwen2.json", "faulty.json", "headless.json"])
 def test_saving_again_loses_nothing(tmp_path, name):
     manifest = snapshot.load(FILES / name)
     manifest.save(tmp_path / "whole.json")

@@ -31,6 +31,8 @@ STARTED_WITH = dict(os.environ)  # before importing vLLM turns the hub off
         ("GLM", {}),
         ("GLM", EXPERTS),
         ("ERNIE", {}),
+        ("GEMMA2", {}),
+        ("PHI3", {}),
         ("DEEPSEEK", {}),
         ("QWEN2_5_VL", {}),
         ("QWEN3", {"tensor_parallel_size": 1, "dtype": "float32"}),

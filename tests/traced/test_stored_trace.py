@@ -1,6 +1,7 @@
 """What works from a stored trace, where vLLM is not installed."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from support import ROOT, changes_of, example, keys_by_rule, manifest_of, run
 FILES = ROOT / "tests" / "project" / "format_2"
 GLM, QWEN2 = FILES / "glm.json", FILES / "qwen2.json"
 QKV, K_PROJ = "model.layers.0.self_attn.qkv_proj.weight", "model.layers.0.self_attn.k_proj.weight"
+EMBEDDING = "model.embed_tokens.weight"
 W13 = "model.layers.1.mlp.experts.routed_experts.w13_weight"
 
 
@@ -132,6 +134,92 @@ def test_what_goes_to_the_loader_is_what_its_rules_judge():
     assert snapshot.check(QWEN2, weights, with_head, strategy="load_weights").exit_code == 2
 
 
+@pytest.mark.parametrize("path", [QWEN2, FILES / "headless.json"], ids=["with a head's key", "without"])
+def test_a_head_that_the_trainer_does_not_tie_is_left_behind(path):
+    weights = weights_for(path)
+    tied, apart = (weights | {"lm_head.weight": weights[EMBEDDING] * factor} for factor in (1, 2))
+
+    assert snapshot.plan(path, tied).ok
+    assert "lm_head.weight" in keys_by_rule(snapshot.plan(path, apart).report)["left-behind"]
+    assert snapshot.check(path, apart).exit_code == 1
+
+
+def test_a_live_trainers_own_head_is_held_against_the_tied_one():
+    weights = weights_for(QWEN2)
+    rollout, head = synced(QWEN2, weights), weights[EMBEDDING].copy()
+
+    assert snapshot.assert_synced(rollout, weights | {"lm_head.weight": head}, QWEN2).ok
+    with pytest.raises(AssertionError) as caught:
+        snapshot.assert_synced(rollout, weights | {"lm_head.weight": head * 2}, QWEN2)
+    assert keys_by_rule(caught.value.report) == {"values-differ": {"lm_head.weight"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "rule"),
+    [
+        ("critic.lm_head.weight", lambda weights: weights[EMBEDDING].copy(), "not-checked"),
+        ("lm_head.weight", lambda weights: weights[EMBEDDING][:3], "shape-mismatch"),
+        (K_PROJ, lambda weights: weights[K_PROJ].view("uint16"), "sent-mismatch"),
+        (K_PROJ, lambda weights: weights[K_PROJ].astype("int32"), "sent-mismatch"),
+    ],
+)
+def test_what_the_loader_would_not_take_as_it_is_meant(name, make, rule):
+    weights = weights_for(QWEN2)
+    report = snapshot.check(QWEN2, sent=weights | {name: make(weights)}, strategy="load_weights")
+
+    assert not report.ok and rule in keys_by_rule(report), str(report)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda name: "base_model.model." + name.replace("k_proj.", "k_proj.base_layer."),
+        lambda name: "module._orig_mod." + name.replace(".mlp.", "._checkpoint_wrapped_module.mlp."),
+    ],
+    ids=["peft", "torch"],
+)
+def test_a_plan_finds_the_names_inside_a_wrapper_and_the_loader_does_not(wrap):
+    weights = weights_for(QWEN2)
+    wrapped = {wrap(name): tensor for name, tensor in (weights | {"lm_head.weight": weights[EMBEDDING]}).items()}
+    wrapped["v_head.weight"] = np.zeros((1, 128), "float32")
+    rollout = synced(QWEN2, wrapped)
+
+    assert snapshot.check(QWEN2, weights, rollout, values=True).ok
+    assert "a sync must rename them" in str(snapshot.assert_synced(rollout, wrapped, QWEN2))
+    assert snapshot.check(QWEN2, wrapped).exit_code == 1
+    assert snapshot.check(QWEN2, sent=wrapped, strategy="load_weights").exit_code == 1
+
+
+def test_a_declared_rewrite_holds_for_the_trainer_and_not_for_what_the_loader_gets(tmp_path):
+    rewrite = '[tool.snapshot.trainer]\nrewrites = [{ mapping = "model.", trainer = "policy." }]'
+    (tmp_path / "pyproject.toml").write_text(rewrite)
+    save_file({"policy" + name[5:]: one for name, one in weights_for(QWEN2).items()}, tmp_path / "model.safetensors")
+
+    assert run("check", QWEN2, "--trainer", ".", cwd=tmp_path).returncode == 0
+    assert run("check", QWEN2, "--sent", ".", "--strategy", "load_weights", cwd=tmp_path).returncode == 1
+
+
+def test_a_peft_adapter_over_a_trace(tmp_path):
+    weights, module = weights_for(QWEN2), "base_model.model." + K_PROJ.removesuffix(".weight")
+    a, b = np.full((4, 128), 0.5, "float32"), np.arange(128, dtype="float32").reshape(32, 4) / 64
+    save_file({f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 8}')
+    merged = weights | {K_PROJ: (weights[K_PROJ].astype("float32") + 2 * b @ a).astype("bfloat16")}
+    right, frozen = (
+        snapshot.check(QWEN2, weights, sent, values=True, strategy="load_weights", adapter=tmp_path)
+        for sent in (merged, weights)
+    )
+
+    assert right.ok and keys_by_rule(frozen) == {"values-differ": {QKV}}
+
+
+def test_a_second_name_that_goes_is_not_just_dropped():
+    old, lost = snapshot.load(GLM), "model.layers.1.mlp.experts.router.e_score_correction_bias"
+    views = (view._replace(parameters={k: v for k, v in view.parameters.items() if k != lost}) for view in old.views)
+
+    assert "see that its tensor is sent as" in str(snapshot.diff(old, manifest_of(*views, holds=old.holds)))
+
+
 def test_a_full_size_plan_is_folded():
     manifest = snapshot.load("vllm-glm-4.5-air", baselines_dir=ROOT / "baselines")
     text = str(snapshot.plan(manifest, manifest_of(View(manifest.traces[0].fed, {}), holds=["shapes"])))
@@ -180,6 +268,40 @@ def test_a_name_that_was_skipped_and_now_raises_is_a_change(tmp_path):
 
     report = snapshot.diff(tmp_path / "skipped.json", FILES / "faulty.json")
     assert changes_of(report) == {("remapped", "v_head.weight", "v_head.weight")}
+
+
+def with_trace(manifest, rank, **fields):
+    """All ranks are fed the same."""
+    views = [view._replace(trace=replace(view.trace, fed=fields.get("fed", view.trace.fed))) for view in manifest.views]
+    views[rank] = views[rank]._replace(trace=replace(views[rank].trace, **fields))
+    return manifest_of(*views, holds=manifest.holds)
+
+
+_SCALE, _VECTOR = "model.layers.0.self_attn.attn._k_scale", Parameter((8,), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("drift", "change"),
+    [
+        (lambda old: {"rejected": {K_PROJ: "KeyError"}}, ("remapped", K_PROJ)),  # as on a stage that had skipped it
+        (lambda old: {"fed": {**old.fed, "new": _VECTOR}, "rejected": {"new": "KeyError"}}, ("remapped", "new")),
+        (lambda old: {"fed": {**old.fed, K_PROJ: Parameter((64, 128), "bfloat16")}}, ("resharded", QKV)),
+        (lambda old: {"zeroed": {**old.zeroed, _SCALE: ((),)}}, ("resharded", _SCALE)),
+    ],
+    ids=["one rank raises", "a new name raises", "half is now unread", "a scale is now cleared"],
+)
+def test_a_drift_that_keeps_every_copy_is_a_change(drift, change):
+    old = snapshot.load(QWEN2)
+    report = snapshot.diff(with_trace(old, 1), with_trace(old, 1, **drift(old.traces[1])))
+
+    assert [(one.kind, *one.new_keys) for one in report.changes] == [change]
+
+
+def test_a_new_name_that_the_loader_skips_is_said():
+    old = snapshot.load(QWEN2)
+    new = with_trace(old, 0, fed={**old.traces[0].fed, "model.sinks": _VECTOR})
+
+    assert "model.sinks" in str(snapshot.diff(with_trace(old, 0), new))
 
 
 def test_a_manifest_without_the_trace_holds_less():

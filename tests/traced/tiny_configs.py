@@ -37,6 +37,10 @@ def _config(architecture, model_type, **fields):
 
 QWEN2 = _config("Qwen2ForCausalLM", "qwen2", num_key_value_heads=1, tie_word_embeddings=True)
 QWEN3 = _config("Qwen3ForCausalLM", "qwen3")
+GEMMA2 = _config(
+    "Gemma2ForCausalLM", "gemma2", tie_word_embeddings=True, hidden_act="gelu_pytorch_tanh", query_pre_attn_scalar=32
+)
+PHI3 = _config("Phi3ForCausalLM", "phi3", original_max_position_embeddings=256)
 LLAMA = _config("LlamaForCausalLM", "llama")
 QWEN3_MOE = _config(
     "Qwen3MoeForCausalLM", "qwen3_moe", num_experts=4, decoder_sparse_step=1, mlp_only_layers=[], **_ROUTED

@@ -1,0 +1,74 @@
+"""A live transformers trainer, synced through the loader of live vLLM ranks."""
+
+import pytest
+from traced import tiny_configs as tiny
+from traced.real_load import on_live_ranks
+
+import snapshot
+from snapshot.core.manifest import Parameter
+from support import keys_by_rule
+
+
+def live_trainer(config, folder):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tiny.model_folder(folder, config))).to(
+        torch.bfloat16
+    )
+
+
+def all_ranks():
+    from vllm.distributed import get_world_group
+
+    return get_world_group().cpu_group
+
+
+def verdict(model, trainer, baseline):
+    try:
+        return keys_by_rule(snapshot.assert_synced(model, trainer, baseline, group=all_ranks()))
+    except AssertionError as error:
+        return keys_by_rule(error.report)
+
+
+def test_stacked_experts_with_one_that_is_stale_on_one_rank(trace, tmp_path):
+    trainer = live_trainer(tiny.QWEN3_MOE, tmp_path)
+    fed = {name: Parameter(tuple(tensor.shape), "bfloat16") for name, tensor in trainer.state_dict().items()}
+    baseline = trace(tiny.QWEN3_MOE, fed, enable_expert_parallel=True)
+    key = max(key for key in baseline.mapping if key.endswith("w2_weight"))
+
+    def sync(model, rank):
+        model.load_weights(trainer.state_dict().items())
+        right = verdict(model, trainer, baseline)
+        model.state_dict()[key][0, 0, 0] += rank
+        return right, verdict(model, trainer, baseline)
+
+    assert on_live_ranks(baseline.recipe, sync) == [({}, {"values-differ": {key}})] * 2
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_tied_head_and_one_that_the_trainer_has_untied(trace, tmp_path, stages):
+    trainer, baseline = live_trainer(tiny.QWEN2, tmp_path), trace(tiny.QWEN2, pipeline_parallel_size=stages)
+
+    def sync(model, rank):
+        state = trainer.state_dict()
+        model.load_weights(state.items())
+        untied = state | {"lm_head.weight": state["lm_head.weight"] + 1}
+        assert "left-behind" in keys_by_rule(snapshot.check(baseline, untied))
+        return verdict(model, trainer if rank == 0 else None, baseline), verdict(model, untied, baseline)
+
+    assert on_live_ranks(baseline.recipe, sync) == [({}, {"values-differ": {"lm_head.weight"}})] * 2 * stages
+
+
+def test_the_guard_gives_every_rank_of_a_group_the_same_answer(trace):
+    baseline = trace(tiny.QWEN3)
+
+    def guard(model, rank):
+        snapshot.assert_matches(model, baseline, group=all_ranks())
+        model.model.layers[1].self_attn.o_proj.weight.tp_rank = 0  # now rank 1 takes rank 0's slice
+        model.model.layers[1].self_attn.o_proj.tp_rank = 0
+        with pytest.raises(AssertionError) as caught:
+            snapshot.assert_matches(model, baseline, group=all_ranks())
+        return [(change.kind, change.ranks) for change in caught.value.report.changes]
+
+    assert on_live_ranks(baseline.recipe, guard) == [[("resharded", (1,))]] * 2
