@@ -35,5 +35,6 @@ def test_it_installs_and_runs(tmp_path, environment, origin):
     call(environment / "pip", "uninstall", "--yes", "rollout-snapshot", cwd=tmp_path)
     call(environment / "pip", "install", "--no-compile", source, cwd=tmp_path)
     assert "paddle" not in call(environment / "pip", "list", cwd=tmp_path)
-    call(environment / "snapshot", "capture", "--model_path", example("qwen3-8b"), "-o", "m.json", cwd=tmp_path)
+    capture = "capture", "--engine", "predict", "--model_path", example("qwen3-8b"), "-o", "m.json"
+    call(environment / "snapshot", *capture, cwd=tmp_path)
     assert "no change in 291 keys" in call(environment / "snapshot", "diff", "m.json", "m.json", cwd=tmp_path)

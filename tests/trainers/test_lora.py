@@ -85,8 +85,13 @@ def test_an_adapter_goes_over_a_base_of_any_layout(glm, save_of, base, way):
     assert report.ok, str(report)
 
 
-def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path):
+def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkeypatch):
     import paddle
+
+    # Importing PaddleFormers replaces these, and later tests need Paddle's own.
+    monkeypatch.setattr(paddle, "to_tensor", paddle.to_tensor)
+    for name in ("numpy", "numel", "set_value"):
+        monkeypatch.setattr(paddle.Tensor, name, getattr(paddle.Tensor, name))
     from paddleformers.peft import LoRAConfig, LoRAModel
     from paddleformers.transformers import Qwen2Config, Qwen2ForCausalLM
 
