@@ -11,7 +11,7 @@ from snapshot.core.findings import Finding
 from snapshot.core.manifest import Manifest, Parameter, View, split_on
 from snapshot.core.patterns import Template, split_indices
 
-Fault = tuple[str, str, str]  # rule, message, key
+ListFault = tuple[str, str, str]  # rule, message, key
 
 
 class NameList(NamedTuple):
@@ -22,7 +22,7 @@ class NameList(NamedTuple):
     ids: dict[Template, list[int]]  # the expert ids in order, for each pattern of name; empty for other lists
 
 
-Place = tuple[Template, tuple[int, ...]]  # the names up to the expert's id, and the key's indices
+LayerId = tuple[Template, tuple[int, ...]]  # the names up to the expert's id, and the key's indices
 Layer = dict[str, list[tuple[NameList, list[int]]]]  # for each ending of a name, the lists that have it, with their ids
 
 
@@ -91,7 +91,7 @@ def _ids(key: str, names: tuple[str, ...]) -> dict[Template, list[int]]:
     return ids
 
 
-def _unexpanded(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
+def _unexpanded(manifest: Manifest, lists: list[NameList]) -> Iterator[ListFault]:
     stacks = [item.key.split(".") for item in lists if item.ids]
     tails = {tuple(segments[-2:]) for segments in stacks}
     parents = {tuple(segments[:-1]) for segments in stacks if segments[-2:-1] == ["experts"]}
@@ -105,7 +105,7 @@ def _unexpanded(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
                 yield "unexpanded-stack", "stacked experts mapped to one name, while their siblings have lists", key
 
 
-def _duplicates(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
+def _duplicates(manifest: Manifest, lists: list[NameList]) -> Iterator[ListFault]:
     first_user: dict[str, NameList] = {}
     for item in lists:
         if len(set(item.names)) < len(item.names):
@@ -132,7 +132,7 @@ def _two_stacks(item: NameList, other: NameList) -> bool:
     return (item.parameter.same_as or item.key) != (other.parameter.same_as or other.key)
 
 
-def _unstacked(manifest: Manifest) -> Iterator[Fault]:
+def _unstacked(manifest: Manifest) -> Iterator[ListFault]:
     """Experts that each have a key of their own, `experts.2.w`: no two take one name, and their ids ascend alike."""
     modules: dict[tuple[Template, tuple[int, ...]], list[tuple[int, int, str]]] = defaultdict(list)
     mapping, parameters = manifest.mapping, manifest.parameters
@@ -152,7 +152,7 @@ def _unstacked(manifest: Manifest) -> Iterator[Fault]:
                     yield "expert-order", f"expert {after} follows expert {before}", key
 
 
-def _out_of_order(lists: list[NameList]) -> Iterator[Fault]:
+def _out_of_order(lists: list[NameList]) -> Iterator[ListFault]:
     for item in lists:
         for ids in item.ids.values():
             if step := next(((before, after) for before, after in pairwise(ids) if after < before), None):
@@ -160,9 +160,9 @@ def _out_of_order(lists: list[NameList]) -> Iterator[Fault]:
                 yield "expert-order", f"expert {step[1]} follows expert {step[0]}{cause}", item.key
 
 
-def _gaps(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
+def _gaps(manifest: Manifest, lists: list[NameList]) -> Iterator[ListFault]:
     # ERNIE-VL deals one layer's ids out to a text list and an image list, so a layer's lists count together.
-    layers: dict[Place, Layer] = {}
+    layers: dict[LayerId, Layer] = {}
     for item in lists:
         for template, ids in item.ids.items():
             layer = layers.setdefault((template[:-1], split_indices(item.key)[1]), {})
@@ -184,9 +184,9 @@ def _gaps(manifest: Manifest, lists: list[NameList]) -> Iterator[Fault]:
                     yield "expert-gap", f"the stack holds {held} experts, but its list has {len(item.names)}", item.key
 
 
-def _usual_last_ids(layers: dict[Place, Layer], lasts: dict[Place, int]) -> dict[Place, int]:
+def _usual_last_ids(layers: dict[LayerId, Layer], lasts: dict[LayerId, int]) -> dict[LayerId, int]:
     """The last id of most layers that have the same stacks, for lists whose own shapes do not tell their length."""
-    alike: dict[frozenset[Template], list[Place]] = defaultdict(list)
+    alike: dict[frozenset[Template], list[LayerId]] = defaultdict(list)
     for place, layer in layers.items():
         stacks = [item for members in layer.values() for item, _ in members]
         if not any(map(_experts_held, stacks)):
@@ -199,7 +199,7 @@ def _usual_last_ids(layers: dict[Place, Layer], lasts: dict[Place, int]) -> dict
     return usual
 
 
-def _mixed(lists: list[NameList]) -> Iterator[Fault]:
+def _mixed(lists: list[NameList]) -> Iterator[ListFault]:
     for item in lists:
         # A list may well have a gate and an up for every expert, or take its experts from two modules.
         if len({template[-1] for template in item.ids}) > 1 and len(set(map(frozenset, item.ids.values()))) > 1:
