@@ -234,6 +234,8 @@ def traced_views(stored: StoredTrace, views: Sequence[View], count: Callable[[in
             reasons(keys, parameters),
             reasons(unclear, fed),
         )
+        if both := trace.never_loaded & trace.writes.keys():
+            raise ValueError(f"the trace copies into {min(both)}, and says that it is never loaded")
         traced.append(View(parameters, trace.mapping(), trace))
     return traced
 

@@ -41,8 +41,9 @@ def check_loader(manifest: Manifest, plan: Plan | None) -> Outcome:
     if untraced := held.keys() - traces[0].fed.keys() - plan.explained:
         message = f"these names were not traced, so the loader may skip them or raise; {TRACE_AGAIN}"
         outcome.findings.append(Finding("not-checked", tuple(sorted(untraced, key=natural_key)), message))
-        if plan.handed_over:  # else they are not sent, and one that should be is left behind
-            outcome.partial.append(f"{len(untraced)} of the trainer's names were not traced")
+        # A plan does not send them, and one that it should send is left behind.
+        gaps = outcome.partial if plan.handed_over else outcome.notices
+        gaps.append(f"{len(untraced)} of the trainer's names were not traced, such as {min(untraced)}")
     if manifest.recipe and len(traces) < manifest.recipe.ranks:
         outcome.partial.append("the manifest holds only some ranks, so what the loader leaves behind is not known")
     return outcome

@@ -33,7 +33,7 @@ def verdict(model, trainer, baseline):
 
 def test_stacked_experts_with_one_that_is_stale_on_one_rank(trace, tmp_path):
     trainer = live_trainer(tiny.QWEN3_MOE, tmp_path)
-    fed = {name: Parameter(tuple(tensor.shape), "bfloat16") for name, tensor in trainer.state_dict().items()}
+    fed = {name: Parameter(one.shape, one.dtype) for name, one in snapshot.capture(trainer).parameters.items()}
     baseline = trace(tiny.QWEN3_MOE, fed, enable_expert_parallel=True)
     key = max(key for key in baseline.mapping if key.endswith("w2_weight"))
 

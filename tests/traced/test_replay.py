@@ -40,8 +40,8 @@ STARTED_WITH = dict(os.environ)  # before importing vLLM turns the hub off
     ids=str,
 )
 def test_the_replay_is_the_real_load_and_the_check_is_clean(trace, real_vllm, tmp_path, config, settings):
-    if config == "DEEPSEEK" and real_vllm < (0, 35):
-        pytest.skip("this release refuses MLA on its CPU platform")
+    if config in ("DEEPSEEK", "GEMMA2") and real_vllm < (0, 35):
+        pytest.skip("this release cannot build it on its CPU platform")
     trace(getattr(tiny, config), **settings).save(tmp_path / "manifest.json")
     manifest = snapshot.load(tmp_path / "manifest.json")
 

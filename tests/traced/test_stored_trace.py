@@ -185,6 +185,7 @@ def test_a_plan_finds_the_names_inside_a_wrapper_and_the_loader_does_not(wrap):
     rollout = synced(QWEN2, wrapped)
 
     assert snapshot.check(QWEN2, weights, rollout, values=True).ok
+    assert "such as v_head.weight" in " ".join(str(snapshot.plan(QWEN2, wrapped)).split())
     assert "a sync must rename them" in str(snapshot.assert_synced(rollout, wrapped, QWEN2))
     assert snapshot.check(QWEN2, wrapped).exit_code == 1
     assert snapshot.check(QWEN2, sent=wrapped, strategy="load_weights").exit_code == 1
@@ -333,6 +334,7 @@ def test_a_predicting_gate_says_that_it_skips_a_vllm_baseline(tmp_path):
         ('{"name": "model.norm.weight"', '{"name": "other"', "model.norm.weight, which the manifest does not hold"),
         ('"ranks": "1", "target"', '"ranks": "2", "target"', "on ranks 2"),
         ("{0..3}", "{0..999999999}", "past the limit"),
+        ('self_attn.attn._k_scale"}', 'self_attn.qkv_proj.weight"}', "says that it is never loaded"),
         ('"zeroed"', '"zeros"', "zeros"),
     ],
 )

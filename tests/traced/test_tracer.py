@@ -66,6 +66,14 @@ def replace_it(model, name, tensor):
     model.weight = torch.nn.Parameter(tensor)
 
 
+def turn_it(model, name, tensor):
+    model.weight.data = model.weight.data.copy_(tensor).t()
+
+
+def flip_it(model, name, tensor):
+    model.weight.data = model.weight.data.copy_(tensor).flip(0)
+
+
 NOT_UNDERSTOOD = {
     "aten.mul": only_a(lambda weight, a: weight.copy_(a * 2)),
     "aten.neg_": only_a(lambda weight, a: weight.copy_(a.neg_())),
@@ -77,15 +85,18 @@ NOT_UNDERSTOOD = {
     "not fed": only_a(lambda weight, a: weight.copy_(torch.ones(4, 6))),
     "overlap in part": only_a(lambda weight, a: weight.copy_(a)[:2].zero_()),
     "replaces the tensor": replace_it,
+    "the loader replaces": turn_it,
+    "loader replaces the tensor": flip_it,
 }
 
 
 @pytest.mark.parametrize("cause", NOT_UNDERSTOOD)
 def test_what_is_not_understood_is_never_a_pass(tmp_path, cause):
     model = Model((4, 6), NOT_UNDERSTOOD[cause])
-    weight = model.weight
+    weight, address = model.weight, model.weight.data_ptr()
     traced(model, {"a": FED["a"]}).save(tmp_path / "manifest.json")
     assert model.weight is weight and (weight == UNTOUCHED).all()
+    assert (weight.shape, weight.data_ptr()) == ((4, 6), address)
 
     report = snapshot.check(tmp_path / "manifest.json", allow_partial=True)
     assert report.exit_code == 2 and cause in str(report)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import tempfile
@@ -79,6 +80,7 @@ def build(request: Request) -> Manifest:
 
 def _capture_in_worker(request: Request) -> Manifest:
     tempfile.tempdir = os.getcwd()  # which is removed even if this process is killed
+    gc.set_threshold(100_000)  # what a capture makes, it keeps
     return capture(request)
 
 

@@ -63,11 +63,11 @@ class _Event(NamedTuple):
 def trace_loader(model: Any, fed: Mapping[str, Parameter], origin: Origin) -> Trace:
     """One rank's trace. No tensor of the model is written, so it may be a live one."""
     state = model.state_dict(keep_vars=True)
-    recorder = _Recorder(state)
+    recorder, places = _Recorder(state), {key: _place(tensor) for key, tensor in state.items()}
     with _tensors_put_back(model), torch.no_grad():
         rejected = _feed_all(model, recorder, fed)
         for key, tensor in model.state_dict(keep_vars=True).items():
-            if key not in state or _storage(tensor) != recorder.storages[key]:
+            if _place(tensor) != places.get(key):
                 recorder.unclear_keys[key] = "the loader replaces the tensor"
 
     events: dict[str, list[Write]] = defaultdict(list)
@@ -138,9 +138,13 @@ def _last_writes(writes: Sequence[Write]) -> list[Write] | None:
 @contextmanager
 def _tensors_put_back(model: Any) -> Iterator[None]:
     tables = [(table, dict(table)) for module in model.modules() for table in (module._parameters, module._buffers)]
+    data = [(tensor, tensor.data) for _, tensors in tables for tensor in tensors.values() if tensor is not None]
     try:
         yield
     finally:
+        for tensor, before in data:
+            if _place(tensor) != _place(before):
+                tensor.data = before
         for table, tensors in tables:
             table.clear()
             table.update(tensors)
@@ -154,19 +158,23 @@ def _walk(tensor: Any) -> Walk:
     return Walk(tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
 
 
+def _place(tensor: Any) -> tuple[int, Walk]:
+    """Assigning to `.data` changes it, and is no operation that could be recorded."""
+    return _storage(tensor), _walk(tensor)
+
+
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, state: Mapping[str, Any]) -> None:
         super().__init__()
         self.events: list[_Event] = []
         self.unclear_keys: dict[str, str] = {}
         self.unclear_names: dict[str, str] = {}
-        self.storages = {key: _storage(tensor) for key, tensor in state.items()}
         self._sources: dict[int, _Fed | _Temporary | _Computed] = {}
         self._held: dict[int, list[_Held]] = defaultdict(list)
         self._alive = [tensor.untyped_storage() for tensor in state.values()]  # or their ids would be used again
         for key, tensor in state.items():
             held = _Held(key, tuple(tensor.shape), tensor.dtype, tensor.storage_offset())
-            others = self._held[self.storages[key]]
+            others = self._held[_storage(tensor)]
             if all(other[1:] != held[1:] for other in others):  # a second name stands under the first
                 others.append(held)
                 if not tensor.is_contiguous():
