@@ -27,6 +27,7 @@ def main() -> None:
         import traceback
 
         code = _give_up(f"a bug in rollout-snapshot; please report it.\n{traceback.format_exc().rstrip()}")
+    gc.freeze()  # or Python would search them all for cycles on the way out
     sys.exit(code)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -34,6 +35,8 @@ class _Command(TyperCommand):
     """Its arguments are typed Any, since typer's versions take those classes from different packages."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if any("-o" in parameter.opts for parameter in self.params):  # the parser would take "=" as part of the name
+            args = [f"--output{word[2:]}" if word.startswith("-o=") else word for word in args]
         words, _, given = self.make_parser(ctx).parse_args(list(args))
         try:
             rest = super().parse_args(ctx, args)
@@ -104,7 +107,8 @@ def parse_command() -> Callable[[], int]:
         def choose(**options: Any) -> None:
             chosen.append(functools.partial(command, **options))
 
-    for command in COMMANDS:
+    named = [command for command in COMMANDS if [command.__name__] == sys.argv[1:2]]
+    for command in named or COMMANDS:  # typer would build them all, at every start
         register(command)
     try:
         app(prog_name="snapshot")

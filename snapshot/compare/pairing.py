@@ -84,6 +84,8 @@ def _by_names(
         new_keys = new_groups.pop(names, None)
         if new_keys is None:
             old_rest += old_keys
+        elif len(old_keys) == len(new_keys) == 1:
+            pairings.append(Pairing(old_keys, new_keys, SAME_NAME))
         elif len(old_keys) == 1 or len(new_keys) == 1:
             pairings.append(_one_tensor_each(old_keys, new_keys, old, new) or Pairing(old_keys, new_keys, SAME_NAME))
         else:
@@ -100,8 +102,6 @@ def _by_names(
 
 def _one_tensor_each(old_keys: Keys, new_keys: Keys, old: Side, new: Side) -> Pairing | None:
     """Several names of one tensor are no merge or split: the nearest is the rename, and the others come or go."""
-    if len(old_keys) == len(new_keys):
-        return None
     keys, side = (old_keys, old) if len(old_keys) > 1 else (new_keys, new)
     if not side.ties.get(keys[0], frozenset()).issuperset(keys):
         return None

@@ -52,6 +52,8 @@ class JudgedDiff(Judged):
         """One for all the captures that are waiting, if there are several, and one for each other baseline."""
         offered = [verdict.comparison for verdict in self.verdicts]
         several = sum(comparison.accept_all_command is not None for comparison in offered) > 1
+        if several:  # it comes last, or it would meet the captures that need their own command
+            offered.sort(key=lambda one: one.accept_all_command is not None)
         commands = ((one.accept_all_command if several else None) or one.accept_command for one in offered)
         return list(dict.fromkeys(filter(None, commands)))
 

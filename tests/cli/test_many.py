@@ -1,6 +1,7 @@
 """The commands on a store of several baselines."""
 
 import json
+import shlex
 import sys
 
 import jsonschema
@@ -128,3 +129,12 @@ def test_an_empty_format_is_refused(call, tmp_path):
     (tmp_path / "pyproject.toml").write_text('[tool.snapshot.trainer]\nformat = ""')
     with pytest.raises(snapshot.SnapshotError, match="format"):
         call("check", "qwen")
+
+
+def test_the_accept_commands_succeed_in_the_order_given(call, tmp_path):
+    recipe = snapshot.capture_path(edited_example("qwen3-8b", tmp_path / "m", num_hidden_layers=1), "predict").recipe
+    for name, engine in (("new-1", "predict"), ("new-2", "predict"), ("new-3", "fastdeploy")):
+        snapshot.accept(name, manifest_of(view({"gone": [1]}), engine=engine, recipe=recipe), "first")
+    commands = call("diff", "new-*", *PREDICT)[1].partition("Accept it:\n")[2].splitlines()
+    assert [call(*shlex.split(command)[1:])[0] for command in commands] == [0, 0]
+    assert call("diff", "new-*", *PREDICT)[0] == 0

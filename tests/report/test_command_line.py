@@ -56,6 +56,12 @@ def test_arguments_that_would_be_ignored_are_refused(call, arguments, cause):
         call(*arguments)
 
 
+def test_a_short_option_may_have_an_equals_sign(call, folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder / "home"))
+    assert call("capture", "--model_path", str(example("qwen3-8b")), "--engine", "predict", "-o=~/m.json") == 0
+    assert (folder / "home/m.json").is_file()
+
+
 def test_a_tilde_is_the_home_folder(call, folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder / "home"))
     assert call("accept", "m", "old.json", "--reason", "~", "--baselines_dir=~/store") == 0

@@ -50,7 +50,7 @@ def test_json_stays_per_baseline():
 def test_a_capture_that_holds_less_is_accepted_by_name_and_holds_up_no_other():
     less = manifest_of(GATE.union, holds=["shapes"])
     text = str(upgrade(CAPTURES | {"glm-b": less}))
-    assert re.findall("snapshot accept (.*) --reason", text) == ["--all", "glm-b --allow_partial"]
+    assert re.findall("snapshot accept (.*) --reason", text) == ["glm-b --allow_partial", "--all"]
     assert text.count("lacks them: the name mapping") == 1
     answer = run_accept(ROOT, None, None, "upgrade", every=True, allow_partial=False)
     assert re.findall(r"accepted (\S+)", "\n".join(map(str, answer.lines))) == ["glm-a@2", "qwen-a@2", "qwen-b@2"]
