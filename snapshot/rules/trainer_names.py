@@ -94,7 +94,7 @@ class _Excuses:
         if manifest.traces:  # a model that has no head computes with the embedding, whatever the trainer's head holds
             held = plan.trainer.headers
             self.tied_head = all(
-                any(_are_one(plan, head, name) for name in wanted & held.keys() if held[name].shape == held[head].shape)
+                any(are_one(plan, head, name) for name in wanted & held.keys() if held[name].shape == held[head].shape)
                 for head in filter(_HEAD.search, held.keys() - wanted)
             )
         self.running_layers = set(filter(None, map(_layer, wanted)))
@@ -189,12 +189,12 @@ def _overwritten(plan: Plan) -> Iterator[Finding]:
         for one, other in combinations([supply for supply in supplies if not supply.missing], 2):
             if one.key != other.key and not set(one.ranks).isdisjoint(other.ranks):
                 for pair in zip(one.names, other.names, strict=False):
-                    names.update(() if _are_one(plan, *pair) else pair)
+                    names.update(() if are_one(plan, *pair) else pair)
     if names:
         yield Finding("left-behind", tuple(names), _OVERWRITTEN)
 
 
-def _are_one(plan: Plan, name: str, other: str) -> bool:
+def are_one(plan: Plan, name: str, other: str) -> bool:
     trainer = plan.trainer
     if name == other or other in trainer.ties.get(name, ()):
         return True

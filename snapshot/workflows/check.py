@@ -21,6 +21,7 @@ from snapshot.report.reports import CheckReport
 from snapshot.rules.advice import advise
 from snapshot.rules.expert_lists import with_whole_lists
 from snapshot.rules.lint import lint
+from snapshot.rules.load_weights import check_loadable
 from snapshot.rules.loader import check_loader
 from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
 from snapshot.rules.sent import check_sent
@@ -69,7 +70,7 @@ def run_check(
     if plan is not None:
         outcomes |= against_trainer(plan, settings)
     if loaded is not None:
-        outcomes |= _as_checkpoint(loaded)
+        outcomes |= _as_checkpoint(loaded, settings)
     elif sent is not None:
         delivered = open_sent(sent, len(manifest.views))
         outcomes["sent tensors"] = _against_sent(manifest, delivered, strategy, isinstance(sent, str | os.PathLike))
@@ -159,8 +160,10 @@ def _plan_of_loader(manifest: Manifest, sent: Any, settings: Settings) -> Plan:
     return plan_as_loaded(manifest, sent, replace(settings, trainers=(_PADDLE_LAYOUT,) if paddle_layout else ()))
 
 
-def _as_checkpoint(loaded: Plan) -> dict[str, Outcome]:
+def _as_checkpoint(loaded: Plan, settings: Settings) -> dict[str, Outcome]:
     outcomes = {"sent names": check_names(loaded, Conventions()), "sent shapes": check_shapes(loaded)}
+    if not loaded.manifest.traces:
+        check_loadable(loaded, settings.families, outcomes["sent names"])
     for outcome in outcomes.values():
         outcome.findings = [
             replace(finding, message=f"as sent to {LOAD_WEIGHTS}: {finding.message}")

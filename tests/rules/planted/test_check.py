@@ -90,6 +90,8 @@ def test_every_family_and_every_error_rule_is_planted():
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_the_healthy_sync_passes(healthy, variant, tmp_path):
     for option in OPTIONS[:-2]:  # a declaration can only hide
+        if option == "load_weights" and variant.quantization:  # the export is not quantized, so it is not healthy
+            continue
         report = check(job_for(healthy(variant), option), option, lambda: tmp_path)
         assert report.ok, f"seed {SEED}, {option}:\n{report}"
         if not option.startswith("one rank"):

@@ -17,6 +17,15 @@ from snapshot.engines.fastdeploy.predictor.quantization import choose_scheme
 Names = dict[str, TrainingNames]
 
 
+class Loader(NamedTuple):
+    """The checkpoint names that a family's `load_weights` takes. It skips all others silently."""
+
+    text_root: str = r"model\."  # a pattern for what stands before `layers`, `embed_tokens` and `norm`
+    tower_root: str = ""  # and for what may stand before a tower's own name
+    fused_experts: bool = False  # it takes an expert's gate and up as one tensor
+    stacked_experts: bool = False  # it takes `experts.gate_up_proj` and `experts.down_proj`, as [experts, in, out]
+
+
 class Family(NamedTuple):
     tensors: Callable[[Layout], None]  # adds every tensor to the layout
     mapping: Callable[[Layout], Names]  # the training names of a layout that has its tensors
@@ -25,6 +34,7 @@ class Family(NamedTuple):
     twins: tuple[tuple[str, str], ...] = ()  # how two keys of one tensor end: the unmapped one, then the mapped one
     draft_modules: tuple[str, ...] = ()  # the modules of its draft layer for speculative decoding, if it builds one
     spellings: tuple[tuple[str, str], ...] = ()  # a field that FastDeploy needs, and what transformers saves instead
+    loader: Loader = Loader()
 
 
 class Layout:

@@ -10,6 +10,7 @@ from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS, MAX_LAYERS
 from snapshot.engines.fastdeploy.predictor.layout import (
     Family,
     Layout,
+    Loader,
     Names,
     Tower,
     complete,
@@ -189,7 +190,8 @@ def is_ernie(architecture: str) -> bool:
     return architecture.startswith("Ernie")
 
 
-_family = partial(Family, wint4_experts_only=True)
+_LOADER = Loader(r"(model|ernie)\.", r"(ernie\.|model\.(?=resampler_model))?", fused_experts=True)
+_family = partial(Family, wint4_experts_only=True, loader=_LOADER)
 FAMILIES = {
     "Ernie4_5_MoeForCausalLM": _family(_tensors, _mapping),
     "Ernie4_5_VLMoeForConditionalGeneration": _family(_vl_tensors, _vl_mapping, has_baseline=True),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS, MAX_LAYERS
-from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Names, Tower, complete, moe_names
+from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Loader, Names, Tower, complete, moe_names
 
 
 def _qwen2(layout: Layout, root: str = "qwen2") -> None:
@@ -108,11 +108,14 @@ def _patches(tower: Tower, width: int, channels: int) -> None:
 
 _EXPERTS = (("num_experts", "num_local_experts"),)
 _CHANNELS = (("vision_config.in_chans", "in_channels"),)
+_QWEN3_VL = Loader(r"model\.(language_model\.)?", r"(model\.)?")
 FAMILIES = {
-    "Qwen2ForCausalLM": Family(_qwen2, partial(_dense_mapping, root="qwen2")),
+    "Qwen2ForCausalLM": Family(_qwen2, partial(_dense_mapping, root="qwen2"), loader=Loader(r"(model|qwen2)\.")),
     "Qwen2_5_VLForConditionalGeneration": Family(_qwen2_5_vl, _dense_mapping, spellings=_CHANNELS),
     "Qwen3ForCausalLM": Family(_qwen3, _dense_mapping),
     "Qwen3MoeForCausalLM": Family(_qwen3_moe, _moe_mapping, spellings=_EXPERTS),
-    "Qwen3VLForConditionalGeneration": Family(_qwen3_vl, _dense_mapping, has_baseline=True),
-    "Qwen3VLMoeForConditionalGeneration": Family(_qwen3_vl_moe, _moe_mapping, spellings=_EXPERTS),
+    "Qwen3VLForConditionalGeneration": Family(_qwen3_vl, _dense_mapping, has_baseline=True, loader=_QWEN3_VL),
+    "Qwen3VLMoeForConditionalGeneration": Family(
+        _qwen3_vl_moe, _moe_mapping, spellings=_EXPERTS, loader=_QWEN3_VL._replace(stacked_experts=True)
+    ),
 }

@@ -1,0 +1,77 @@
+"""`--strategy load_weights`: the plan understands every trainer's names, but FastDeploy's loader takes only some."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from snapshot.core.findings import Causes, Outcome
+from snapshot.engines.fastdeploy.predictor import Loader, family_of
+from snapshot.rules.trainer_names import are_one
+from snapshot.sync.descriptions import model_field
+from snapshot.sync.fitting import is_quantized
+from snapshot.sync.plan import Plan, Supply
+from snapshot.sync.routes import CutRoute
+from snapshot.sync.spellings import plain_name
+
+_STACK = re.compile(r"\.experts\.(gate_up_proj|down_proj)$")
+_FUSED_EXPERT = re.compile(r"\.experts\.[0-9]+\.up_gate_proj\.")
+
+_SKIPPED = "the loader does not know this name, and skips it silently; use the name of the published checkpoint"
+_UNSTACK = "the loader skips stacked or fused experts silently; send each expert's gate_proj, up_proj and down_proj"
+_TURN = "the loader takes stacked experts as [experts, in, out], and these are [experts, out, in]"
+_TIED = "the config ties the head, so the loader fills it from the embedding, and this one differs"
+_UNSCALED = "the config says that checkpoints are quantized, so the loader only casts this, and keeps the old scales"
+_UNQUANTIZED = "it is sent unquantized, and whether the loader quantizes a tensor again is not known"
+
+
+def check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -> None:
+    """Adds to the outcome of the sent names. `plan` has what is sent as its trainer."""
+    recipe = plan.manifest.recipe
+    family = recipe and family_of(recipe, families)
+    if not family:
+        outcome.notices.append("the model is of no known family, so which spellings its loader takes was not checked")
+    causes = Causes(len(plan.manifest.views))
+    doubted = set()
+    for supply in plan:
+        if supply.route is None:  # another rule says why
+            continue
+        for name in supply.names:
+            if family and (why := _why_skipped(family.loader, name, supply)):
+                causes.add("unknown-to-rollout", why, name, supply.ranks)
+        route = supply.route
+        takes_stacks = family and family.loader.stacked_experts
+        if takes_stacks and isinstance(route, CutRoute) and route.holding.slots and route.holding.out_in:
+            causes.add("sent-mismatch", _TURN, supply.key, supply.ranks)
+        if is_quantized(supply.parameter.dtype) and not is_quantized(plan.trainer.stored(supply.names[0]).dtype):
+            if model_field(plan.manifest, "quantization_config"):
+                causes.add("sent-mismatch", _UNSCALED, supply.key, supply.ranks)
+            else:
+                causes.add("not-checked", _UNQUANTIZED, supply.key, supply.ranks)
+                doubted.add(supply.key)
+    if family and model_field(plan.manifest, "tie_word_embeddings") is True:
+        ends = {supply.role.kind: supply for supply in plan if supply.role and supply.route}
+        head, embedding = ends.get("head"), ends.get("embedding")
+        if head and embedding and not are_one(plan, head.names[0], embedding.names[0]):
+            causes.add("left-behind", _TIED, head.names[0], head.ranks)
+    outcome.findings += causes.findings()
+    if doubted:
+        outcome.partial.append(f"how the loader fills {len(doubted)} quantized tensor(s) is not known")
+
+
+def _why_skipped(loader: Loader, name: str, supply: Supply) -> str | None:
+    route = supply.route
+    is_stack = isinstance(route, CutRoute) and route.holding.slots is not None
+    if name == supply.key and not is_stack:
+        return None
+    if is_stack and not (loader.stacked_experts and _STACK.search(name)):
+        return _UNSTACK
+    if _FUSED_EXPERT.search(name) and not loader.fused_experts:
+        return _UNSTACK
+    text, tower = r"(?=(layers|embed_tokens|norm)\.)", r"(?=(visual|vision_model|resampler_model)\.)"
+    root = re.match(rf"{loader.text_root}{text}|{loader.tower_root}{tower}|(?=lm_head\.)", name)
+    if root is None:
+        # A fork's own module keeps whatever name its mapping gives.
+        return None if supply.role is None else _SKIPPED
+    rest = name[root.end() :]
+    return None if is_stack or plain_name(rest) == rest.replace("qk_norm.", "") else _SKIPPED

@@ -1,0 +1,93 @@
+"""Which names FastDeploy's `load_weights` takes. The expected values are read from each family's loader."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from rules.planted.models import EXPERTS, Model, Variant, config_of, predict
+
+import snapshot
+from support import keys_by_rule
+
+
+def renamed(pattern, replacement):
+    return lambda tensors: {re.sub(pattern, replacement, name): array for name, array in tensors.items()}
+
+
+def fused(module, where):
+    def fuse(tensors):
+        tensors = dict(tensors)
+        for gate in [name for name in tensors if re.search(rf"{where}\.gate_proj\.weight", name)]:
+            halves = tensors.pop(gate), tensors.pop(gate.replace("gate_proj", "up_proj"))
+            tensors[gate.replace("gate_proj", module)] = np.concatenate(halves)
+        return tensors
+
+    return fuse
+
+
+def stacked(axes):
+    def stack(tensors):
+        tensors = fused("gate_up_proj", r"experts\.\d+")(tensors)
+        for first in [name for name in tensors if ".experts.0." in name]:
+            experts = [tensors.pop(first.replace("experts.0", f"experts.{expert}")) for expert in range(EXPERTS)]
+            tensors[first.replace("experts.0", "experts").removesuffix(".weight")] = np.stack(experts).transpose(axes)
+        return tensors
+
+    return stack
+
+
+def as_transformers_holds_it(tensors):
+    return renamed("^visual", "model.visual")(renamed(r"^model\.", "model.language_model.")(tensors))
+
+
+def check(folder, variant, change=dict, **options):
+    sent = change(Model(variant, 0).export)
+    return snapshot.check(predict(variant, folder), sent=sent, strategy="load_weights", **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "rule"),
+    [
+        ("qwen3", renamed(r"^model\.", ""), "unknown-to-rollout"),
+        ("qwen3", renamed(r"^model\.", "model.language_model."), "unknown-to-rollout"),
+        ("qwen3", renamed("^lm_head", "model.lm_head"), "unknown-to-rollout"),
+        ("glm4_moe", renamed(r"^model\.", "ernie."), "unknown-to-rollout"),
+        ("ernie4_5_moe", renamed(r"^model\.", "ernie."), None),
+        ("qwen2", fused("gate_up_proj", "mlp"), "unknown-to-rollout"),
+        ("qwen2", fused("up_gate_proj", "mlp"), None),
+        ("glm4_moe", fused("up_gate_proj", r"experts\.\d+"), "unknown-to-rollout"),
+        ("ernie4_5_moe", fused("up_gate_proj", r"experts\.\d+"), None),
+        ("qwen3_moe", stacked((0, 1, 2)), "unknown-to-rollout"),
+        ("qwen3_vl_moe", stacked((0, 1, 2)), "sent-mismatch"),
+        ("qwen3_vl_moe", stacked((0, 2, 1)), None),
+        ("qwen2_5_vl", as_transformers_holds_it, "unknown-to-rollout"),
+        ("qwen3_vl", as_transformers_holds_it, None),
+        ("ernie4_5_moe_vl", renamed("^vision_model", "model.vision_tower"), "unknown-to-rollout"),
+        ("ernie4_5_moe_vl", renamed("^resampler_model", "model.resampler_model"), None),
+    ],
+)
+def test_only_the_loaders_own_names_pass(tmp_path, family, change, rule):
+    report = check(tmp_path, Variant(family), change)
+    assert (report.exit_code, list(keys_by_rule(report))) == ((1, [rule]) if rule else (0, [])), str(report)
+
+
+def test_unquantized_weights_for_a_quantized_checkpoints_model(tmp_path):
+    report = check(tmp_path, Variant("qwen3", "fp8"), allow_partial=True)
+    assert report.exit_code == 1
+    assert "model.layers.0.self_attn.o_proj.weight" in keys_by_rule(report)["sent-mismatch"]
+
+
+def test_unquantized_weights_for_a_model_that_a_setting_quantizes(tmp_path):
+    assert check(tmp_path, Variant("qwen3", "wint8")).exit_code == 2
+    assert check(tmp_path, Variant("qwen3", "wint8"), allow_partial=True).ok
+
+
+def test_a_head_of_its_own_where_the_config_ties_it(tmp_path):
+    sent = Model(variant := Variant("qwen3"), 0).export
+    (tmp_path / "config.json").write_text(json.dumps(config_of(variant) | {"tie_word_embeddings": True}))
+    manifest = snapshot.capture_path(tmp_path, "predict", 2)
+    report = snapshot.check(manifest, sent=sent, strategy="load_weights")
+    assert keys_by_rule(report) == {"left-behind": {"lm_head.weight"}}
+    sent["lm_head.weight"] = sent["model.embed_tokens.weight"].copy()
+    assert snapshot.check(manifest, sent=sent, strategy="load_weights").ok
