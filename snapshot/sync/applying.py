@@ -206,8 +206,11 @@ def _filled(shape: Shape, stacked: bool, dtype: str, copies: list[Copy], values_
     covered = sum(map(box_size, boxes)) == math.prod(shape) and not overlap(boxes)
     array = (np.empty if covered else np.zeros)(shape, number_type(dtype))
     for copy, box in zip(copies, boxes, strict=True):
-        values = values_of(copy).reshape(box_shape(box))
-        values = cast(values, values.dtype.name, dtype)
+        given = values_of(copy).reshape(box_shape(box))
+        with np.errstate(over="ignore"):
+            values = cast(given, given.dtype.name, dtype)
+        if dtype == "float16" and np.isinf(values).any() and np.isfinite(given[np.isinf(values)]).any():
+            raise SnapshotError(f"the trainer's {copy.name} has values beyond float16, which would become infinite")
         if covered and len(copies) == 1 and values.flags.c_contiguous:
             return values.view()
         assign(array[(*slices(box), ...)], values)

@@ -52,9 +52,11 @@ def describe_keys(manifest: Manifest, settings: Settings) -> Description:
             "the check follows the manifest"
         )
     for layout in settings.layout:
-        for key in filter(layout.matches, manifest.mapping):
-            if key in manifest.parameters:
-                roles |= _with_scale(key, _declared_role(manifest, key, roles.get(key), layout, size))
+        declared = [key for key in filter(layout.matches, manifest.mapping) if key in manifest.parameters]
+        if overruled := len(roles.keys() & declared):  # shapes cannot show that it is wrong
+            notices.append(f"the layout declared for `{layout.keys}` is taken on trust for {overruled} known key(s)")
+        for key in declared:
+            roles |= _with_scale(key, _declared_role(manifest, key, roles.get(key), layout, size))
     return Description(roles, size, notices)
 
 

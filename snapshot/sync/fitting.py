@@ -15,6 +15,11 @@ def is_quantized(dtype: str | None) -> bool:
     return dtype is not None and dtype.startswith(("int8", "uint8", "float8"))
 
 
+def is_wide_integer(dtype: str | None) -> bool:
+    """uint16 is how Paddle hands bfloat16 to numpy."""
+    return dtype in ("int16", "int32", "int64", "uint32", "uint64", "bool")
+
+
 def rollout_misfit(role: Role, found: Shape, size: int) -> str | None:
     expected = rank_shape(role, size)
     if found == expected:

@@ -16,7 +16,7 @@ from snapshot.core.roles import QKV, Role, rank_shape, sections, unquantized_sha
 from snapshot.core.settings import Settings
 from snapshot.sync.assembling import dequantize, has_fp8, join_parts
 from snapshot.sync.descriptions import Description, describe_keys
-from snapshot.sync.fitting import is_quantized, rollout_misfit, trainer_misfits, undescribed_misfit
+from snapshot.sync.fitting import is_quantized, is_wide_integer, rollout_misfit, trainer_misfits, undescribed_misfit
 from snapshot.sync.format_choice import choose_format
 from snapshot.sync.merging import merge_adapters
 from snapshot.sync.places import places_of
@@ -134,7 +134,8 @@ class _Planner:
     def _supply(self, supply: Supply, own_names: TrainingNames | None) -> Supply:
         shape = supply.parameter.shape
         supply.role = self.roles.get(supply.key)
-        if supply.role and shape is not None and (misfit := rollout_misfit(supply.role, shape, self.size)):
+        role = None if self._is_repacked(supply) else supply.role
+        if role and shape is not None and (misfit := rollout_misfit(role, shape, self.size)):
             supply.misfits.append(misfit)
         if supply.is_derived_scale:
             weight = supply.role and self.manifest.views[supply.ranks[0]].parameters.get(supply.role.weight_key or "")
@@ -149,6 +150,12 @@ class _Planner:
         else:
             supply.gap = self._route(supply, names, holding)
         return supply
+
+    def _is_repacked(self, supply: Supply) -> bool:
+        """Some GPUs' kernels keep codes or scales in int32: Machete's weights, and FP8's scales from SM100 on."""
+        role, held = supply.role, self.manifest.views[supply.ranks[0]].parameters
+        keys = (supply.key, role.scale_key, role.weight_key) if role and role.quantization else ()
+        return any(held[key].dtype == "int32" for key in keys if key and key in held)
 
     def _find(self, supply: Supply, own_names: TrainingNames | None) -> tuple[TrainingNames | None, Holding | None]:
         """The training names that feed the key: its own, or else those of a key that shares its tensor."""
@@ -185,12 +192,16 @@ class _Planner:
         if role.experts is None and len(holding.names) > 1:
             return Gap("unknown layout", "the mapping lists several names for a tensor that is not a stack of experts")
         supply.misfits += trainer_misfits(role, holding, shapes)
+        if not supply.misfits and self._is_repacked(supply):
+            return Gap("unknown layout", "its codes or scales are packed into int32, in a layout that is not known")
         if supply.misfits or shape != rank_shape(role, self.size):
             return Gap("fault", "the shapes do not fit")
         groups = self._groups(role, holding, rows)
         stack_axes = int(holding.slots is not None)
         source_shapes = tuple(part[stack_axes:] for part in shapes[0])
         supply.route = route = CutRoute(supply.key, role, self.size, holding, source_shapes, groups or 1)
+        if len({*map(is_wide_integer, (supply.parameter.dtype, *supply.source_dtypes))}) > 1:
+            return Gap("unknown layout", "one side holds a weight as integers, which may be bits or packed codes")
         if groups is None or len(shapes) > 1:
             return Gap("unknown layout", "the trainer divides or shapes these tensors unevenly")
         gap = self._quantization_gap(supply, role)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from snapshot.core.manifest import TrainingNames, names_in
-from snapshot.core.roles import QKV, Role
+from snapshot.core.roles import QKV, Role, sections
 from snapshot.core.settings import Conventions
 from snapshot.sync.spellings import Rows, Spellings, as_given
 from snapshot.sync.trainer import Header
@@ -150,6 +150,8 @@ class Finder:
             return Holding(((self._embeddings[0],),), out_in=True)  # a tie is stored once
         if role is None:
             return Holding(rows)
+        if len(rows[0]) > 1 and len(rows[0]) != len(sections(role)):  # the layout that is declared has no such parts
+            rows, slots = as_given(own, stack)
         if len(rows) > len(own) and role.experts is None:  # a tensor for each row, which stack as experts do
             return Holding(rows, role=replace(role, whole_shape=role.whole_shape[1:], experts=role.whole_shape[0]))
         grouped = self.groups_qkv and len(rows[0]) == 1 and isinstance(role.fused, QKV) and not role.tower

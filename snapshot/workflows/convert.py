@@ -36,6 +36,7 @@ def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: st
     paths = {rank: folder / name.format(rank=rank, gpu=gpu) for rank, gpu in gpu_of.items()}
     checkpoint = set(_files_of([*tensors.values(), *plan.trainer.beside.values()]))
     _refuse_inputs(paths.values(), {checked.report.source_file, *checkpoint})
+    _refuse_older_parts(paths.values())
     reader = SourceReader(plan, tensors)
     with writing_safetensors({path: stored_forms(plan, rank) for rank, path in paths.items()}) as writers:
         writer_of = dict(zip(paths, writers, strict=True))
@@ -54,6 +55,8 @@ def _gpu_ids(text: str | None, ranks: list[int], count: int) -> dict[int, int]:
     words = [word.strip() for word in text.split(",")]
     if not all(map(_GPU_ID.fullmatch, words)):
         raise SnapshotError(f"--gpus is {text!r}, but must be GPU ids with commas between them, such as 4,5")
+    if len(words) == count == len(ranks) and ranks != sorted(ranks):
+        raise SnapshotError("--gpus could follow the ranks' numbers or the order of --rank; give --rank in order")
     if len(words) == count:
         return {rank: int(words[rank]) for rank in ranks}
     if len(words) == len(ranks):
@@ -75,10 +78,11 @@ def _refuse_inputs(paths: Iterable[Path], inputs: Collection[Path | None]) -> No
             raise SnapshotError(f"{path} is an input, and would be overwritten; choose another folder with -o")
 
 
+def _refuse_older_parts(paths: Iterable[Path]) -> None:
+    if parts := sorted(part.name for path in paths for part in path.parent.glob(f"{path.stem}.part*.pdparams")):
+        raise SnapshotError(f"the receiver would load these older parts, not the new files; remove {some(parts)}")
+
+
 def _warn_of_older_files(found: Iterable[Path], written: Collection[Path]) -> None:
-    older = sorted({path.name for path in found} - {path.name for path in written})
-    stems = tuple(f"{path.stem}.part" for path in written)
-    if parts := [name for name in older if name.startswith(stems)]:
-        progress.notice(f"warning: the receiver would load these older parts, not the new files; remove {some(parts)}")
-    if others := [name for name in older if not name.startswith(stems)]:
-        progress.notice(f"warning: the folder also holds {some(others)}, which this run did not write")
+    if older := sorted({path.name for path in found} - {path.name for path in written}):
+        progress.notice(f"warning: the folder also holds {some(older)}, which this run did not write")

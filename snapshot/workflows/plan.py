@@ -12,6 +12,7 @@ from snapshot.core.settings import Settings
 from snapshot.engines.live import tensors_of
 from snapshot.report.plan_report import plan_text
 from snapshot.report.reports import CheckReport
+from snapshot.rules.expert_lists import with_whole_lists
 from snapshot.sync.derived import labelled
 from snapshot.sync.plan import Plan
 from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
@@ -59,7 +60,7 @@ class SyncPlan:
 def make_sync_plan(
     source: Source, trainer: Any, settings: Settings, trainer_format: str | None, adapter: Any = None
 ) -> SyncPlan:
-    manifest, settings = source.manifest, settings.for_baseline(source.baseline_name)
+    manifest, settings = with_whole_lists(source.manifest), settings.for_baseline(source.baseline_name)
     require_mapping(source)
     plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format or "auto", adapter)
     outcomes = {"mapping entries": check_mapping(manifest, plan, settings), **against_trainer(plan, settings)}

@@ -145,6 +145,7 @@ def test_ranks_and_gpus_name_the_files(tiny, convert, options, names):
         (["--rank", 2], "--rank is 2, but the manifest has 2"),
         (["--rank", -1], "--rank is -1"),
         (["--gpus", "0"], "one for each of the 2"),
+        (["--rank", 1, "--rank", 0, "--gpus", "4,5"], "give --rank in order"),
         (["--gpus", "0,../1"], "must be GPU ids"),
         (["--trainer_format", "other"], "unknown trainer format"),
     ],
@@ -206,9 +207,10 @@ def test_older_files_are_named(tiny, convert):
     (tiny.folder / "out").mkdir()
     for name in ("tp1.1.part0", "tp2.2"):
         (tiny.folder / "out" / f"model_state.{name}.pdparams").touch()
-    notices = convert()[2]
-    assert "not the new files; remove model_state.tp1.1.part0.pdparams" in notices
-    assert "also holds model_state.tp2.2.pdparams" in notices
+    with pytest.raises(snapshot.SnapshotError, match=r"not the new files; remove model_state.tp1.1.part0.pdparams"):
+        convert()
+    assert not set(FILES) & set(written(tiny))
+    assert "also holds model_state.tp1.1.part0.pdparams, model_state.tp2.2.pdparams" in convert("--rank", 0)[2]
 
 
 def test_an_output_that_is_a_file(tiny):
@@ -217,3 +219,39 @@ def test_an_output_that_is_a_file(tiny):
     assert (result.returncode, result.stdout) == (2, "")
     assert "cannot be written" in result.stderr
     assert len(snapshot.load(manifest).views) == 2
+
+
+def test_bits_that_are_stored_as_integers_are_not_cast(tiny, convert):
+    resave(tiny, tiny.export | {DOWN: tiny.export[DOWN].view(np.int16)})
+    code, output, _ = convert()
+    assert code == 2
+    assert "as integers" in output
+    assert not written(tiny)
+
+
+def test_a_value_beyond_float16_is_not_written_as_infinity(tiny, convert):
+    tiny.export[DOWN][0, 0] = 1e5
+    resave(tiny, tiny.export)
+    with pytest.raises(snapshot.SnapshotError, match=r"3.down_proj.weight has values beyond float16"):
+        convert(dtype="float16")
+    assert not written(tiny)
+
+
+def test_ranks_that_list_only_their_own_experts(tiny):
+    whole = tiny.predict(2, enable_expert_parallel=True)
+    views = []
+    for rank, view in enumerate(whole.views):
+        lists = {key: names for key, names in view.mapping.items() if not isinstance(names, str)}
+        own = {key: tuple(np.split(np.array(names), 2)[rank].tolist()) for key, names in lists.items()}
+        views.append(view._replace(mapping={**view.mapping, **own}))
+    plan = snapshot.plan(snapshot.Manifest(views, whole.holds, whole.provenance, whole.recipe), tiny.export)
+    assert exactly(dict(plan.apply(tiny.export, 1))) == exactly(sync(tiny, 2, expert_ranks=2)[1])
+
+
+@pytest.mark.parametrize("fused", ["none", "gate_up"])
+def test_a_declared_layout_without_the_trainers_parts(tiny, fused):
+    layout = {"keys": "qkv_proj.weight", "kind": "linear", "split": "outputs", "fused": fused}
+    report = snapshot.plan(tiny.predict(2), tiny.export, settings={"layout": [layout]}).report
+    assert report.exit_code == 1
+    assert "model.layers.0.self_attn.qkv_proj.weight" in report.findings[0].keys
+    assert "the layout declared for `qkv_proj.weight` is taken on trust" in " ".join(report.notices)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -18,7 +20,9 @@ from snapshot.sync.applying import SourceReader
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.routes import CutRoute, Route
 from snapshot.tensors.metadata import dtype_of, number_name, shape_of
+from snapshot.tensors.numbers import number_type
 
+_VOCABULARY = re.compile(r"embed|head|wte")
 _FEW_FAULTS = 16  # with more, the whole sync is likely stale, and no other tensor would explain them
 
 
@@ -108,13 +112,20 @@ class _ValueCheck:
                 self.faults += comparison.faults({rank: arrival})
 
     def _look_for_zeros(self, supply: Supply, arrivals: Mapping[int, Sent]) -> None:
-        """In any layout, a tensor that is zero on every rank cannot come from one that is not."""
-        if len(arrivals) < len(self.plan.manifest.views) or not supply.names:
+        """In any layout, zeros must come from the trainer's, unless they pad a vocabulary."""
+        blank = [
+            rank
+            for rank, sent in arrivals.items()
+            if not read_sent(sent.tensor, supply.key, rank).view(number_type(sent.dtype)).any()
+        ]
+        if not blank or not supply.names:
             return
-        if any(read_sent(arrival.tensor, supply.key, rank).any() for rank, arrival in arrivals.items()):
-            return
-        if any(self.reader.whole(name).any() for name in supply.names):
-            self.faults += [Fault(ALL_ZEROS, supply.key, rank, None) for rank in arrivals]
+        counts = [(np.count_nonzero(whole), whole.size) for whole in map(self.reader.whole, supply.names)]
+        filled, size = map(sum, zip(*counts, strict=True))
+        is_all = len(blank) == len(self.plan.manifest.views)
+        too_few_zeros = size - filled < math.prod(supply.parameter.shape or ()) and not _VOCABULARY.search(supply.key)
+        if filled and (is_all or too_few_zeros):
+            self.faults += [Fault(ALL_ZEROS, supply.key, rank, None) for rank in blank]
 
     def _arrival(self, supply: Supply, rank: int) -> Sent:
         tensor, dtype = self._tensor(supply.key, rank, "it")

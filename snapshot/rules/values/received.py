@@ -86,7 +86,7 @@ class Received:
     def _agrees(self, window: Window, tile: Array, dtype: str) -> bool:
         found = self.bits[window].view(number_type(self.dtype))
         wanted = cast(tile, dtype, self.dtype)
-        if same_bits(found, wanted):
+        if same_bits(found, wanted) and not (self.dtype == "float16" and np.isinf(wanted).any()):
             return not has_nan(wanted, self.dtype)  # the same bits, but a transposed tile's lie in one run
         return not self._compare(window, tile, dtype)[2].any()  # 0.0 and -0.0 are one number
 
@@ -94,6 +94,8 @@ class Received:
         """The numbers received, the numbers wanted, and where they disagree. NaN agrees with nothing."""
         found = widen(self.bits[window].view(number_type(self.dtype)))
         wanted = widen(cast(tile, dtype, self.dtype))
+        if self.dtype == "float16":  # a value that overflows is not rounded, but lost
+            wanted = np.where(np.isinf(wanted), cast(tile, dtype, "float32"), wanted)
         return found, wanted, found != wanted
 
 

@@ -61,3 +61,13 @@ def test_a_float32_head_is_the_trainers_widened(glm):
     report = check_values(glm.predict(2, lm_head_fp32=True), glm.trainer, sent)
     assert report.ok, str(report)
     assert rules_and_keys(report) == {"dtype-mismatch": {"lm_head.linear.weight"}}
+
+
+def test_a_value_that_overflows_float16(glm, master_weights):
+    sent = {
+        key: array.astype(np.float16) if array.dtype == BFLOAT16 else array for key, array in sync(glm, 1)[0].items()
+    }
+    master_weights[0], sent[NORM] = 1e5, master_weights.astype(np.float16)
+    sent[NORM][0] = np.inf
+    (finding,) = value_findings(check_values(glm.predict(dtype="float16"), glm.trainer, [sent]))
+    assert (finding.rule, finding.keys) == ("values-differ", (NORM,))
