@@ -10,7 +10,7 @@ from pathlib import Path
 from snapshot.core.manifest import Manifest
 from snapshot.engines.registry import Engine, Request
 
-_INSTALL = "Install fastdeploy-gpu 2.x from Paddle's own index (docs/engines.md has the command)"
+_INSTALL = "Install fastdeploy-gpu 2.x from Paddle's own index (docs/reference/engines.md has the command)"
 _OR_PREDICT = "or compute the layout from the config with --engine predict"
 
 

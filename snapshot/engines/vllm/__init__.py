@@ -24,7 +24,7 @@ from snapshot.engines.vllm.building import engine_config, import_vllm, rank_mode
 from snapshot.launch.forks import run_forked
 
 OLDEST, NEWEST = (0, 23), (0, 35)  # building leans on vLLM's internals
-_INSTALL = "Install rollout-snapshot with its extra `vllm`, in an environment of its own (docs/vllm.md)"
+_INSTALL = "Install rollout-snapshot with its extra `vllm`, in an environment of its own (docs/how-to/vllm.md)"
 _CPU_LAYOUT = "this is the layout of vLLM's CPU platform before post-processing; it has not been held against a GPU's"
 
 

@@ -1,0 +1,205 @@
+"""The manual is true: its commands print what it shows, its examples work, and the reference names everything."""
+
+import inspect
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+import snapshot
+from snapshot.cli.app import COMMANDS
+from snapshot.cli.options import Format, Strategy
+from snapshot.core import settings
+from snapshot.core.changes import KINDS
+from snapshot.core.findings import LEVELS
+from snapshot.core.manifest import Parameter, View
+from snapshot.engines import vllm
+from snapshot.engines.fastdeploy.predictor.families import FAMILIES
+from snapshot.engines.fastdeploy.predictor.options import Options
+from snapshot.engines.registry import ENGINES
+from snapshot.sync.trainer_formats import FORMATS
+from support import ROOT, manifest_of, run
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+END = "--- exit code"
+
+
+def tokens(page):
+    return MarkdownIt().enable("table").parse(page.read_text())
+
+
+def blocks(page, language):
+    return [token.content for token in tokens(page) if token.type == "fence" and token.info == language]
+
+
+def words(*pages):
+    return set(re.findall(r"[\w-]+", " ".join((DOCS / page).read_text() for page in pages)))
+
+
+def rows(page):
+    """The cells of each table row that starts with a name."""
+    lines = (DOCS / page).read_text().splitlines()
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.startswith("| `")]
+
+
+def session(page):
+    """Each command of the `console` blocks, the lines under it, and its exit code, which is 0 unless shown."""
+    steps = []
+    for step in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]:
+        command, *shown = step.splitlines()
+        if command == "echo $?":
+            steps[-1][2] = int(*shown)
+        else:
+            steps.append([command, shown, 0])
+    return steps
+
+
+def as_pattern(shown):
+    """`...` stands for any lines, or at the end of a line for the rest of it."""
+    return "".join(
+        r"(.*\n)*"
+        if line == "..."
+        else re.escape(line.removesuffix(" ...")) + (".*\n" if line[-4:] == " ..." else "\n")
+        for line in shown or ["..."]
+    )
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+def test_commands_print_what_is_shown(page, tmp_path):
+    for name in ("examples", "baselines"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    steps = session(page)
+    result = subprocess.run(
+        ["bash", "-c", "".join(f'{command}\necho "{END} $?"\n' for command, _, _ in steps)],
+        cwd=tmp_path,
+        env={**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    printed = re.findall(rf"(.*?){END} (\d+)\n", result.stdout, re.DOTALL)
+    for (command, shown, code), (output, found) in zip(steps, printed, strict=True):
+        assert int(found) == code, f"{command}\n{output}\n{result.stderr}"
+        assert re.fullmatch(as_pattern(shown), output), f"{command}\n{output}"
+
+
+def test_the_readme_and_the_tutorial_show_failures_too():
+    for page in (ROOT / "README.md", DOCS / "tutorial.md"):
+        assert {code for _, _, code in session(page)} == {0, 1}
+
+
+def example_manifest(cell):
+    """From entries such as `gate shape=8,4 dtype=float32`."""
+    parameters, mapping = {}, {}
+    for entry in re.findall(r"`(.+?)`", cell):
+        key, *fields = entry.split()
+        given = {"shape": "2,4", "dtype": "bfloat16", "maps_to": key} | dict(field.split("=") for field in fields)
+        names = given.pop("maps_to")
+        mapping[key] = tuple(names.split(",")) if "," in names else names
+        parameters[key] = Parameter(tuple(map(int, given.pop("shape").split(","))), **given)
+    view = View(parameters, mapping)
+    return manifest_of(view, view, holds=("shapes", "mapping", "ties", *["digests"] * ("digest=" in cell)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_before_and_after_gives_its_kind(kind):
+    [(before, after)] = [cells for name, *cells in rows("reference/diff.md") if name == f"`{kind}`"]
+    report = snapshot.diff(example_manifest(before), example_manifest(after))
+    assert {change.kind for change in report.changes} == {kind}
+
+
+def test_every_rule_is_listed_once_with_its_level():
+    listed = re.findall(r"^(?:\| )?`([a-z-]+)`( \(warning\))?", (DOCS / "reference/check.md").read_text(), re.MULTILINE)
+    assert sorted((rule, "warning" if mark else "error") for rule, mark in listed) == sorted(LEVELS.items())
+
+
+def test_the_commands_and_options_listed_are_those_that_exist():
+    commands = [command.__name__ for command in COMMANDS]
+    helps = run("--help").stdout + "".join(run(command, "--help").stdout for command in commands)
+    options = set(re.findall(r"^  (?:-\w, )?(--\w+)", helps, re.MULTILINE)) - {"--help"}
+    listed = " ".join(row[0] for row in rows("reference/commands.md"))
+    assert set(re.findall(r"--\w+", listed)) == options
+    assert set(re.findall(r"`([a-z]+)", listed)) == set(commands)
+
+
+TABLES = (settings._Table, settings.Known, settings.KeyLayout, settings.Conventions, settings.Rewrite)
+SETTINGS = {name for table in TABLES for name in table.__struct_fields__}
+
+
+@pytest.mark.parametrize(
+    ("names", "pages"),
+    [
+        (SETTINGS, ["reference/settings.md", "how-to/own-model.md"]),
+        (Options.__struct_fields__, ["reference/prediction.md"]),
+        (vllm._Settings.__struct_fields__, ["reference/engines.md", "reference/prediction.md"]),
+        (FAMILIES, ["reference/prediction.md"]),
+        (ENGINES, ["reference/engines.md"]),
+        (FORMATS, ["reference/trainers.md"]),
+        (Format.__members__, ["reference/reports.md"]),
+        (Strategy.__members__, ["reference/checkpoints.md"]),
+        (snapshot.__all__, ["reference/library.md"]),
+        ([path.stem for path in (ROOT / "snapshot").glob("[a-z]*") if path.suffix != ".typed"], ["development.md"]),
+    ],
+)
+def test_the_reference_names_them_all(names, pages):
+    assert set(names) - words(*pages) == set()
+
+
+def test_functions_are_listed_with_their_arguments():
+    shared = {"allow_partial", "baselines_dir", "settings"}  # the page gives these once
+    listed = dict(re.findall(r"^\| `(\w+)\((.*?)\)`", (DOCS / "reference/library.md").read_text(), re.MULTILINE))
+    assert set(listed) == {name for name in snapshot.__all__ if inspect.isfunction(getattr(snapshot, name))}
+    for name, arguments in listed.items():
+        real = inspect.signature(getattr(snapshot, name)).parameters
+        assert set(re.findall(r"\w+", arguments)) - shared == set(real) - shared, name
+
+
+def test_the_settings_shown_are_accepted(tmp_path):
+    shown = [block for page in PAGES for block in blocks(page, "toml")]
+    assert shown
+    for block in shown:
+        (tmp_path / "pyproject.toml").write_text(block)
+        assert settings.read_settings(tmp_path / "pyproject.toml") != settings.Settings(), block
+
+
+def test_the_manifest_shown_opens(tmp_path):
+    (tmp_path / "shown.json").write_text(*blocks(DOCS / "reference/formats.md", "json"))
+    assert snapshot.load(tmp_path / "shown.json").mapping["down"] == tuple(f"experts.{n}.w" for n in range(128))
+
+
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    found = [
+        child.attrs["href"] for token in tokens(page) for child in token.children or () if child.type == "link_open"
+    ]
+    parts = [link.partition("#") for link in found if "://" not in link]
+    return [((page.parent / path).resolve() if path else page, anchor) for path, _, anchor in parts]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_resolve():
+    for page in PAGES:
+        for target, anchor in links(page):
+            assert target.exists(), f"{page.name} links to {target}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {target.name}#{anchor}"
+
+
+def test_the_readme_links_to_every_page():
+    assert {target for target, _ in links(ROOT / "README.md")} >= set(PAGES[1:])
+
+
+def test_pages_that_the_code_names_exist():
+    files = (ROOT / "snapshot").rglob("*.py")
+    named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []
