@@ -27,7 +27,7 @@ Status = Literal["passed", "failed", "could not tell", "skipped"]
 STATUS_OF_EXIT_CODE: tuple[Status, ...] = ("passed", "failed", "could not tell")
 _LONGEST_CONTEXT = 160
 _MOST_CONTEXT_LINES = 12
-_PREDICTED = "this holds for a predicted layout, and no model was built"
+_PREDICTED = "this holds for a predicted layout, which was not captured from the engine"
 _SHORT_DETAIL = ("reshaped", "retyped", "resharded")
 
 

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
+from typing import Any
 
 from snapshot.core.findings import Finding, Outcome
 from snapshot.core.manifest import names_in
@@ -90,13 +91,7 @@ class _Excuses:
         both_sides = [*wanted, *manifest.parameters]
         self.roots = {_root(name) for name in both_sides}
         self.has_draft, self.has_tower = (any(map(part.search, both_sides)) for part in (_DRAFT, _TOWER))
-        self.tied_head = model_field(manifest, "tie_word_embeddings") is True
-        if manifest.traces:  # a model that has no head computes with the embedding, whatever the trainer's head holds
-            held = plan.trainer.headers
-            self.tied_head = all(
-                any(are_one(plan, head, name) for name in wanted & held.keys() if held[name].shape == held[head].shape)
-                for head in filter(_HEAD.search, held.keys() - wanted)
-            )
+        self.tied_heads = tied_heads(plan)
         self.running_layers = set(filter(None, map(_layer, wanted)))
         # A whole layer is a draft only after the last one that runs.
         last = dict(sorted(self.running_layers))
@@ -142,11 +137,30 @@ class _Excuses:
             return "a part of a tower that the rollout model does not have"
         if layer and layer[0].endswith("layers.") and layer[1] in self.removed_layers:
             return "in a layer that the config's remove_tail_layer takes away"
-        if self.tied_head and _HEAD.search(name):
+        if name in self.tied_heads:
             return "the head, which the config ties to the embedding"
         if _root(name) not in self.roots and not _LANGUAGE_MODEL.search(name) and "lora_" not in name:
             return "in a module that the rollout model does not have"
         return None
+
+
+def tied_heads(plan: Plan) -> dict[str, str]:
+    """The trainer's heads that feed nothing and hold what the embedding does, each with the embedding's name.
+
+    A model that has no head computes with the embedding, whatever the trainer's head holds.
+    """
+    if not plan.manifest.traces and model_field(plan.manifest, "tie_word_embeddings") is not True:
+        return {}
+    trainer, found = plan.trainer, {}
+    used = {name for supply in plan for name in supply.names} & trainer.headers.keys()
+    for head in filter(_HEAD.search, trainer.headers.keys() - used):
+        shapes = {turned for shape in trainer.possible_shapes(head) for turned in (shape, shape[::-1])}
+        alike = [name for name in used if not shapes or trainer.headers[name].shape in shapes]
+        for name in sorted(alike, key=lambda name: ("embed" not in name, name)):
+            if are_one(plan, head, name):
+                found[head] = name
+                break
+    return found
 
 
 def _root(name: str) -> str:
@@ -199,13 +213,18 @@ def are_one(plan: Plan, name: str, other: str) -> bool:
     if name == other or other in trainer.ties.get(name, ()):
         return True
     # A checkpoint may store a tie twice, and only the values tell. Without them, the config has the word.
-    if trainer.tensors is None or any(
-        one not in trainer.tensors or is_lazy(trainer.tensors[one]) for one in (name, other)
-    ):
+    tensors = trainer.tensors or {}
+    if name in trainer.parts and other in trainer.parts:
+        return all(map(_hold_the_same, trainer.parts[name], trainer.parts[other]))
+    if any(one not in tensors or is_lazy(tensors[one]) for one in (name, other)):
         return model_field(plan.manifest, "tie_word_embeddings") is True and any(map(_HEAD.search, (name, other)))
+    return _hold_the_same(tensors[name], tensors[other])
+
+
+def _hold_the_same(one: Any, other: Any) -> bool:
     from snapshot.tensors.data import read_array  # it needs numpy
 
-    first, second = (read_array(trainer.tensors[one]) for one in (name, other))
+    first, second = read_array(one), read_array(other)
     return any(first.shape == turned.shape and bool((first == turned).all()) for turned in (second, second.T))
 
 

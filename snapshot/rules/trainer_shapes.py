@@ -39,9 +39,20 @@ def check_shapes(plan: Plan) -> Outcome:
     outcome.conversions = {step: list(keys) for step, keys in conversions.items()}
     if keys := unjudged.get("trainer not whole"):
         outcome.undecided.append(f"the trainer is not whole: of {len(keys)} tensor(s) it holds only a rank's part")
+    if bare := _codes_without_scales(plan):
+        outcome.undecided.append(f"{len(bare)} quantized tensor(s) of the trainer have no scales, such as {min(bare)}")
     if keys := unjudged.get("unknown layout"):
         outcome.partial.append(f"the shapes of {len(keys)} tensor(s) could not be judged")
     return outcome
+
+
+def _codes_without_scales(plan: Plan) -> set[str]:
+    """They stand for no values, so the input is at fault. Those that are copied as they are need none."""
+    headers = plan.trainer.headers
+    codes = {name for supply in plan if supply.gap for name in supply.names if name in headers}
+    codes = {name for name in codes if is_quantized(headers[name].dtype)}
+    scales = {name.rpartition("_scale")[0] for name in headers} if codes else set()
+    return {name for name in codes if name not in scales}
 
 
 def conversions_of(plan: Plan, supply: Supply) -> Iterator[str]:

@@ -24,6 +24,7 @@ _VARIANTS = {
     r"\.lora_E\b": "AdaLoRA",
     r"\.lora_B\.([^.]+\.)?bias$": "LoRA with a bias",
     r"\.(modules_to_save|original_module)\.": "peft's modules_to_save",
+    r"(^|\.)(prefix|prompt)_encoder\.": "prefix or prompt tuning",
     r"\.(ia3_l|hada_\w+|lokr_\w+|vera_\w+|oft_\w+|trainable_tokens_delta)\b": "an adapter that is no LoRA",
 }
 _ANY_VARIANT = re.compile("|".join(_VARIANTS))

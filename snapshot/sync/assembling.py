@@ -25,7 +25,7 @@ def join_parts(trainer: Trainer, places: Mapping[str, Place]) -> Trainer:
             shape = next((shape for shape in shapes if place.fits(shape, place.holding.out_in)), shapes[0])
             headers[name], tensors[name] = joined(trainer.parts[name], shape)
     count = max(map(len, trainer.parts.values()))
-    notice = f"the files of the trainer's {count} ranks were joined; of a tensor that all hold whole, the first is read"
+    notice = f"the files of the trainer's {count} ranks were joined, in the order of their names"
     return replace(trainer, headers=headers, tensors=tensors, notices=[*trainer.notices, notice])
 
 
@@ -43,6 +43,21 @@ def joined(parts: tuple[StoredTensor, ...], shape: Shape) -> tuple[Header, Store
     return Header(shape, first.dtype, counts), whole
 
 
+def require_equal_replicas(trainer: Trainer) -> None:
+    """Of a tensor that each rank's file holds whole, only the first is used. This reads their values."""
+    from snapshot.tensors.data import read_array  # it needs numpy
+
+    for name, (first, *others) in trainer.parts.items():
+        if trainer.stored(name).shape == first.shape:
+            values = read_array(first).tobytes()
+            for rank, other in enumerate(others, 1):
+                if read_array(other).tobytes() != values:
+                    raise SnapshotError(
+                        f"the trainer's ranks 0 and {rank} each hold all of {name}, but with other values: "
+                        "their files are not of one step, or the replicas have drifted apart"
+                    )
+
+
 def has_fp8(trainer: Trainer) -> bool:
     return any(name.endswith("_scale_inv") or _is_fp8(header) for name, header in trainer.headers.items())
 
@@ -50,7 +65,6 @@ def has_fp8(trainer: Trainer) -> bool:
 def dequantize(trainer: Trainer, places: Mapping[str, Place], block: Shape | None) -> Trainer:
     """Each FP8 matrix with scales stands for their product, which has no dtype of its own."""
     headers, derived, ingredients = dict(trainer.headers), dict(trainer.derived), dict(trainer.ingredients)
-    unscaled = []
     for name, place in places.items():
         codes = headers[name]
         if trainer.for_loader and place.role.block is None:
@@ -61,13 +75,11 @@ def dequantize(trainer: Trainer, places: Mapping[str, Place], block: Shape | Non
             continue
         scale_name = next((own for own in (f"{name}_scale_inv", f"{name}_scale") if own in headers), None)
         if scale_name is None:
-            unscaled.append(name)
             continue
         ingredients |= {name: codes, scale_name: headers.pop(scale_name)}
         derived[name] = Derivation(name, _scales(name, codes.shape, scale_name, ingredients[scale_name], block))
         headers[name] = codes._replace(dtype=None)
-    doubts = [f"{len(unscaled)} FP8 tensor(s) of the trainer have no scales, such as {name}" for name in unscaled[:1]]
-    return replace(trainer, headers=headers, derived=derived, ingredients=ingredients, doubts=trainer.doubts + doubts)
+    return replace(trainer, headers=headers, derived=derived, ingredients=ingredients)
 
 
 def _is_fp8(header: Header) -> bool:

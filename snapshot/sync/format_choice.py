@@ -137,7 +137,9 @@ class _Sample:
 
     def _why(self, fit: _Fit) -> str:
         signs, agreeing = self.finder.signs, len(self.out_in) - len(fit.against)
-        reasons = [f"the shapes of {agreeing} of {len(self.out_in)} sampled matrices say so"] * bool(self.out_in)
+        reasons = (
+            [f"{agreeing} of {len(self.out_in)} matrices that were looked at have its shapes"] if self.out_in else []
+        )
         if fit.format.has_names(signs):
             reasons += ["its names start with `ernie.`"] * signs.ernie_root + ["it has fused tensors"] * signs.fused
         if self.trainer.origin and signs.framework in fit.format.frameworks:

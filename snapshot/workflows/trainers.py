@@ -22,6 +22,7 @@ from snapshot.sync.adapters import (
     live_adapters,
     set_aside_adapters,
 )
+from snapshot.sync.assembling import require_equal_replicas
 from snapshot.sync.format_choice import check_format_name
 from snapshot.sync.merging import merge_adapters
 from snapshot.sync.plan import Plan, make_plan
@@ -96,6 +97,7 @@ def tensors_of_trainer(plan: Plan, needed_by: str) -> Any:
         raise SnapshotError(
             f"{needed_by} needs the trainer's tensors, and a manifest has none: give a checkpoint or the model"
         )
+    require_equal_replicas(plan.trainer)
     return plan.trainer.tensors
 
 

@@ -94,18 +94,41 @@ def test_a_stale_step_names_every_key_and_explains_a_few(moe, sample):
 
 
 @pytest.mark.parametrize("method", [None, "block_wise_fp8"])
-def test_ten_calls_at_a_tenth_meet_each_row_once(moe, method):
+def test_eleven_calls_at_a_tenth_meet_each_row(moe, method):
     sent, baseline = sync(moe, 1)[0], moe.predict(1, quantization=method)
     sent[UP_GATE][37, 300] = 1
     sent = in_fp8(sent, (128, 128)) if method else sent
     caught = 0
-    for _ in range(10):
+    for _ in range(11):
         try:
             snapshot.assert_synced(sent, moe.export, baseline, sample=0.1)
         except snapshot.MismatchError:
             caught += 1
     # A wrong scale spoils its whole block of rows.
-    assert caught == 1 if method is None else caught >= 1
+    assert caught in (1, 2) if method is None else caught >= 1
+
+
+def test_replicas_that_are_sampled_in_turn_each_have_every_row_met():
+    trainer = {"w": np.eye(4)}
+    right = Rollout(dict(trainer), {"w": "w"})
+    for row in range(4):
+        wrong = Rollout({"w": np.eye(4) * (np.arange(4) != row)}, {"w": "w"})
+        with pytest.raises(snapshot.MismatchError):
+            [snapshot.assert_synced(model, trainer, sample=0.25) for model in (right, wrong) * 4]
+
+
+def test_a_sample_meets_every_matrix_of_a_stack_that_is_copied_whole():
+    stack = np.arange(240.0).reshape(8, 6, 5)
+    assert snapshot.assert_synced(Rollout({"w": stack.copy()}, {"w": "w"}), {"w": stack}, sample=0.01).ok
+    rollout = Rollout({"w": stack[[0, 1, 2, 4, 3, 5, 6, 7]]}, {"w": "w"})
+    for _ in range(3):
+        assert keys_by_rule(mismatch(rollout, {"w": stack}, sample=0.01)) == {"values-differ": {"w"}}
+
+
+def test_a_value_that_overflows_the_rollouts_float16():
+    rollout = Rollout({"w": np.array([1, np.inf], "float16")}, {"w": "w"})
+    assert keys_by_rule(mismatch(rollout, {"w": np.array([1, 1e5], "float32")})) == {"values-differ": {"w"}}
+    assert snapshot.assert_synced(rollout, {"w": np.array([1, np.inf], "float32")}).ok
 
 
 def test_sampling_leaves_the_random_states_alone(moe):

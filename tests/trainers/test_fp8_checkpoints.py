@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from trainers.published import Published, converted, exactly, in_fp8, stacked
+from rules.values.reference_sync import FLOAT8
+from trainers.published import KV_HEADS, Published, converted, exactly, fused, in_fp8, in_out, stacked
 
 import snapshot
 
@@ -89,6 +90,19 @@ def test_codes_without_scales_never_pass(tmp_path):
     report = snapshot.check(model.manifest(), stored, sent, values=True, trainer_format="auto", allow_partial=True)
     assert report.exit_code == 2
     assert "have no scales" in str(report)
+
+
+@pytest.mark.parametrize("form", [None, "auto"])
+@pytest.mark.parametrize("dtype", [FLOAT8, "int8"])
+def test_codes_without_scales_are_the_inputs_fault_in_any_format(tmp_path, dtype, form):
+    model, name = Published("glm", tmp_path), "model.layers.0.self_attn.o_proj.weight"
+    manifest, trainer = model.manifest(), fused(in_out(model.tensors, routers=False), KV_HEADS)
+    trainer[name] = trainer[name].astype(dtype)
+    report = snapshot.check(manifest, trainer, trainer_format=form, allow_partial=True)
+    assert report.exit_code == 2
+    assert f"have no scales, such as {name}" in str(report)
+    trainer[f"{name}_scale"] = np.ones((), "float32")
+    assert snapshot.check(manifest, trainer, trainer_format=form, allow_partial=True).ok
 
 
 def test_a_block_size_is_never_guessed(tmp_path):

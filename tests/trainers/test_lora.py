@@ -276,6 +276,12 @@ def test_what_cannot_be_merged_is_refused(qwen, config, tensors, cause):
         check(qwen, qwen.tensors, merged, adapter=folder, allow_partial=True)
 
 
+@pytest.mark.parametrize("name", ["prefix_encoder.embedding.weight", "prompt_encoder.default.embedding.weight"])
+def test_the_frozen_base_does_not_stand_for_a_tuned_prompt(qwen, name):
+    with pytest.raises(snapshot.SnapshotError, match="prefix or prompt tuning"):
+        check(qwen, qwen.tensors | {name: ONES}, qwen.tensors, allow_partial=True)
+
+
 def test_half_an_adapter_never_passes_even_when_it_is_declared(qwen):
     settings = {"known": [{"kind": "unused-by-rollout", "keys": "lora_A", "reason": "none"}]}
     trainer = qwen.tensors | {"model.layers.0.self_attn.q_proj.lora_A.weight": ONES}

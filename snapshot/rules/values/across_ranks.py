@@ -19,6 +19,7 @@ from snapshot.core.findings import Causes, Finding, Outcome
 from snapshot.core.patterns import natural_key, split_indices
 from snapshot.launch.exchange import Exchange, Questions
 from snapshot.launch.group import name_ranks
+from snapshot.rules.trainer_names import tied_heads
 from snapshot.rules.values.by_digest import Hashed, RowSample, digest_ends, source_end, target_end
 from snapshot.rules.values.checking import below_rounding, how_compared
 from snapshot.rules.values.comparing import KeyComparison, Sent
@@ -38,6 +39,7 @@ _ANSWER = 1 << 19  # elements that are sent as one
 _NOT_EXAMINED = Mistake(
     "values-differ", "the values are not the trainer's; only a few keys of a moderate size are fetched to say why"
 )
+_UNTIED = "the rollout model computes with the embedding in its place, but the trainer's head holds other values"
 _SCALE_LEFT_OUT = "values: it is the scale of a weight that was not compared"
 
 Place = tuple[str, int]  # a key and a rollout rank
@@ -50,6 +52,7 @@ class Bundle(NamedTuple):
     key: str
     rank: int | None  # None for the stored tensors behind a key that is judged by value: only replicas compare those
     holders: tuple[int, ...]
+    head: str = ""  # the trainer's own head, where it is held against the embedding that stands for it
 
 
 class Post(NamedTuple):
@@ -74,6 +77,8 @@ class SpreadCheck:
         self.judged: list[Place] = []
         self.padding: dict[Place, list[Box]] = {}
         self.routes: dict[Place, tuple[Supply, Route]] = {}
+        ties = plan.trainer.ties
+        self.heads = {head: name for head, name in sorted(tied_heads(plan).items()) if name not in ties.get(head, ())}
         own = set(rollout_ranks)
         for supply in plan:
             if supply.route is not None and supply.gap is None:
@@ -91,14 +96,22 @@ class SpreadCheck:
             if rank == supply.ranks[0]:
                 self._compare_replicas(supply, route)
             return
-        for copy in copies:
+        for copy in [*copies, *self._from_heads(copies)]:
             for part, (box, holders) in held_parts(copy, self.held):
-                bundle = Bundle(supply.key, rank, holders)
+                bundle = Bundle(supply.key, rank, holders, copy.name if copy.name in self.heads else "")
                 if self.own_rank in holders:
                     local = part._replace(source=inside(part.source, box))
                     self.sources[bundle].append(source_end(local, self.stored_dtype(copy.name), dtype))
                 if is_receiver:
                     self.targets[bundle].append(target_end(part, dtype))
+
+    def _from_heads(self, copies: list[Copy]) -> Iterator[Copy]:
+        """The config says that a head is the embedding. If the trainer holds the two apart, each step must show it."""
+        headers = self.plan.trainer.headers
+        for head, embedding in self.heads.items():
+            for copy in (copy._replace(name=head) for copy in copies if copy.name == embedding):
+                is_turned = headers[head].shape != headers[embedding].shape
+                yield copy._replace(source=copy.source[::-1], transpose=not copy.transpose) if is_turned else copy
 
     def _compare_replicas(self, supply: Supply, route: Route) -> None:
         """Values are fetched from one replica, so the others must be shown to equal it."""
@@ -136,10 +149,11 @@ class SpreadCheck:
             misjudged += [place for place in self.padding if not self._padding_fits(place, rollouts, reader)]
             reader.questions.finish()
             posts = exchange.gather(Post(sources, targets, misjudged, like_frozen))
-            wrong, discord = _mismatches(posts)
+            wrong, discord, untied = _mismatches(posts)
             faults = self._explain(wrong, discord, exchange, rollouts, reader) if wrong else []
         outcome = self._account()
         outcome.findings[:0] = [*findings_of(faults), *_discord_findings(discord)]
+        outcome.findings += [Finding("left-behind", (head,), _UNTIED) for head in sorted(untied)]
         outcome.notices += below_rounding({key for post in posts for key in post.like_frozen})
         if wrong and len(posts) > 1:
             holders = sorted({holder for found in wrong.values() for holder in found})
@@ -222,8 +236,9 @@ def _is_quantized(supply: Supply) -> bool:
     return supply.role is not None and supply.role.quantization is not None
 
 
-def _mismatches(posts: Sequence[Post]) -> tuple[dict[Place, list[int]], dict[str, set[int]]]:
-    """The places that are wrong, and the keys whose trainer's replicas disagree, each with the group's ranks."""
+def _mismatches(posts: Sequence[Post]) -> tuple[dict[Place, list[int]], dict[str, set[int]], set[str]]:
+    """The places that are wrong, and the keys whose trainer's replicas disagree, each with the group's ranks. And the
+    trainer's heads that are unlike an embedding that is right."""
     given: dict[Bundle, set[bytes | None]] = {}
     for post in posts:
         for bundle, digest in post.sources.items():
@@ -233,11 +248,13 @@ def _mismatches(posts: Sequence[Post]) -> tuple[dict[Place, list[int]], dict[str
         if len(digests) > 1:
             discord.setdefault(bundle.key, set()).update(bundle.holders)
     wrong: dict[Place, list[int]] = {}
+    untied: set[str] = set()
     for holder, post in enumerate(posts):
-        unlike = (bundle for bundle, digest in post.targets.items() if digest is None or digest not in given[bundle])
-        for place in dict.fromkeys([*post.wrong, *((bundle.key, bundle.rank or 0) for bundle in unlike)]):
+        unlike = [bundle for bundle, digest in post.targets.items() if digest is None or digest not in given[bundle]]
+        for place in dict.fromkeys([*post.wrong, *((one.key, one.rank or 0) for one in unlike if not one.head)]):
             wrong.setdefault(place, []).append(holder)
-    return wrong, discord
+        untied.update(one.head for one in unlike if (one.key, one.rank or 0) not in wrong)
+    return wrong, discord, untied
 
 
 def _discord_findings(discord: Mapping[str, set[int]]) -> list[Finding]:

@@ -36,14 +36,15 @@ _SAMPLED_BANDS = 4
 
 @dataclass(frozen=True)
 class RowSample:
-    """One row in `step` of each copy's target, and at least one. `step` turns in a row cover every row."""
+    """One row in `step` of each copy's target, and at least one. `step` + 1 turns in a row cover every row."""
 
     step: int = 1
     turn: int = 0
 
     def rows(self, count: int) -> range:
         step = min(self.step, count)
-        return range(self.turn % step, count, step)
+        # Each round starts a row earlier. Else a job that checks two replicas in turn would see half the rows of each.
+        return range((self.turn - self.turn // step) % step, count, step)
 
     def bands(self, copy: Copy) -> Iterator[Copy]:
         """The same share in a few runs of rows, since values are fetched by the box. Each is of a bounded size."""
@@ -86,7 +87,7 @@ def target_end(copy: Copy, dtype: str) -> Hashed:
 def digest_ends(
     ends: Mapping[Label, Iterable[Hashed]], tensors: Mapping[str, Any], whose: str, sample: RowSample
 ) -> dict[Label, bytes | None]:
-    """One digest for each label's ends, in their order. None where a target holds NaN, which equals nothing."""
+    """One digest for each label's ends, in their order. None equals nothing: it is for NaN, and for an overflow."""
     tiles: dict[Label, list[bytes | None]] = {label: [] for label in ends}
     waiting: deque[tuple[list[bytes | None], int, Future[bytes | None]]] = deque()
 
@@ -120,7 +121,8 @@ def _tiles(end: Hashed, sample: RowSample) -> Iterator[Index]:
         yield end.window
         return
     index = list(end.window)
-    down, across = end.axes[0], end.axes[-1]
+    # A sample takes rows of every matrix in a stack, and not some of the matrices.
+    down, across = end.axes[-2 if sample.step > 1 else 0], end.axes[-1]
     top, left, right = index[down].start, index[across].start, index[across].stop
     count = index[down].stop - top
     rows, width = sample.rows(count), right - left
@@ -172,7 +174,10 @@ def _digest(bits: Array, end: Hashed) -> bytes | None:
         values, scattered = np.empty(values.squeeze().shape, values.dtype), values.squeeze()
         assign(values, scattered)
     is_scaled = end.is_source and end.copy.scale is not None
-    values, dtype = cast(values.reshape(-1), "float32" if is_scaled else end.stored, end.dtype), end.dtype
+    given = values.reshape(-1)
+    values, dtype = cast(given, "float32" if is_scaled else end.stored, end.dtype), end.dtype
+    if dtype == "float16" != end.stored and np.isfinite(given[np.isinf(values)]).any():
+        return None
     if dtype.startswith("complex"):
         values, dtype = values.view(values.real.dtype), values.real.dtype.name
     if "float" in dtype:
