@@ -98,11 +98,12 @@ def test_codes_without_scales_are_the_inputs_fault_in_any_format(tmp_path, dtype
     model, name = Published("glm", tmp_path), "model.layers.0.self_attn.o_proj.weight"
     manifest, trainer = model.manifest(), fused(in_out(model.tensors, routers=False), KV_HEADS)
     trainer[name] = trainer[name].astype(dtype)
-    report = snapshot.check(manifest, trainer, trainer_format=form, allow_partial=True)
+    options = {"trainer_format": form, "settings": {"trainer": {"rewrites": [{"mapping": "qk_norm", "trainer": ""}]}}}
+    report = snapshot.check(manifest, trainer, allow_partial=True, **options)
     assert report.exit_code == 2
     assert f"have no scales, such as {name}" in str(report)
     trainer[f"{name}_scale"] = np.ones((), "float32")
-    assert snapshot.check(manifest, trainer, trainer_format=form, allow_partial=True).ok
+    assert snapshot.check(manifest, trainer, allow_partial=True, **options).ok
 
 
 def test_a_block_size_is_never_guessed(tmp_path):
