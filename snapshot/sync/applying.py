@@ -15,7 +15,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
 from snapshot.core.roles import Role
 from snapshot.sync.derived import scale_copies
-from snapshot.sync.fitting import is_quantized
+from snapshot.sync.fitting import is_quantized, is_wide_integer
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.quantizers import FP8, quantize
 from snapshot.sync.routes import Route
@@ -74,7 +74,7 @@ class SourceReader:
         dtype, planned_dtype = number_name(dtype_of(tensor)), number_name(planned.dtype or "")
         if dtype == "int8" and planned_dtype.startswith("float8"):  # it came through numpy
             dtype = planned_dtype
-        if is_quantized(dtype) != is_quantized(planned_dtype):  # codes are not values
+        if any(holds(dtype) != holds(planned_dtype) for holds in (is_quantized, is_wide_integer)):  # these are no casts
             raise SnapshotError(f"it is {dtype}, but the plan was made for {planned_dtype}")
         return read_array(tensor).view(number_type(dtype))
 

@@ -110,10 +110,12 @@ def _with_scale(key: str, role: Role) -> dict[str, Role]:
 def _flipped_keys(manifest: Manifest, roles: Mapping[str, Role], size: int) -> list[str]:
     """The keys that this FastDeploy stores the other way round, as older ones do for torch-format configs.
 
-    A version flips whole classes of layers, so one odd tensor or class stays a fault. A square one follows its class.
+    A version flips whole classes of layers, so one odd tensor or class stays a fault. A square one follows its class,
+    unless the matrices of its own module say otherwise.
     """
     votes: Counter[tuple[str, str, bool]] = Counter()
     members: dict[str, tuple[str, str, bool]] = {}
+    unturned = set()  # the modules, such as a layer's attention, that hold a matrix as described
     for key, role in roles.items():
         if role.kind not in ("linear", "router") or role.quantization or len(role.whole_shape) != 2:
             continue
@@ -123,8 +125,14 @@ def _flipped_keys(manifest: Manifest, roles: Mapping[str, Role], size: int) -> l
         votes[layers] += flipped - (shape == described)
         if flipped:
             members[key] = layers
+        elif shape == described:
+            unturned.add((key.rsplit(".", 2)[0], layers))
     roots = Counter(root for root, _, _ in (+votes).elements())
-    return [key for key, layers in members.items() if votes[layers] > 0 and roots[layers[0]] > 1]
+    return [
+        key
+        for key, layers in members.items()
+        if votes[layers] > 0 and roots[layers[0]] > 1 and (key.rsplit(".", 2)[0], layers) not in unturned
+    ]
 
 
 def _declared_role(manifest: Manifest, key: str, role: Role | None, layout: KeyLayout, size: int) -> Role:

@@ -138,3 +138,17 @@ def test_trainer_settings_can_be_scoped_to_baselines(qwen2, tmp_path):
         for source in ("qwen-a", "qwen-a@1", "glm-a", qwen2.predict())
     ]
     assert codes == [0, 0, 1, 1]
+
+
+def test_a_square_matrix_follows_its_own_module(qwen2):
+    sent = sync(qwen2, 1)
+    manifest, sent = turned(qwen2.predict(), sent, [key for key in sent[0] if ".mlp." in key])
+    assert_all_compared(check(manifest, qwen2.export, sent, trainer={"format": "auto"}), sent)
+
+
+def test_ranks_that_are_fed_from_different_tensors(glm):
+    manifest, key = glm.predict(2), "model.norm.weight"
+    first, second = manifest.views
+    other = View(second.parameters, {**second.mapping, key: "model.layers.0.input_layernorm.weight"})
+    manifest = Manifest([first, other], manifest.holds, manifest.provenance, manifest.recipe)
+    assert keys_by_rule(snapshot.plan(manifest, glm.export).report)["crossed-names"] == {key}

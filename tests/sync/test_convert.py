@@ -227,6 +227,9 @@ def test_bits_that_are_stored_as_integers_are_not_cast(tiny, convert):
     assert code == 2
     assert "as integers" in output
     assert not written(tiny)
+    plan = snapshot.plan(tiny.predict(2), tiny.export)
+    with pytest.raises(snapshot.SnapshotError, match="it is int16, but the plan was made for bfloat16"):
+        list(plan.apply(tiny.export | {DOWN: tiny.export[DOWN].view(np.int16)}, 0))
 
 
 def test_a_value_beyond_float16_is_not_written_as_infinity(tiny, convert):
