@@ -104,6 +104,8 @@ class _Sample:
                     f"the trainer's names and shapes fit both {best.format.name} and {rival.format.name}, which lay "
                     "values out differently. Say which it is with --trainer_format"
                 )
+        if signs.framework is not None and signs.framework not in best.format.frameworks:
+            self._require_clear_shapes(best, fits)
         if not named and self.finder.declared.qkv_order is None and (qkv := self._fused_qkv()):
             raise SnapshotError(
                 f"the trainer's shapes fit {best.format.name}, but its names do not, and nothing tells the order of "
@@ -116,6 +118,20 @@ class _Sample:
                 f"If you know it to be that, give --trainer_format {clean[0].name}"
             )
         return best.format, notices
+
+    def _require_clear_shapes(self, best: _Fit, fits: list[_Fit]) -> None:
+        """Against the metadata, two kinds of matrix are too few to turn the square ones: both may be damaged."""
+        signs = self.finder.signs
+        for rival in fits:
+            is_stated = signs.framework in rival.format.frameworks and rival.format.has_names(signs)
+            if is_stated and rival.kinds_against <= best.kinds_against + 2:
+                for name in sorted(self.places.keys() - self.out_in.keys()):
+                    if rival.layout[name][0] != best.layout[name][0]:
+                        raise SnapshotError(
+                            f"the trainer's shapes fit {best.format.name}, but {self.trainer.origin}, as in "
+                            f"{rival.format.name}, and nothing tells which way round {name} lies. "
+                            "Say which it is with --trainer_format"
+                        )
 
     def _fit(self, form: TrainerFormat) -> _Fit:
         finder = replace(self.finder, format=form)

@@ -18,12 +18,12 @@ from snapshot.core.settings import Conventions, Settings
 from snapshot.core.verdict import Judged
 from snapshot.engines.fastdeploy.predictor import loads_torch_layout
 from snapshot.report.reports import CheckReport
-from snapshot.rules.advice import advise
 from snapshot.rules.expert_lists import with_whole_lists
 from snapshot.rules.lint import lint
 from snapshot.rules.load_weights import check_loadable
 from snapshot.rules.loader import check_loader
 from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
+from snapshot.rules.remedies import advise
 from snapshot.rules.sent import check_sent
 from snapshot.rules.trainer_names import check_names
 from snapshot.rules.trainer_shapes import check_shapes

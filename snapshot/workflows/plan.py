@@ -13,6 +13,7 @@ from snapshot.engines.live import tensors_of
 from snapshot.report.plan_report import plan_text
 from snapshot.report.reports import CheckReport
 from snapshot.rules.expert_lists import with_whole_lists
+from snapshot.sync.adapters import require_as_planned
 from snapshot.sync.derived import labelled
 from snapshot.sync.plan import Plan
 from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
@@ -44,7 +45,9 @@ class SyncPlan:
 
         self.require_ok()
         self.plan.manifest.rank(rank)
-        return apply_plan(self.plan, tensors_of(trainer_tensors), rank)
+        tensors = tensors_of(trainer_tensors)
+        require_as_planned(self.plan.trainer, trainer_tensors, tensors)
+        return apply_plan(self.plan, tensors, rank)
 
     def require_ok(self) -> None:
         if not self.ok:

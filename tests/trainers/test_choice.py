@@ -52,6 +52,22 @@ def test_one_kind_of_matrix_does_not_turn_the_square_ones(tmp_path, metadata):
     assert any("give --trainer_format paddleformers_mixed" in notice for notice in report.notices)
 
 
+@pytest.mark.parametrize("form", ["paddleformers", "paddleformers_mixed"])
+def test_two_kinds_of_matrix_do_not_turn_the_square_ones_against_the_metadata(tmp_path, form):
+    model = Published("qwen3_moe", tmp_path)
+    tensors, metadata = layouts(model)[form]
+    tensors = {name: a.T if name.endswith(("down_proj.weight", ".gate.weight")) else a for name, a in tensors.items()}
+    with pytest.raises(snapshot.SnapshotError, match=r"which way round \S+o_proj.weight lies.*--trainer_format"):
+        snapshot.plan(model.manifest(), model.save(tensors, metadata=metadata))
+
+
+def test_shapes_that_all_agree_overrule_the_metadata(tmp_path):
+    model = Published("qwen2", tmp_path)
+    for tensors, metadata in ((model.tensors, "np"), (in_out(model.tensors), "pt")):
+        plan = snapshot.plan(model.manifest(), model.save(tensors, metadata=metadata))
+        assert exactly(converted(plan)) == exactly(model.sync(model.manifest()))
+
+
 def test_a_transposed_head_does_not_make_a_qwen_an_ernie(tmp_path):
     model = Published("qwen2", tmp_path)
     tensors = layouts(model)["paddleformers"][0]

@@ -99,17 +99,25 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
     config = Qwen2Config(**{key: value for key, value in model.config.items() if key != "torch_dtype"})
     live = Qwen2ForCausalLM(config)
     live.set_state_dict({name: array.astype("float32") for name, array in in_out(model.tensors).items()})
+    early = snapshot.plan(model.manifest(), live)
     live = LoRAModel(live, LoRAConfig(target_modules=[".*[qo]_proj"], r=4, lora_alpha=6, rslora=True, dtype="float32"))
     for name, tensor in live.state_dict().items():
         if name.endswith("lora_B"):
             tensor.set_value(paddle.to_tensor(np.random.default_rng(0).normal(0, 0.05, tensor.shape), "float32"))
 
     assert len(assert_frozen(check(model, live, model.tensors))) == 4
-    sent = converted(snapshot.plan(model.manifest(), live), live)
+    with pytest.raises(snapshot.SnapshotError, match="made without the trainer's LoRA adapter"):
+        early.apply(live.model, 0)
+    plan = snapshot.plan(model.manifest(), live)
+    sent = converted(plan, live)
+    assert snapshot.assert_synced(sent, live, model.manifest()).ok
     live.disable_lora()
     assert check(model, live, model.tensors).ok
     live.enable_lora()
     live.merge()
+    assert snapshot.assert_synced(sent, live, model.manifest()).ok
+    with pytest.raises(snapshot.SnapshotError, match="a scaling of 3 when the plan was made, and has 0 now"):
+        plan.apply(live, 0)  # it would add the adapters a second time
     merged = in_out({name: tensor.numpy() for name, tensor in live.model.state_dict().items()})
     assert check(model, live, merged).ok
     live.unmerge()
