@@ -21,6 +21,7 @@ from snapshot.core.manifest import Parameter, View
 from snapshot.engines import vllm
 from snapshot.engines.fastdeploy.predictor.families import FAMILIES
 from snapshot.engines.fastdeploy.predictor.options import Options
+from snapshot.engines.recipes import LAYOUT_VARIABLES
 from snapshot.engines.registry import ENGINES
 from snapshot.sync.trainer_formats import FORMATS
 from support import ROOT, manifest_of, run
@@ -139,6 +140,7 @@ SETTINGS = {name for table in TABLES for name in table.__struct_fields__}
         (SETTINGS, ["reference/settings.md", "how-to/own-model.md"]),
         (Options.__struct_fields__, ["reference/prediction.md"]),
         (vllm._Settings.__struct_fields__, ["reference/engines.md", "reference/prediction.md"]),
+        (LAYOUT_VARIABLES, ["reference/engines.md"]),
         (FAMILIES, ["reference/prediction.md"]),
         (ENGINES, ["reference/engines.md"]),
         (FORMATS, ["reference/trainers.md"]),
@@ -158,7 +160,7 @@ def test_functions_are_listed_with_their_arguments():
     assert set(listed) == {name for name in snapshot.__all__ if inspect.isfunction(getattr(snapshot, name))}
     for name, arguments in listed.items():
         real = inspect.signature(getattr(snapshot, name)).parameters
-        assert set(re.findall(r"\w+", arguments)) - shared == set(real) - shared, name
+        assert set(re.findall(r"(?:^|[ *])(\w+)", arguments)) - shared == set(real) - shared, name
 
 
 def test_the_settings_shown_are_accepted(tmp_path):
