@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from rules.values.reference_sync import in_fp8, sync
-from synced.planted import NORM, QKV, plant, trainer_rank
+from synced.planted import NORM, OUTPUT, QKV, plant, trainer_rank
 
 import snapshot
 from snapshot.launch import exchange, group
@@ -76,6 +76,18 @@ def test_ranks_that_hold_one_side_each(ranks, moe, trainer_size, size):
     [finding] = ranks.call(rollouts, trainers, moe.predict(size)).report.findings
     assert (finding.keys, finding.ranks) == ((QKV,), (size - 1,))
     assert "1 of " in finding.message
+
+
+@pytest.mark.parametrize("shard", [1, 2])
+def test_a_sample_meets_every_trainer_shard_of_a_merged_tensor(ranks, moe, shard):
+    module, sent = OUTPUT.removesuffix(".weight"), sync(moe, 1)[0]
+    adapter = {f"{module}.lora_A": np.zeros((128, 2), "float32"), f"{module}.lora_B": np.zeros((2, 64), "float32")}
+    arguments = [sent, None, None, None], [sharded(moe, 4, rank) | adapter for rank in range(4)], moe.predict(1)
+    options = {"sample": 0.01, "settings": {"trainer": {"lora_scaling": 1}}}
+    assert ranks.call(*arguments, **options).ok
+    sent[OUTPUT] = sent[OUTPUT].copy()
+    np.split(sent[OUTPUT], 4)[shard][...] = 0
+    assert keys_by_rule(ranks.call(*arguments, **options).report) == {"values-differ": {OUTPUT}}
 
 
 def test_replicas_must_say_which_rank_they_are(ranks, moe):

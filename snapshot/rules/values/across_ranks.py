@@ -28,7 +28,7 @@ from snapshot.rules.values.mistakes import Mistake
 from snapshot.sync.applying import SourceReader, assign
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.routes import CutRoute, Route
-from snapshot.sync.shards import Held, common_box, held_parts, inside, paired_axes
+from snapshot.sync.shards import Held, common_box, held_parts, inside, paired_axes, part_of
 from snapshot.tensors.data import Array, read_box
 from snapshot.tensors.metadata import number_name
 from snapshot.tensors.numbers import number_type, widen
@@ -177,13 +177,22 @@ class SpreadCheck:
         comparison, sent = self._comparison(place, rollouts, reader)
         for slot, received in comparison.matrices(sent, place[1]):
             frozen_fits = slot.is_merged
-            for band in (band for copy in slot.copies for band in sample.bands(copy)):
+            copies = [run for copy in slot.copies for run in self._by_holder(copy)]
+            for band in (band for copy in copies for band in sample.bands(copy)):
                 if not received.fits(slot.expected([band])[:1]):
                     return False
                 frozen_fits = frozen_fits and received.fits(slot.expected([band], frozen=True)[:1])
             if frozen_fits:
                 like_frozen.add(place[0])
         return True
+
+    def _by_holder(self, copy: Copy) -> list[Copy]:
+        """Its rows, cut where the trainer's ranks divide them, so that a sample has some of each rank's."""
+        if not (axes := paired_axes(copy)):
+            return [copy]
+        axis = axes[0][0]
+        sides = sorted({part.source[axis] for part, _ in held_parts(copy, self.held)})
+        return [part_of(copy, (*copy.source[:axis], side, *copy.source[axis + 1 :])) for side in sides]
 
     def _padding_fits(self, place: Place, rollouts: Rollouts, reader: SourceReader) -> bool:
         comparison, sent = self._comparison(place, rollouts, reader)
