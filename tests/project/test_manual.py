@@ -111,7 +111,7 @@ def example_manifest(cell):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_before_and_after_gives_its_kind(kind):
-    [(before, after)] = [cells for name, *cells in rows("reference/diff.md") if name == f"`{kind}`"]
+    [(before, after)] = [cells for name, _, *cells in rows("reference/diff.md") if name == f"`{kind}`"]
     report = snapshot.diff(example_manifest(before), example_manifest(after))
     assert {change.kind for change in report.changes} == {kind}
 
