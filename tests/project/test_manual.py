@@ -91,9 +91,10 @@ def test_commands_print_what_is_shown(page, tmp_path):
         assert re.fullmatch(as_pattern(shown), output), f"{command}\n{output}"
 
 
-def test_the_readme_and_the_tutorial_show_failures_too():
-    for page in (ROOT / "README.md", DOCS / "tutorial.md"):
-        assert {code for _, _, code in session(page)} == {0, 1}
+def test_the_readmes_finding_is_a_failing_step_of_the_tutorial():
+    [finding] = blocks(ROOT / "README.md", "text")
+    command, *shown = finding.removeprefix("$ ").splitlines()
+    assert [command, shown, 1] in session(DOCS / "tutorial.md")
 
 
 def example_manifest(cell):
