@@ -27,7 +27,7 @@ Status = Literal["passed", "failed", "could not tell", "skipped"]
 STATUS_OF_EXIT_CODE: tuple[Status, ...] = ("passed", "failed", "could not tell")
 _LONGEST_CONTEXT = 160
 _MOST_CONTEXT_LINES = 12
-_PREDICTED = "this holds for a predicted layout, which was not captured from the engine"
+_PREDICTED = "checked against a predicted layout, not one captured from the engine"
 _SHORT_DETAIL = ("reshaped", "retyped", "resharded")
 
 
@@ -104,7 +104,7 @@ def _diff_document(report: JudgedDiff) -> Document:
     else:
         conclusion = "no change is breaking" if report.ok and report.changes else ""
     if any(verdict.comparison.new_predicted for verdict in report.verdicts):
-        conclusion += "; " * bool(conclusion) + "compared with a predicted layout, not with FastDeploy itself"
+        conclusion = _with_caveat(conclusion, sections, "compared with a predicted layout, not with FastDeploy itself")
     commands = list(map(one_line, report.accept_commands))
     status = STATUS_OF_EXIT_CODE[report.exit_code]
     facts = _declared_facts(report, {change.kind for change in report.changes})
@@ -113,7 +113,16 @@ def _diff_document(report: JudgedDiff) -> Document:
 
 def _tally(sections: Sequence[Section]) -> str:
     counts = Counter(section.status for section in sections)
+    if len(counts) == 1:  # the status stands before it
+        return f"{len(sections)} of {len(sections)}"
     return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+
+
+def _with_caveat(conclusion: str, sections: Sequence[Section], caveat: str) -> str:
+    """A caveat that stood alone after "Failed" would read as the cause, so the cause goes first."""
+    if not conclusion and sections[0].status != "passed":
+        conclusion = sections[0].summary if sections[0].status == "failed" else "see the error"
+    return f"{conclusion}; {caveat}" if conclusion else caveat
 
 
 def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
@@ -218,9 +227,11 @@ def _check_document(report: Judged, checks: Mapping[str, JudgedCheck | SnapshotE
     made = [check for check in checks.values() if isinstance(check, JudgedCheck)]
     rules = {finding.rule for check in made for finding in check.findings}
     parts = [_tally(sections)] if len(sections) > 1 else []
-    parts += ["with warnings"] * bool(report.ok and rules) + [_PREDICTED] * any(check.predicted for check in made)
+    conclusion = "; ".join([*parts, "with warnings"] if report.ok and rules else parts)
+    if any(check.predicted for check in made):
+        conclusion = _with_caveat(conclusion, sections, _PREDICTED)
     status = STATUS_OF_EXIT_CODE[report.exit_code]
-    return Document("snapshot check", sections, list(_declared_facts(report, rules)), status, "; ".join(parts))
+    return Document("snapshot check", sections, list(_declared_facts(report, rules)), status, conclusion)
 
 
 def _check_section(name: str, report: JudgedCheck | SnapshotError) -> Section:

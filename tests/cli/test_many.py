@@ -109,6 +109,13 @@ def test_accept_all_is_not_offered_while_a_capture_waits_that_the_report_does_no
     assert ("--all" in text, "snapshot accept new-1 " in text, "snapshot accept new-2 " in text) == (False, True, True)
 
 
+def test_the_last_line_names_the_cause_before_the_prediction(call):
+    for name, size in (("one.json", "1"), ("two.json", "2")):
+        call("capture", "--model_path", example("qwen3-8b"), *PREDICT, "--tensor_parallel_size", size, "-o", name)
+    first, *_, last = call("diff", "one.json", "two.json")[1].splitlines()
+    assert last.startswith(f"Failed: {first.rpartition(': ')[2]}; compared with a predicted layout")
+
+
 def test_one_notice_says_that_it_is_a_prediction(call):
     call("capture", "--model_path", example("qwen3-8b"), *PREDICT, "-o", "p.json")
     for command in (["check", "p.json"], ["diff", "p.json", "p.json"]):
