@@ -75,10 +75,10 @@ def _places(faults: list[Fault]) -> str:
     ranks: dict[tuple[str, tuple[int, ...]], list[int]] = {}
     for (instead, rank), held in experts.items():
         ranks.setdefault((instead, tuple(sorted(held))), []).append(rank)
-    places = [
-        _place(sorted(where), held) + (f" holds {instead}" if instead else "")
-        for (instead, held), where in ranks.items()
-    ]
+    places = []
+    for (instead, ids), where in ranks.items():
+        verb = "hold" if len(ids or where) > 1 else "holds"
+        places.append(_place(sorted(where), ids) + (f" {verb} {instead}" if instead else ""))
     if len(places) > _PLACES_SHOWN + 1:
         places[_PLACES_SHOWN:] = [f"and {len(places) - _PLACES_SHOWN} more"]
     return "; ".join(places)

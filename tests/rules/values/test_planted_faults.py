@@ -141,7 +141,8 @@ def test_reshaped_and_then_transposed_to_fit(glm):
 def test_two_ranks_exchange_their_parts(glm, key):
     sent = sync(glm, 4)
     sent[0][key], sent[3][key] = sent[3][key], sent[0][key]
-    assert_only(glm, sent, "wrong-shard", key, (0, 3), "rank 0 holds rank 3's part", "rank 3 holds rank 0's part")
+    said = "experts 0..11 on rank {} hold rank {}'s part" if key == DOWNS else "rank {} holds rank {}'s part"
+    assert_only(glm, sent, "wrong-shard", key, (0, 3), said.format(0, 3), said.format(3, 0))
 
 
 def test_gate_and_up_split_in_one_piece(glm):
