@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from snapshot.core.copies import Copy
@@ -18,7 +20,7 @@ from snapshot.sync.derived import labelled
 from snapshot.sync.plan import Plan
 from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
 from snapshot.workflows.sources import Source
-from snapshot.workflows.trainers import plan_for
+from snapshot.workflows.trainers import plan_for, tensors_of_trainer
 
 if TYPE_CHECKING:
     from snapshot.tensors.data import Array
@@ -27,8 +29,9 @@ if TYPE_CHECKING:
 class SyncPlan:
     """What a sync must copy. `str()` is the plan, folded; or, unless it is `ok`, what stands in its way."""
 
-    def __init__(self, plan: Plan, report: CheckReport) -> None:
+    def __init__(self, plan: Plan, report: CheckReport, plan_again: Callable[[Any], SyncPlan]) -> None:
         self.plan, self.report = plan, report
+        self._plan_again = plan_again  # for another trainer, with the same options
 
     @property
     def ok(self) -> bool:
@@ -40,11 +43,19 @@ class SyncPlan:
         return labelled(self.plan.copies(rank), self.plan.trainer.derived)
 
     def apply(self, trainer_tensors: Any, rank: int) -> Iterator[tuple[str, Array]]:
-        """Each key of the rank with its numpy array, cast and quantized, one at a time."""
+        """Each key of the rank with its numpy array, cast and quantized, one at a time.
+
+        `trainer_tensors` is a model, a mapping of name to tensor, or a checkpoint's path.
+        """
         from snapshot.sync.applying import apply_plan  # it needs numpy
 
         self.require_ok()
         self.plan.manifest.rank(rank)
+        if isinstance(trainer_tensors, str | os.PathLike):
+            # Its files say how they are laid out, sharded and adapted, which need not be as this plan's trainer was.
+            own = self._plan_again(trainer_tensors)
+            own.require_ok()
+            return apply_plan(own.plan, tensors_of_trainer(own.plan, "apply"), rank)
         tensors = tensors_of(trainer_tensors)
         require_as_planned(self.plan.trainer, trainer_tensors, tensors)
         return apply_plan(self.plan, tensors, rank)
@@ -63,6 +74,7 @@ class SyncPlan:
 def make_sync_plan(
     source: Source, trainer: Any, settings: Settings, trainer_format: str | None, adapter: Any = None
 ) -> SyncPlan:
+    plan_again = partial(make_sync_plan, source, settings=settings, trainer_format=trainer_format, adapter=adapter)
     manifest, settings = with_whole_lists(source.manifest), settings.for_baseline(source.baseline_name)
     require_mapping(source)
     plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format or "auto", adapter)
@@ -77,7 +89,7 @@ def make_sync_plan(
         known=settings.known,
         source_file=source.file,
     )
-    return SyncPlan(plan, report)
+    return SyncPlan(plan, report, plan_again)
 
 
 def _planned(plan: Plan, shapes: Outcome) -> Outcome:

@@ -87,6 +87,18 @@ def test_apply_gives_arrays_of_their_own(tiny, method):
     assert not any(np.may_share_memory(one, other) for one in arrays.values() for other in tiny.export.values())
 
 
+def test_apply_reads_a_checkpoint_and_holds_it_to_account(tiny):
+    plan = snapshot.plan(tiny.predict(2), tiny.export)
+    for path in (tiny.checkpoint, str(tiny.checkpoint)):
+        assert exactly(dict(plan.apply(path, 1))) == exactly(sync(tiny, 2)[1])
+    resave(tiny, tiny.export | {"model.layers.0.self_attn.o_proj.bias": tiny.export["model.norm.weight"]})
+    with pytest.raises(snapshot.SnapshotError, match="left-behind"):
+        plan.apply(tiny.checkpoint, 1)
+    with pytest.raises(snapshot.SnapshotError, match="a manifest has none"):
+        snapshot.capture(tiny.export).save(tiny.folder / "names.json")
+        plan.apply(tiny.folder / "names.json", 1)
+
+
 def test_matrices_larger_than_a_tile_of_the_transposition(tmp_path):
     tiny = TinyMoe(tmp_path, hidden_size=1100, intermediate_size=300, moe_intermediate_size=8)
     assert exactly(dict(snapshot.plan(tiny.predict(1), tiny.export).apply(tiny.export, 0))) == exactly(sync(tiny, 1)[0])
