@@ -112,9 +112,8 @@ def _ranks(models: Sequence[RolloutRank], size: int, *, one_each: bool) -> tuple
         return [0] * len(models), ""
     answers = dict(_answers(models, size))
     if not answers and one_each and len(models) == size and not any("the list" in model.places for model in models):
-        return list(
-            range(size)
-        ), "its rank in the group"  # as in `capture`, a group of one replica is its tensor-parallel group
+        # As in `capture`, a group of one replica is its tensor-parallel group.
+        return list(range(size)), "its rank in the group"
     for who, ranks in answers.items():
         if len(set(ranks)) == size:
             return ranks, who

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import os
 import pickle
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -70,6 +71,8 @@ def synced_report(
     exchange = Exchange(group)
 
     def job() -> CheckReport:
+        if any(isinstance(side, str | os.PathLike) for side in (rollout_model, trainer)):
+            raise SnapshotError("assert_synced takes live tensors; for files, use check(..., values=True)")
         step, settings = _step(sample), read_settings()
         source = None if baseline is None else as_source(baseline, settings.baselines_dir, "baseline")
         models = read_rollouts(rollout_model, trainer_degree)

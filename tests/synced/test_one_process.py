@@ -288,6 +288,8 @@ def test_other_things_that_cannot_be_told(moe):
     sent, baseline = sync(moe, 1)[0], moe.predict(1)
     with cannot_tell("give a baseline that has its mapping"):
         snapshot.assert_synced(sent, moe.export)
+    with cannot_tell("for files, use check"):
+        snapshot.assert_synced(sent, "checkpoint", baseline)
     with cannot_tell("no rank was given a trainer"):
         snapshot.assert_synced(sent, None, baseline)
     with cannot_tell("not all 2"):
