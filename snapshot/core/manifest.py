@@ -114,7 +114,7 @@ class Recipe:
 class Provenance:
     """Where a manifest came from. It is shown as context and is no part of equality."""
 
-    engine: str  # fastdeploy, predict, paddleformers, live, checkpoint, text or digests
+    engine: str  # fastdeploy, predict, paddleformers, vllm, live, checkpoint, text or digests
     versions: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what a reader must know, such as the unconfirmed parts of a prediction
     fallback: bool = False  # a prediction that nobody asked for: a real engine was wanted, and none was installed

@@ -13,6 +13,7 @@ import msgspec
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, Recipe, TrainingNames, View
 from snapshot.core.patterns import count_ids, parse_ids
+from snapshot.core.trace import CPU_LAYOUT
 from snapshot.core.validation import checked
 from snapshot.formats.model_config import from_stored
 from snapshot.formats.stored_trace import StoredTrace, traced_views
@@ -122,9 +123,10 @@ def _manifest(stored: _StoredManifest, path: Path) -> Manifest:
     source, recipe = stored.provenance, None
     if parts := source.recipe:
         recipe = Recipe(from_stored(parts.config, path), from_stored(parts.settings, path), parts.environment)
-    provenance = Provenance(
-        source.engine, source.versions, notes=tuple(map(str, source.notes)), fallback=source.fallback
-    )
+    notes = tuple(map(str, source.notes))
+    if source.engine == "vllm" and CPU_LAYOUT not in notes:  # it is true of the file, whatever became of its notes
+        notes = (CPU_LAYOUT, *notes)
+    provenance = Provenance(source.engine, source.versions, notes=notes, fallback=source.fallback)
     return Manifest(views, stored.holds, provenance, recipe)
 
 

@@ -66,6 +66,14 @@ def test_the_commands_plan_convert_and_check(tmp_path):
     assert "no finding" in results[-1].stdout
 
 
+def test_it_is_the_cpu_platforms_layout_without_its_notes_too(tmp_path):
+    stored = json.loads(GLM.read_text())
+    del stored["provenance"]["notes"]
+    (tmp_path / "bare.json").write_text(json.dumps(stored))
+    for path in (GLM, tmp_path / "bare.json"):
+        assert str(snapshot.check(path)).count("vLLM's CPU platform") == 1
+
+
 def test_scale_buffers_a_tied_head_and_aliases_are_no_findings():
     weights = weights_for(QWEN2)
     weights["lm_head.weight"] = weights["model.embed_tokens.weight"].copy()

@@ -14,6 +14,7 @@ import msgspec
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Recipe
+from snapshot.core.trace import CPU_LAYOUT
 from snapshot.core.validation import checked
 from snapshot.engines.building import build_in_one_worker
 from snapshot.engines.live import join_ranks, rank_manifest, with_trace
@@ -25,7 +26,6 @@ from snapshot.launch.forks import run_forked
 
 OLDEST, NEWEST = (0, 23), (0, 35)  # building leans on vLLM's internals
 _INSTALL = "Install rollout-snapshot with its extra `vllm`, in an environment of its own (docs/how-to/vllm.md)"
-_CPU_LAYOUT = "this is the layout of vLLM's CPU platform before post-processing; it has not been held against a GPU's"
 
 
 class _Settings(msgspec.Struct):
@@ -101,7 +101,7 @@ def capture(request: Request) -> Manifest:
 
     ranks = run_forked(capture_rank, recipe.ranks, "vllm", request.timeout, request.deadline)
     names = "a trainer's" if request.trainer else "those that transformers saves for the config"
-    notes = (_CPU_LAYOUT, f"the names that were traced are {names}")
+    notes = (CPU_LAYOUT, f"the names that were traced are {names}")
     return join_ranks(ranks).with_provenance(versions=loaded_versions(), notes=notes)
 
 
