@@ -16,14 +16,14 @@ from snapshot.core.manifest import Shape
 from snapshot.core.validation import checked
 from snapshot.tensors.stored import Shard, StoredTensor
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Length = Annotated[int, msgspec.Meta(ge=0)]
 _Name = Annotated[str, msgspec.Meta(min_length=1)]
 _Corners = tuple[Shape, Shape]  # where a block starts on each axis, and where it ends
 
 
 class _Placed(msgspec.Struct, kw_only=True, gc=False):
-    global_offset: tuple[_Count, ...]
-    flattened_range: tuple[_Count, _Count] | None = None
+    global_offset: tuple[_Length, ...]
+    flattened_range: tuple[_Length, _Length] | None = None
 
     @property
     def place(self) -> object:
@@ -31,13 +31,13 @@ class _Placed(msgspec.Struct, kw_only=True, gc=False):
         return self.global_offset, self.flattened_range
 
 
-class _Index(_Placed):
+class _BlockKey(_Placed):
     tensor_key: _Name
 
 
-class _Description(_Placed):
-    local_shape: tuple[_Count, ...]
-    global_shape: tuple[_Count, ...] | None = None  # older versions record neither of these two
+class _BlockHeader(_Placed):
+    local_shape: tuple[_Length, ...]
+    global_shape: tuple[_Length, ...] | None = None  # older versions record neither of these two
     dtype: _Name | None = None
 
 
@@ -54,7 +54,7 @@ def read_distributed(
     homes: dict[object, str] = {}
     where = f"{path}: damaged: a shard's description"
     for record, file_name in storage.items():
-        index = _fields(record, _Index, where)
+        index = _fields(record, _BlockKey, where)
         homes.setdefault((index.tensor_key, index.place), file_name)
     file_names = list(storage.values())
     storage.clear()  # records are dropped once they are used: there can be hundreds of thousands
@@ -64,7 +64,7 @@ def read_distributed(
         records = described.pop(key)
         if not is_name(key) or type(records) is not list or not records:
             raise SnapshotError(f"{path}: damaged: a tensor has no name or no shards")
-        parts = [_fields(record, _Description, f"{where}, of {key!r}") for record in records]
+        parts = [_fields(record, _BlockHeader, f"{where}, of {key!r}") for record in records]
         if len({(part.global_shape, part.dtype) for part in parts}) > 1:
             raise SnapshotError(
                 f"{path}: the ranks disagree on the global shape or dtype of {key!r}; "
@@ -85,7 +85,7 @@ def _fields(record: Any, kind: type[_P], where: str) -> _P:
     return checked(record.fields if type(record) is Record else None, kind, where)
 
 
-def _shard(path: Path, key: str, described: _Description, part: StoredTensor) -> Shard:
+def _shard(path: Path, key: str, described: _BlockHeader, part: StoredTensor) -> Shard:
     shape = described.local_shape
     if len(shape) != len(described.global_offset) or not is_shape(shape):
         raise SnapshotError(f"{path}: damaged: a shard of {key!r} has no valid shape")
@@ -101,7 +101,7 @@ def _shard(path: Path, key: str, described: _Description, part: StoredTensor) ->
     return Shard(described.global_offset, shape, part, start)
 
 
-def _whole(path: Path, key: str, first: _Description, shards: tuple[Shard, ...]) -> StoredTensor:
+def _whole(path: Path, key: str, first: _BlockHeader, shards: tuple[Shard, ...]) -> StoredTensor:
     shape, dtype = first.global_shape, first.dtype or shards[0].tensor.dtype
     if shape is None and len({len(shard.shape) for shard in shards}) == 1:
         ends = [map(sum, zip(shard.offset, shard.shape, strict=True)) for shard in shards]

@@ -38,7 +38,7 @@ class _PickleFault(Exception):
 
 
 @dataclass(eq=False, slots=True)
-class _Named:
+class _Global:
     """A class or function that the pickle names."""
 
     name: str
@@ -60,7 +60,7 @@ class _Dtype:
 
 
 _KEY_TYPES = frozenset([str, int, bool, float, type(None), Record])  # hashing a tuple can take for ever
-_ENCODE = _Named("_codecs.encode")
+_ENCODE = _Global("_codecs.encode")
 UNFINISHED = ""  # the dtype of an array whose state has not been given yet
 
 
@@ -226,28 +226,28 @@ class _Walker:
         return self.stack[0]
 
 
-def _find_name(module: Any, name: Any) -> _Named:
+def _find_name(module: Any, name: Any) -> _Global:
     if not isinstance(module, str) or not isinstance(name, str):
         raise _PickleFault("damaged: a class's name is not text")
     full = f"{module}.{name}".replace("__builtin__.", "builtins.").replace("numpy._core.", "numpy.core.")
     if full == _ENCODE.name:
         return _ENCODE
     if record := _RECORD.fullmatch(full):
-        return _Named(record[1])
+        return _Global(record[1])
     if full in _CALLS or full in _ML_DTYPES or full == "numpy.ndarray":
-        return _Named(full)
+        return _Global(full)
     raise _foreign(f"{module}.{name}")
 
 
 def _call(function: Any, arguments: Any) -> Any:
     """What the REDUCE opcode would have made."""
-    if type(function) is not _Named or function.name not in _CALLS or type(arguments) is not tuple:
+    if type(function) is not _Global or function.name not in _CALLS or type(arguments) is not tuple:
         raise _PickleFault("damaged: it calls something that is not a constructor of data")
     return _CALLS[function.name](*arguments)
 
 
 def _new_record(kind: Any) -> Record:
-    if type(kind) is not _Named or "." in kind.name:
+    if type(kind) is not _Global or "." in kind.name:
         raise _PickleFault("damaged: it makes an instance of something that is not Paddle's metadata")
     return Record(kind.name, {})
 
@@ -294,7 +294,7 @@ def _array_from_buffer(data: Any, dtype: Any, shape: Any, order: Any, _axis_orde
 
 
 def _dtype(code: Any, *_flags: Any) -> _Dtype:
-    if type(code) is _Named and code.name in _ML_DTYPES:
+    if type(code) is _Global and code.name in _ML_DTYPES:
         return _Dtype(code.name.partition(".")[2], _ML_DTYPES[code.name])
     if not isinstance(code, str) or not _NUMPY_CODE.fullmatch(code):
         raise _PickleFault("it holds an array of objects, text or records, which is not a tensor")

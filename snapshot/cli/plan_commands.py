@@ -24,11 +24,13 @@ class PlanFormat(str, Enum):
     json = "json"
 
 
-_Source = Annotated[str, typer.Argument(metavar="SOURCE", help="The rollout model's manifest, or a stored NAME.")]
+_RolloutArgument = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="The rollout model's manifest, or a stored NAME.")
+]
 
 
 def plan(
-    source: _Source,
+    source: _RolloutArgument,
     trainer: Annotated[str, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint or manifest.")],
     trainer_format: options.TrainerFormatOption = None,
     adapter: options.AdapterOption = None,
@@ -54,7 +56,7 @@ def plan(
 
 
 def convert(
-    source: _Source,
+    source: _RolloutArgument,
     trainer: Annotated[str, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint.")],
     output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Where the files go.")],
     ranks: Annotated[

@@ -14,14 +14,14 @@ from snapshot.core.edits import FUSIONS, add_up, are_opposites, words_of
 from snapshot.core.manifest import Parameter, Shape, names_in, split_on
 from snapshot.core.patterns import Template, natural_key, split_indices, split_names
 
-_Rewrite = tuple[Template, Template]
+_TemplatePair = tuple[Template, Template]
 _NUMBER = re.compile("[0-9]{1,18}")
 
 
 def contradictions(renames: Sequence[Pairing]) -> dict[str, str]:
     """For each old key whose training name went to a key that says something else, how the two disagree."""
     found = {}
-    keys: dict[_Rewrite, list[str]] = defaultdict(list)
+    keys: dict[_TemplatePair, list[str]] = defaultdict(list)
     old_keys = [rename.old_keys[0] for rename in renames]
     new_parts = split_names([rename.new_keys[0] for rename in renames])
     for key, before, after in zip(old_keys, split_names(old_keys), new_parts, strict=True):
@@ -35,9 +35,9 @@ def contradictions(renames: Sequence[Pairing]) -> dict[str, str]:
     return found
 
 
-def _out_of_order(keys: Mapping[_Rewrite, list[str]], renames: Sequence[Pairing]) -> Iterator[str]:
+def _out_of_order(keys: Mapping[_TemplatePair, list[str]], renames: Sequence[Pairing]) -> Iterator[str]:
     """Numbers within words, as in `layer_3` or `fc1`, may be counted anew, but they keep their order."""
-    alike: dict[str, list[_Rewrite]] = defaultdict(list)
+    alike: dict[str, list[_TemplatePair]] = defaultdict(list)
     for rewrite in keys:
         alike[_NUMBER.sub("", repr(rewrite))].append(rewrite)
     numbered = [rewrites for rewrites in alike.values() if len(rewrites) > 1]
@@ -59,12 +59,12 @@ def _one_within_other(first: Sequence[object], second: Sequence[object]) -> bool
     return all(index in rest for index in shorter)
 
 
-def _crossed(rewrites: Iterable[_Rewrite]) -> set[_Rewrite]:
+def _crossed(rewrites: Iterable[_TemplatePair]) -> set[_TemplatePair]:
     """Those that turn a word into its opposite, and any two whose words fit better the other way round."""
     words = {rewrite: [frozenset(words_of("#".join(side))) for side in rewrite] for rewrite in rewrites}
     counts = Counter(word for sides in words.values() for side in sides for word in side)
     # A rival's name is made of this rewrite's words, so it is enough to look for its rarest.
-    by_rarest: dict[str, list[_Rewrite]] = defaultdict(list)
+    by_rarest: dict[str, list[_TemplatePair]] = defaultdict(list)
     for rewrite, sides in words.items():
         for side in sides:
             by_rarest[min(side, key=lambda word: (counts[word], word))].append(rewrite)

@@ -100,7 +100,7 @@ class Conventions(_Scoped, frozen=True):
         return name
 
 
-class _Table(Struct, forbid_unknown_fields=True):
+class _ToolTable(Struct, forbid_unknown_fields=True):
     baselines_dir: str | None = None
     known: tuple[Known, ...] = ()
     trainer: Conventions | tuple[Conventions, ...] = ()
@@ -176,7 +176,7 @@ def _read_table(path: Path) -> Any:
 
 
 def _parse(values: Any, where: str, folder: Path) -> Settings:
-    table = checked(values, _Table, where)
+    table = checked(values, _ToolTable, where)
     store = Settings.baselines_dir
     if table.baselines_dir is not None:
         store = folder / os.path.expanduser(table.baselines_dir.strip())

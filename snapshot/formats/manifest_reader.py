@@ -26,7 +26,7 @@ MD5 = re.compile(r"[0-9a-fA-F]{32}")
 
 _PLACEMENT = re.compile(r"replicated|split:[0-9]+")
 _Lengths = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
-_NameList = tuple[str | tuple[str, str, str], ...]  # an item is a name, or (prefix, ids, suffix)
+_FoldedNames = tuple[str | tuple[str, str, str], ...]  # an item is a name, or (prefix, ids, suffix)
 
 
 class _StoredEntry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -37,7 +37,7 @@ class _StoredEntry(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     global_shape: _Lengths | None = None
     same_as: str | None = None
     digest: str | None = None
-    maps_to: str | _NameList | None = None
+    maps_to: str | _FoldedNames | None = None
     ranks: str | None = None
     tensor: bool = True
 
@@ -138,7 +138,7 @@ class _ViewBuilder:
         self.expanded = self.expanded_characters = 0
         self.parameter = cache(self._parameter)
         # Lists are expanded last, so that a file past the limit is refused before it fills the memory.
-        self.lists: list[tuple[dict[str, TrainingNames], str, _NameList]] = []
+        self.lists: list[tuple[dict[str, TrainingNames], str, _FoldedNames]] = []
 
     def build(self, entries: list[_StoredEntry]) -> list[View]:
         by_ranks: dict[str | None, list[_StoredEntry]] = {}
@@ -196,7 +196,7 @@ class _ViewBuilder:
                 raise ValueError(f'it must have a {name} exactly when "holds" lists "{facet}"')
         return parameter
 
-    def _defer(self, mapping: dict[str, TrainingNames], key: str, items: _NameList) -> None:
+    def _defer(self, mapping: dict[str, TrainingNames], key: str, items: _FoldedNames) -> None:
         for item in items:
             if not isinstance(item, str):
                 self.count(count_ids(item[1]), len(item[0]) + len(item[2]))
@@ -218,7 +218,7 @@ class _ViewBuilder:
             raise ValueError(f"its ranges expand past the limit of {MAX_EXPANDED:,} names or 1 GiB")
 
 
-def _expand(items: _NameList) -> tuple[str, ...]:
+def _expand(items: _FoldedNames) -> tuple[str, ...]:
     names: list[str] = []
     for item in items:
         if isinstance(item, str):

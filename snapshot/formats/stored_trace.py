@@ -27,7 +27,7 @@ _BRACES = re.compile(r"\{(\{|[^{}]*\})")
 _BOX = re.compile(r"([0-9]{1,18}:[0-9]{1,18}(, [0-9]{1,18}:[0-9]{1,18})*)?")
 
 
-class _Row(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+class _RowOfRanks(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     ranks: str | None = None
 
 
@@ -37,7 +37,7 @@ class _FedRow(msgspec.Struct, forbid_unknown_fields=True):
     dtype: str
 
 
-class _CopyRow(_Row):
+class _CopyRow(_RowOfRanks):
     key: _Patterns
     target: str
     name: _Patterns
@@ -45,17 +45,17 @@ class _CopyRow(_Row):
     transpose: bool = False
 
 
-class _ZeroRow(_Row):
+class _ZeroRow(_RowOfRanks):
     key: _Patterns
     target: str
 
 
-class _KeyRow(_Row):
+class _KeyRow(_RowOfRanks):
     key: _Patterns
     why: str = ""
 
 
-class _NameRow(_Row):
+class _NameRow(_RowOfRanks):
     name: _Patterns
     why: str
 

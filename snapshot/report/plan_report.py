@@ -114,7 +114,7 @@ class _Filling(NamedTuple):
     notes: tuple[str, ...]
 
 
-class _Step(NamedTuple):
+class _ShownCopy(NamedTuple):
     """One copy, or the same copy for each expert, without where it starts in the trainer's tensor."""
 
     target: Box
@@ -125,10 +125,10 @@ class _Step(NamedTuple):
     scale: float | None
 
 
-class _Share(NamedTuple):
+class _RankIntake(NamedTuple):
     """What one rank takes. Ranks with the same steps differ only in numbers, which a formula in r may give."""
 
-    steps: tuple[_Step, ...]
+    steps: tuple[_ShownCopy, ...]
     experts: tuple[int, ...]  # counted from the first; empty unless the steps are repeated for each
     starts: tuple[int, ...]  # the first expert, and then each step's start on each axis
 
@@ -155,7 +155,7 @@ def _without_layer(supply: Supply) -> Hashable:
 
 
 def _fillings(plan: Plan, supply: Supply, route: Route) -> Iterator[_Filling]:
-    alike: dict[tuple[tuple[_Step, ...], tuple[int, ...]], dict[int, tuple[int, ...]]] = defaultdict(dict)
+    alike: dict[tuple[tuple[_ShownCopy, ...], tuple[int, ...]], dict[int, tuple[int, ...]]] = defaultdict(dict)
     for rank in supply.ranks:
         share = _share(plan, route.copies(rank), route.stacked)
         alike[share.steps, share.experts][rank] = share.starts
@@ -190,17 +190,17 @@ def _changes_of_values(plan: Plan, supply: Supply) -> Iterator[str]:
             yield f"to {supply.role.quantization} with {_relative(supply.role.scale_key or '', supply.key)}"
 
 
-def _share(plan: Plan, copies: list[Copy], stacked: bool) -> _Share:
+def _share(plan: Plan, copies: list[Copy], stacked: bool) -> _RankIntake:
     shown, experts = (_for_each_expert(copies) if stacked else None) or (copies, ())
     shapes = [plan.trainer.headers[copy.name].shape or () for copy in copies[: len(shown)]]
     steps = tuple(
         # Where the trainer stacks the experts, that axis has moved into the name.
-        _Step(target, name, box_shape(source), shape[len(shape) - len(source) :], transpose, scale)
+        _ShownCopy(target, name, box_shape(source), shape[len(shape) - len(source) :], transpose, scale)
         for (_, _, target, name, source, transpose, scale), shape in zip(shown, shapes, strict=True)
     )
     first = experts[0] if experts else 0
     starts = (first, *(start for copy in shown for start, _ in copy.source))
-    return _Share(steps, tuple(expert - first for expert in experts), starts)
+    return _RankIntake(steps, tuple(expert - first for expert in experts), starts)
 
 
 def _for_each_expert(copies: list[Copy]) -> tuple[list[Copy], tuple[int, ...]] | None:
@@ -268,7 +268,7 @@ def _expert_ids(first: str, experts: Sequence[int]) -> str:
     return first if len(experts) == 1 else f"{first} + ({format_ids(experts)})"
 
 
-def _target(step: _Step, shape: Shape, each_expert: bool) -> str:
+def _target(step: _ShownCopy, shape: Shape, each_expert: bool) -> str:
     if box_shape(step.target) == shape:
         return ""
     sides = [
@@ -277,7 +277,7 @@ def _target(step: _Step, shape: Shape, each_expert: bool) -> str:
     return f"[{', '.join([':'] * each_expert + sides)}]"
 
 
-def _source(step: _Step, starts: list[str], key: str) -> str:
+def _source(step: _ShownCopy, starts: list[str], key: str) -> str:
     sides = [
         ":" if length == whole else f"{start}:{int(start) + length}" if start.isdecimal() else f"{start}:+{length}"
         for start, length, whole in zip(starts, step.lengths, step.whole, strict=True)

@@ -18,7 +18,7 @@ from snapshot.sync.descriptions import model_field
 _MOST_RIVALS = 100
 
 
-class _Entry(NamedTuple):
+class _EntryWords(NamedTuple):
     """A mapping entry without its indices, which `layer-mismatch` and `expert-order` judge."""
 
     key: frozenset[str]  # its words
@@ -72,8 +72,8 @@ def _by_words(manifest: Manifest) -> Iterator[tuple[str, str]]:
             if names and names != key:
                 template = template or split_indices(key)[0]
                 patterns[template, split_indices(names_in(names)[0])[0], parameter.shape].append(key)
-    entries = [(_Entry(_words(key), _words(name), shape), keys) for (key, name, shape), keys in patterns.items()]
-    losers: dict[str, list[tuple[_Entry, str]]] = defaultdict(list)
+    entries = [(_EntryWords(_words(key), _words(name), shape), keys) for (key, name, shape), keys in patterns.items()]
+    losers: dict[str, list[tuple[_EntryWords, str]]] = defaultdict(list)
     for entry, keys in entries:
         for word in entry.key - entry.name:
             losers[word].append((entry, keys[0]))
@@ -84,7 +84,7 @@ def _by_words(manifest: Manifest) -> Iterator[tuple[str, str]]:
                     yield from ((key, owner) for key in keys)
 
 
-def _has_the_name_of(one: _Entry, other: _Entry) -> bool:
+def _has_the_name_of(one: _EntryWords, other: _EntryWords) -> bool:
     """By the words that tell the two keys apart, of which neither name may have any of its own key's."""
     own, others = one.key - other.key, other.key - one.key
     if own & one.name or others & other.name or not others & one.name:

@@ -131,7 +131,7 @@ def test_the_commands_and_options_listed_are_those_that_exist():
     assert set(re.findall(r"`([a-z]+)", listed)) == set(commands)
 
 
-TABLES = (settings._Table, settings.Known, settings.KeyLayout, settings.Conventions, settings.Rewrite)
+TABLES = (settings._ToolTable, settings.Known, settings.KeyLayout, settings.Conventions, settings.Rewrite)
 SETTINGS = {name for table in TABLES for name in table.__struct_fields__}
 
 
@@ -140,7 +140,7 @@ SETTINGS = {name for table in TABLES for name in table.__struct_fields__}
     [
         (SETTINGS, ["reference/settings.md", "how-to/own-model.md"]),
         (Options.__struct_fields__, ["reference/prediction.md"]),
-        (vllm._Settings.__struct_fields__, ["reference/engines.md", "reference/prediction.md"]),
+        (vllm._EngineArguments.__struct_fields__, ["reference/engines.md", "reference/prediction.md"]),
         (LAYOUT_VARIABLES, ["reference/engines.md"]),
         (FAMILIES, ["reference/prediction.md"]),
         (ENGINES, ["reference/engines.md"]),

@@ -28,7 +28,7 @@ OLDEST, NEWEST = (0, 23), (0, 35)  # building leans on vLLM's internals
 _INSTALL = "Install rollout-snapshot with its extra `vllm`, in an environment of its own (docs/how-to/vllm.md)"
 
 
-class _Settings(msgspec.Struct):
+class _EngineArguments(msgspec.Struct):
     """The engine arguments that shape the model as it is built here. Others would be recorded and have no effect."""
 
     tensor_parallel_size: Count = 1
@@ -59,10 +59,10 @@ def why_unavailable() -> str | None:
 
 
 def check_recipe(recipe: Recipe) -> None:
-    known = _Settings.__struct_fields__
+    known = _EngineArguments.__struct_fields__
     if foreign := sorted(recipe.settings.keys() - known):
         raise SnapshotError(f"the vllm engine has no setting {foreign[0]!r}; it takes {', '.join(known)}")
-    checked(dict(recipe.settings), _Settings, "the vllm engine's settings")
+    checked(dict(recipe.settings), _EngineArguments, "the vllm engine's settings")
     quantization: Any = recipe.config.get("quantization_config")
     if quantization or "quantization" in recipe.settings:
         is_fp8 = isinstance(quantization, dict) and quantization.get("quant_method") == "fp8"

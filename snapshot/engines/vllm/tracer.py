@@ -36,7 +36,7 @@ class _Fed(NamedTuple):
     dtype: Any
 
 
-class _Held(NamedTuple):
+class _ModelTensor(NamedTuple):
     key: str
     shape: Shape
     dtype: Any
@@ -170,10 +170,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.unclear_keys: dict[str, str] = {}
         self.unclear_names: dict[str, str] = {}
         self._sources: dict[int, _Fed | _Temporary | _Computed] = {}
-        self._held: dict[int, list[_Held]] = defaultdict(list)
+        self._held: dict[int, list[_ModelTensor]] = defaultdict(list)
         self._alive = [tensor.untyped_storage() for tensor in state.values()]  # or their ids would be used again
         for key, tensor in state.items():
-            held = _Held(key, tuple(tensor.shape), tensor.dtype, tensor.storage_offset())
+            held = _ModelTensor(key, tuple(tensor.shape), tensor.dtype, tensor.storage_offset())
             others = self._held[_storage(tensor)]
             if all(other[1:] != held[1:] for other in others):  # a second name stands under the first
                 others.append(held)

@@ -42,7 +42,7 @@ _NOT_EXAMINED = Mistake(
 _UNTIED = "the rollout model computes with the embedding in its place, but the trainer's head holds other values"
 _SCALE_LEFT_OUT = "values: it is the scale of a weight that was not compared"
 
-Place = tuple[str, int]  # a key and a rollout rank
+KeyOnRank = tuple[str, int]  # a key and a rollout rank
 Rollouts = Mapping[int, Mapping[str, Any]]  # the tensors of each rollout rank that a process holds
 
 
@@ -60,7 +60,7 @@ class Post(NamedTuple):
 
     sources: dict[Bundle, bytes | None]
     targets: dict[Bundle, bytes | None]
-    wrong: list[Place]  # of what it could judge by itself
+    wrong: list[KeyOnRank]  # of what it could judge by itself
     like_frozen: set[str]  # keys that are right with their LoRA adapters and without
 
 
@@ -74,9 +74,9 @@ class SpreadCheck:
         self.plan, self.held, self.own_rank = plan, held, own_rank
         self.sources: dict[Bundle, list[Hashed]] = defaultdict(list)
         self.targets: dict[Bundle, list[Hashed]] = defaultdict(list)
-        self.judged: list[Place] = []
-        self.padding: dict[Place, list[Box]] = {}
-        self.routes: dict[Place, tuple[Supply, Route]] = {}
+        self.judged: list[KeyOnRank] = []
+        self.padding: dict[KeyOnRank, list[Box]] = {}
+        self.routes: dict[KeyOnRank, tuple[Supply, Route]] = {}
         ties = plan.trainer.ties
         self.heads = {head: name for head, name in sorted(tied_heads(plan).items()) if name not in ties.get(head, ())}
         own = set(rollout_ranks)
@@ -165,14 +165,14 @@ class SpreadCheck:
             )
         return outcome
 
-    def _comparison(self, place: Place, rollouts: Rollouts, reader: SourceReader) -> tuple[KeyComparison, Sent]:
+    def _comparison(self, place: KeyOnRank, rollouts: Rollouts, reader: SourceReader) -> tuple[KeyComparison, Sent]:
         (supply, route), tensors = self.routes[place], rollouts[place[1]]
         scale = tensors[supply.role.scale_key] if supply.role and supply.role.scale_key else None
         sent = Sent(tensors[supply.key], number_name(supply.parameter.dtype or ""), scale)
         return KeyComparison(self.plan, supply, route, reader), sent
 
     def _fits(
-        self, place: Place, rollouts: Rollouts, reader: SourceReader, sample: RowSample, like_frozen: set[str]
+        self, place: KeyOnRank, rollouts: Rollouts, reader: SourceReader, sample: RowSample, like_frozen: set[str]
     ) -> bool:
         comparison, sent = self._comparison(place, rollouts, reader)
         for slot, received in comparison.matrices(sent, place[1]):
@@ -194,7 +194,7 @@ class SpreadCheck:
         sides = sorted({part.source[axis] for part, _ in held_parts(copy, self.held)})
         return [part_of(copy, (*copy.source[:axis], side, *copy.source[axis + 1 :])) for side in sides]
 
-    def _padding_fits(self, place: Place, rollouts: Rollouts, reader: SourceReader) -> bool:
+    def _padding_fits(self, place: KeyOnRank, rollouts: Rollouts, reader: SourceReader) -> bool:
         comparison, sent = self._comparison(place, rollouts, reader)
         if not _is_quantized(comparison.supply):
             boxes = (read_box(sent.tensor, box).view(number_type(sent.dtype)) for box in self.padding[place])
@@ -206,7 +206,7 @@ class SpreadCheck:
 
     def _explain(
         self,
-        wrong: Mapping[Place, list[int]],
+        wrong: Mapping[KeyOnRank, list[int]],
         discord: Mapping[str, object],
         exchange: Exchange,
         rollouts: Rollouts,
@@ -245,7 +245,7 @@ def _is_quantized(supply: Supply) -> bool:
     return supply.role is not None and supply.role.quantization is not None
 
 
-def _mismatches(posts: Sequence[Post]) -> tuple[dict[Place, list[int]], dict[str, set[int]], set[str]]:
+def _mismatches(posts: Sequence[Post]) -> tuple[dict[KeyOnRank, list[int]], dict[str, set[int]], set[str]]:
     """The places that are wrong, and the keys whose trainer's replicas disagree, each with the group's ranks. And the
     trainer's heads that are unlike an embedding that is right."""
     given: dict[Bundle, set[bytes | None]] = {}
@@ -256,7 +256,7 @@ def _mismatches(posts: Sequence[Post]) -> tuple[dict[Place, list[int]], dict[str
     for bundle, digests in given.items():
         if len(digests) > 1:
             discord.setdefault(bundle.key, set()).update(bundle.holders)
-    wrong: dict[Place, list[int]] = {}
+    wrong: dict[KeyOnRank, list[int]] = {}
     untied: set[str] = set()
     for holder, post in enumerate(posts):
         unlike = [bundle for bundle, digest in post.targets.items() if digest is None or digest not in given[bundle]]
