@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from snapshot.core.findings import Causes, Outcome
+from snapshot.core.settings import Conventions
 from snapshot.engines.fastdeploy.predictor import Loader, family_of
-from snapshot.rules.trainer_names import are_one
+from snapshot.rules.receivers import LOAD_WEIGHTS
+from snapshot.rules.trainer_names import are_one, check_names
+from snapshot.rules.trainer_shapes import check_shapes
 from snapshot.sync.descriptions import model_field
 from snapshot.sync.fitting import is_quantized
 from snapshot.sync.plan import Plan, Supply
@@ -25,7 +29,22 @@ _UNSCALED = "the config says that checkpoints are quantized, so the loader only 
 _UNQUANTIZED = "it is sent unquantized, and whether the loader quantizes a tensor again is not known"
 
 
-def check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -> None:
+def check_as_loaded(loaded: Plan, families: Mapping[str, str]) -> dict[str, Outcome]:
+    """The names and shapes of what is sent, which is the trainer of the plan `loaded`."""
+    outcomes = {"sent names": check_names(loaded, Conventions()), "sent shapes": check_shapes(loaded)}
+    if not loaded.manifest.traces:
+        _check_loadable(loaded, families, outcomes["sent names"])
+    for outcome in outcomes.values():
+        outcome.findings = [
+            replace(finding, message=f"as sent to {LOAD_WEIGHTS}: {finding.message}")
+            for finding in outcome.findings
+            if finding.rule != "dtype-mismatch"  # the loader casts
+        ]
+        outcome.conversions.clear()  # and converts
+    return outcomes
+
+
+def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -> None:
     """Adds to the outcome of the sent names. `plan` has what is sent as its trainer."""
     recipe = plan.manifest.recipe
     family = recipe and family_of(recipe, families)

@@ -9,6 +9,7 @@ from snapshot.checkpoints.delivery import Delivery
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.manifest import Manifest, Parameter, Shape, View, names_in
+from snapshot.core.patterns import show_ids
 from snapshot.engines.fastdeploy.predictor import known_twins
 from snapshot.rules.receivers import RECEIVERS, UNKNOWN_RECEIVER, Receiver, unreadable_files
 from snapshot.tensors.metadata import dtype_of, is_lazy, number_name, shape_of, went_through_numpy
@@ -19,6 +20,20 @@ _LIKELY_TWIN = "not sent. In GLM it is a second name of a tensor that is sent, w
 _REFUSED_BY_RSYNC = "the rollout model has no such key, and later versions of rsync raise on that"
 _UNSENT_BY_RSYNC = "not sent. Earlier versions of rsync raise on that, even for a second name; later ones keep the old"
 _UNSENT = "not sent, so the rollout model keeps what it had, or stays empty"
+
+
+def check_delivery(manifest: Manifest, delivered: Delivery, strategy: str | None, *, from_files: bool) -> Outcome:
+    """The findings, and the ranks that either side lacks."""
+    outcome = check_sent(manifest, delivered, strategy)
+    if not outcome.compared:
+        outcome.undecided.append("no sent tensors could be compared")
+    if absent := [rank for rank in range(max(len(manifest.views), delivered.ranks)) if rank not in delivered]:
+        outcome.partial.append(f"what is sent to rank {show_ids(absent)} was not given")
+    if manifest.recipe and len(manifest.views) < (size := manifest.recipe.ranks):
+        # A rank that hands over its own tensors means to check itself alone. Files stand for the whole sync.
+        gaps = outcome.partial if from_files else outcome.notices
+        gaps.append(f"the manifest holds {len(manifest.views)} of its model's {size} ranks, and only that is checked")
+    return outcome
 
 
 def check_sent(manifest: Manifest, delivered: Delivery, strategy: str | None = None) -> Outcome:

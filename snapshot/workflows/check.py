@@ -8,23 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snapshot.checkpoints.delivery import Delivery, open_sent
+from snapshot.checkpoints.delivery import open_sent
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Outcome
 from snapshot.core.manifest import Manifest
-from snapshot.core.patterns import show_ids
 from snapshot.core.settings import Conventions, Settings
 from snapshot.core.verdict import Judged
 from snapshot.engines.fastdeploy.predictor import loads_torch_layout
 from snapshot.report.reports import CheckReport
 from snapshot.rules.expert_lists import with_whole_lists
 from snapshot.rules.lint import lint
-from snapshot.rules.load_weights import check_loadable
+from snapshot.rules.load_weights import check_as_loaded
 from snapshot.rules.loader import check_loader
 from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
 from snapshot.rules.remedies import advise
-from snapshot.rules.sent import check_sent
+from snapshot.rules.sent import check_delivery
 from snapshot.rules.trainer_names import check_names
 from snapshot.rules.trainer_shapes import check_shapes
 from snapshot.rules.verdict import JudgedChecks
@@ -70,10 +69,11 @@ def run_check(
     if plan is not None:
         outcomes |= against_trainer(plan, settings)
     if loaded is not None:
-        outcomes |= _as_checkpoint(loaded, settings)
+        outcomes |= check_as_loaded(loaded, settings.families)
     elif sent is not None:
         delivered = open_sent(sent, len(manifest.views))
-        outcomes["sent tensors"] = _against_sent(manifest, delivered, strategy, isinstance(sent, str | os.PathLike))
+        from_files = isinstance(sent, str | os.PathLike)
+        outcomes["sent tensors"] = check_delivery(manifest, delivered, strategy, from_files=from_files)
     if values and plan is not None:
         from snapshot.rules.values.checking import check_values  # it needs numpy
 
@@ -132,19 +132,6 @@ def against_trainer(plan: Plan, settings: Settings) -> dict[str, Outcome]:
     return {"trainer names": names, "trainer shapes": shapes}
 
 
-def _against_sent(manifest: Manifest, delivered: Delivery, strategy: str | None, from_files: bool) -> Outcome:
-    outcome = check_sent(manifest, delivered, strategy)
-    if not outcome.compared:
-        outcome.undecided.append("no sent tensors could be compared")
-    if absent := [rank for rank in range(max(len(manifest.views), delivered.ranks)) if rank not in delivered]:
-        outcome.partial.append(f"what is sent to rank {show_ids(absent)} was not given")
-    if manifest.recipe and len(manifest.views) < (size := manifest.recipe.ranks):
-        # A rank that hands over its own tensors means to check itself alone. Files stand for the whole sync.
-        gaps = outcome.partial if from_files else outcome.notices
-        gaps.append(f"the manifest holds {len(manifest.views)} of its model's {size} ranks, and only that is checked")
-    return outcome
-
-
 def _require_strategy(strategy: str, manifest: Manifest, sent: Any) -> None:
     if strategy not in STRATEGIES:
         raise SnapshotError(f"strategy is {strategy!r}, but must be one of {', '.join(STRATEGIES)}")
@@ -158,20 +145,6 @@ def _plan_of_loader(manifest: Manifest, sent: Any, settings: Settings) -> Plan:
     """`load_weights` takes whole tensors as a checkpoint has them. What is declared about the trainer has no say."""
     paddle_layout = manifest.provenance.engine != "vllm" and manifest.recipe and not loads_torch_layout(manifest.recipe)
     return plan_as_loaded(manifest, sent, replace(settings, trainers=(_PADDLE_LAYOUT,) if paddle_layout else ()))
-
-
-def _as_checkpoint(loaded: Plan, settings: Settings) -> dict[str, Outcome]:
-    outcomes = {"sent names": check_names(loaded, Conventions()), "sent shapes": check_shapes(loaded)}
-    if not loaded.manifest.traces:
-        check_loadable(loaded, settings.families, outcomes["sent names"])
-    for outcome in outcomes.values():
-        outcome.findings = [
-            replace(finding, message=f"as sent to {LOAD_WEIGHTS}: {finding.message}")
-            for finding in outcome.findings
-            if finding.rule != "dtype-mismatch"  # the loader casts
-        ]
-        outcome.conversions.clear()  # and converts
-    return outcomes
 
 
 def _after_loading(loaded: Plan) -> dict[int, Mapping[str, Any]]:
