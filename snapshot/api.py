@@ -196,10 +196,7 @@ def assert_matches(
         fail_on=fail_on,
         allow_partial=allow_partial,
     )
-    if report.exit_code == FAILED:
-        raise MismatchError(report)
-    if not report.ok:
-        raise SnapshotError(str(report))
+    _require_pass(report)
 
 
 def assert_synced(
@@ -234,11 +231,16 @@ def assert_synced(
         trainer_format=trainer_format,
         trainer_degree=trainer_degree,
     )
+    _require_pass(report)
+    return report
+
+
+def _require_pass(report: DiffReport | CheckReport) -> None:
+    __tracebackhide__ = True
     if report.exit_code == FAILED:
         raise MismatchError(report)
     if not report.ok:
         raise SnapshotError(str(report))
-    return report
 
 
 def _settings(settings: SettingsSource, baselines_dir: PathLike | None) -> Settings:

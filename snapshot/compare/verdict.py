@@ -1,4 +1,4 @@
-"""Whether comparisons pass."""
+"""Whether a diff passes."""
 
 from __future__ import annotations
 

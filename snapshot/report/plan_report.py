@@ -157,7 +157,7 @@ def _without_layer(supply: Supply) -> Hashable:
 def _fillings(plan: Plan, supply: Supply, route: Route) -> Iterator[_Filling]:
     alike: dict[tuple[tuple[_ShownCopy, ...], tuple[int, ...]], dict[int, tuple[int, ...]]] = defaultdict(dict)
     for rank in supply.ranks:
-        share = _share(plan, route.copies(rank), route.stacked)
+        share = _intake(plan, route.copies(rank), route.stacked)
         alike[share.steps, share.experts][rank] = share.starts
     for (steps, experts), starts in alike.items():
         for group in [starts] if _formulas(starts) else [{rank: own} for rank, own in starts.items()]:
@@ -190,7 +190,7 @@ def _changes_of_values(plan: Plan, supply: Supply) -> Iterator[str]:
             yield f"to {supply.role.quantization} with {_relative(supply.role.scale_key or '', supply.key)}"
 
 
-def _share(plan: Plan, copies: list[Copy], stacked: bool) -> _RankIntake:
+def _intake(plan: Plan, copies: list[Copy], stacked: bool) -> _RankIntake:
     shown, experts = (_for_each_expert(copies) if stacked else None) or (copies, ())
     shapes = [plan.trainer.headers[copy.name].shape or () for copy in copies[: len(shown)]]
     steps = tuple(

@@ -87,7 +87,7 @@ class Plan:
         return _packing(self.manifest)
 
     def of_rank(self, rank: int) -> list[Supply]:
-        self.manifest.rank(rank)
+        self.manifest.rank(rank)  # refuses a rank that does not exist
         return [supply for supply in self if rank in supply.ranks]
 
     def copies(self, rank: int) -> list[Copy]:

@@ -65,7 +65,7 @@ def run_diff(
 def judge(
     comparisons: Sequence[Comparison], settings: Settings, *, engine: str, fail_on: str, allow_partial: bool
 ) -> DiffReport:
-    """A command's report."""
+    """The report of `diff`, and of `capture --baseline_path`."""
     offered = {one.baseline for one in comparisons if one.accept_command}
     if any(baseline.name not in offered for baseline in waiting(settings.baselines_dir)):
         # `accept --all` would also take what an earlier run left, and which this report does not show.

@@ -1,4 +1,4 @@
-"""The trainer's guard: a live model against a baseline, with one verdict for all ranks."""
+"""`assert_matches`: a live model against a baseline, with one verdict for all ranks."""
 
 from __future__ import annotations
 

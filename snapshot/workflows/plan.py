@@ -50,7 +50,7 @@ class SyncPlan:
         from snapshot.sync.applying import apply_plan  # it needs numpy
 
         self.require_ok()
-        self.plan.manifest.rank(rank)
+        self.plan.manifest.rank(rank)  # a rank that does not exist is refused now, and not at the first array
         if isinstance(trainer_tensors, str | os.PathLike):
             # Its files say how they are laid out, sharded and adapted, which need not be as this plan's trainer was.
             own = self._plan_again(trainer_tensors)

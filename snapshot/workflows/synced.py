@@ -1,4 +1,4 @@
-"""After a sync step: do the live rollout ranks hold what the live trainer's ranks do? One report for all ranks."""
+"""`assert_synced`: do the live rollout ranks hold what the live trainer's ranks do? One report for all ranks."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a user gives as the trainer, and as its adapter, to the plan for it."""
+"""Opening what a user gives as the trainer and as its adapter, and making the plan for it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""FastDeploy's rollout model: built for real, or predicted from the config. A prediction loads no supervisor."""
+"""FastDeploy's rollout model: built for real, or predicted from the config."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _OR_PREDICT = "or compute the layout from the config with --engine predict"
 
 
 def _build(request: Request) -> Manifest:
-    from snapshot.engines.fastdeploy.engine import build
+    from snapshot.engines.fastdeploy.engine import build  # it brings the launcher, which a prediction does not need
 
     return _with_folders_loader(request, build)
 
