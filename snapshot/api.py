@@ -48,9 +48,9 @@ def capture_path(
     from snapshot.workflows import capture
     from snapshot.workflows.sources import as_source
 
-    fed = None if trainer is None else as_source(trainer, Path("baselines"), "trainer").manifest
+    to_trace = None if trainer is None else as_source(trainer, Path("baselines"), "trainer").manifest
     settings["tensor_parallel_size"] = tensor_parallel_size
-    return capture.capture_path(model_path, engine, settings, timeout=timeout, trainer=fed, families=families)
+    return capture.capture_path(model_path, engine, settings, timeout=timeout, trainer=to_trace, families=families)
 
 
 def load(source: PathLike, *, baselines_dir: PathLike = "baselines") -> Manifest:

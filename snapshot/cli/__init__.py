@@ -10,7 +10,7 @@ import io
 import os
 import sys
 
-_COULD_NOT_TELL = 2
+_COULD_NOT_TELL = 2  # as in core.errors, which may not be imported yet
 
 
 def main() -> None:

@@ -157,8 +157,8 @@ def _without_layer(supply: Supply) -> Hashable:
 def _fillings(plan: Plan, supply: Supply, route: Route) -> Iterator[_Filling]:
     alike: dict[tuple[tuple[_ShownCopy, ...], tuple[int, ...]], dict[int, tuple[int, ...]]] = defaultdict(dict)
     for rank in supply.ranks:
-        share = _intake(plan, route.copies(rank), route.stacked)
-        alike[share.steps, share.experts][rank] = share.starts
+        intake = _intake(plan, route.copies(rank), route.stacked)
+        alike[intake.steps, intake.experts][rank] = intake.starts
     for (steps, experts), starts in alike.items():
         for group in [starts] if _formulas(starts) else [{rank: own} for rank, own in starts.items()]:
             first_expert, *formulas = _formulas(group)

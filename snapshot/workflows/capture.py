@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest, Parameter, Recipe, RequestedPrediction
+from snapshot.core.manifest import REPLICATED, Manifest, Parameter, Recipe, RequestedPrediction
 from snapshot.core.validation import checked
 from snapshot.engines.recipes import check_recipe, layout_environment
 from snapshot.engines.registry import Request, find_engine
@@ -86,7 +86,7 @@ def _whole_tensors(trainer: Manifest) -> dict[str, Parameter]:
         raise SnapshotError("--trainer holds no shapes, and a loader cannot be traced without them; give a checkpoint")
     fed = {}
     for name, part in trainer.parameters.items():
-        if not part.global_shape and (len(trainer.views) > 1 or part.placement not in (None, "replicated")):
+        if not part.global_shape and (len(trainer.views) > 1 or part.placement not in (None, REPLICATED)):
             raise SnapshotError(f"--trainer holds only a rank's part of {name}, and a loader is fed whole tensors")
         fed[name] = Parameter(part.global_shape or part.shape, part.dtype)
     return fed
