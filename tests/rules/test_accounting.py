@@ -120,7 +120,7 @@ def test_an_untied_head_that_holds_the_embedding_is_named(glm):
     glm.export["lm_head.weight"] = glm.export[EMBEDDING]
     finding = only_finding(check_values(glm.predict(2), glm.trainer, sync(glm, 2)))
     assert (finding.rule, finding.keys) == ("values-differ", (HEAD,))
-    assert f"holds {EMBEDDING}" in finding.message
+    assert f"ranks 0..1 hold {EMBEDDING}" in finding.message
 
 
 def test_a_norm_that_holds_its_neighbour_is_named(glm):
