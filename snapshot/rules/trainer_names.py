@@ -65,12 +65,13 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
 
     outcome = Outcome(compared=len({supply.key for supply in asking}), notices=_rewrite_notices(plan, declared))
     outcome.findings = [Finding("missing-in-trainer", tuple(keys), cause.message) for cause, keys in widest_first]
-    excuses = _Excuses(plan, used | missing_names)
-    outcome.findings += excuses.findings([name for name in unused if name not in suggested])
+    if unused:
+        excuses = _Excuses(plan, used | missing_names)
+        outcome.findings += excuses.findings([name for name in unused if name not in suggested])
+        outcome.echoes = list(excuses.findings([name for name in unused if name in suggested]))
     outcome.findings += [*_partly_read(plan), *_overwritten(plan)]
     if not asking:
         outcome.undecided.append("no trainer names could be compared")
-    outcome.echoes = list(excuses.findings([name for name in unused if name in suggested]))
     return outcome
 
 
