@@ -55,12 +55,12 @@ def _copy_json(copy: Copy) -> str:
     rank, key, target, name, source, transpose, scale = copy
     return (
         f'{{"rank": {rank}, "key": {_json(key)}, "target": {_json(target)}, "name": {_json(name)}, '
-        f'"source": {_json(source)}, "transpose": {_json(transpose)}'
-    ) + ("}" if scale is None else f', "scale": {_json(scale)}}}')
+        f'"source": {_json(source)}, "transpose": {"true" if transpose else "false"}'
+    ) + ("}" if scale is None else f', "scale": {json.dumps(scale)}}}')
 
 
-@lru_cache(maxsize=1 << 17, typed=True)  # every rank has the same names, and every layer the same boxes
-def _json(value: Hashable) -> str:
+@lru_cache(maxsize=1 << 17)  # every rank has the same names, and every layer the same boxes
+def _json(value: str | Box) -> str:
     return json.dumps(value)
 
 

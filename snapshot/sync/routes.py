@@ -77,13 +77,12 @@ class CutRoute(Route):
         return self.role.transposed != self.holding.out_in
 
     def copies(self, rank: int) -> list[Copy]:
-        boxes = self._boxes(self.spans(rank))
         places = enumerate(experts_of(self.role, rank)) if self.stacked else [(0, 0)]
-        return [copy for place, expert in places for copy in self._copies(boxes, rank, place, expert)]
+        return self._copies(self.spans(rank), rank, places)
 
     def copies_of(self, spans: Spans, rank: int, place: int, expert: int) -> list[Copy]:
         """The copies that lay these spans of one expert end to end, at `place` in the rank's stack."""
-        return self._copies(self._boxes(spans), rank, place, expert)
+        return self._copies(spans, rank, [(place, expert)])
 
     def spans(self, rank: int) -> Spans:
         """The runs of the trainer's line that a rank holds, in order."""
@@ -167,16 +166,18 @@ class CutRoute(Route):
                     boxes.append((part, source, target[::-1] if role.transposed else target))
         return boxes
 
-    def _copies(self, boxes: list[tuple[int, Box, Box]], rank: int, place: int, expert: int) -> list[Copy]:
-        rows, slots = self.holding.names, self.holding.slots
-        names = rows[expert if slots is None else 0]
-        source_slot = () if slots is None else ((slots[expert], slots[expert] + 1),)
-        target_slot = ((place, place + 1),) if self.stacked else ()
-        transposes, scale = self.transposes, self._scale
-        return [
-            Copy(rank, self.key, target_slot + target, names[part], source_slot + source, transposes, scale)
-            for part, source, target in boxes
-        ]
+    def _copies(self, spans: Spans, rank: int, places: Iterable[tuple[int, int]]) -> list[Copy]:
+        """`places` pairs each place in the rank's stack with its expert."""
+        boxes, rows, slots = self._boxes(spans), self.holding.names, self.holding.slots
+        key, stacked, transposes, scale = self.key, self.stacked, self.transposes, self._scale
+        copies = []
+        for place, expert in places:
+            names = rows[expert if slots is None else 0]
+            source_at = () if slots is None else ((slots[expert], slots[expert] + 1),)
+            target_at = ((place, place + 1),) if stacked else ()
+            for part, source, target in boxes:
+                copies.append(Copy(rank, key, target_at + target, names[part], source_at + source, transposes, scale))
+        return copies
 
 
 def within(spans: Spans, part: range) -> Spans:
