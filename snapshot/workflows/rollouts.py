@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,6 +48,8 @@ class Rollout(NamedTuple):
 
 def read_rollouts(given: Any, trainer_degree: int | None) -> list[tuple[RolloutRank, dict[str, Any]]]:
     """`given` is a model, None, or a list by rank with None for those held elsewhere. Each comes with its tensors."""
+    if isinstance(given, Mapping) and given and all(type(rank) is int for rank in given):
+        raise SnapshotError(f"a dict by rank does not tell how many ranks the rollout model has; {_BY_RANK}")
     by_rank = isinstance(given, list | tuple)
     found = []
     for rank, model in enumerate(given if by_rank else [given]):

@@ -274,6 +274,7 @@ def test_what_is_not_compared_needs_allow_partial():
     ("choose", "words"),
     [
         (lambda sent: sent[0], "not whole: this call has 1 of its 2 ranks"),
+        (lambda sent: dict(enumerate(sent)), "giving a list by rank"),
         (lambda sent: [None, sent[1]], "not whole: no rank in this call holds its rank 0"),
         (lambda sent: [*sent, sent[0]], "said to have 2 and 3 ranks"),
         (lambda sent: None, "no rank was given a rollout model"),
