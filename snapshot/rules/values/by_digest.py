@@ -26,7 +26,7 @@ from snapshot.tensors.numbers import cast, has_nan, number_type
 Label = TypeVar("Label")
 Index = tuple[slice, ...]
 
-_TILE = 1 << 19  # elements that a thread takes at a time
+_TILE = 1 << 20  # elements that a thread takes at a time
 _SMALL = 1 << 15  # hashing these takes less time than handing them to a thread
 _TRANSPOSED_ROWS = 2048  # of the target, so that the source is read in long runs
 _WAITING = 24  # tiles; those that came from a device take up memory
