@@ -83,7 +83,8 @@ def compare_ranks(folder, rounds=5):
     }
     uniform, one_key, unchanged, changed = in_turn(commands, rounds, turn_seconds=1)
     show("one key on rank 0 only, against ranks that are alike", one_key.seconds / uniform.seconds, at_most=2)
-    # That file has an entry for each rank, so the time to read it is the measure.
+    show("to a list for each rank, against ranks that are alike", changed.seconds / uniform.seconds, at_most=2)
+    # That file has an entry for each rank, and this tells reading it from comparing it.
     show("to a list for each rank, against those lists unchanged", changed.seconds / unchanged.seconds, at_most=2)
 
 
