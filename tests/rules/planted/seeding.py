@@ -17,6 +17,9 @@ class NoPlace(Exception):
 
 
 class Dice(random.Random):
+    def __new__(cls, *names):  # in Python 3.10, Random's own takes one argument at most
+        return super().__new__(cls)
+
     def __init__(self, *names):
         super().__init__(" ".join(map(str, (SEED, *names))))
 
