@@ -93,4 +93,6 @@ def test_predicting_loads_no_framework(site):
     result = site.run(sys.executable, "-c", program)
 
     assert result.returncode == 0, result.stderr
-    assert not {"paddle", "fastdeploy", "numpy", "subprocess"} & set(result.stdout.split())
+    # In Python 3.10, the standard library's own uuid imports subprocess.
+    launching = "subprocess" if sys.version_info >= (3, 11) else "snapshot.launch.processes"
+    assert not {"paddle", "fastdeploy", "numpy", launching} & set(result.stdout.split())
