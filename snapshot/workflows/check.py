@@ -123,7 +123,10 @@ def require_mapping(source: Source) -> None:
 
 
 def check_mapping(manifest: Manifest, plan: Plan | None, settings: Settings) -> Outcome:
-    return check_loader(manifest, plan) if manifest.traces else lint(manifest, settings.families)
+    outcome = check_loader(manifest, plan) if manifest.traces else lint(manifest, settings.families)
+    if not any(map(manifest.mapping.get, manifest.parameters)):
+        outcome.undecided.append("no rollout tensor has a training name, so nothing was compared")
+    return outcome
 
 
 def against_trainer(plan: Plan, settings: Settings) -> dict[str, Outcome]:

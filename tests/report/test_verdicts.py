@@ -145,6 +145,7 @@ def test_a_capture_that_fails_without_a_word_is_no_pass():
 
 def test_a_trainer_of_which_the_mapping_asks_nothing_is_no_pass():
     only_dangling = manifest_of(view({"w.weight_scale": [2]}, {"ghost": "ghost"}))
+    assert snapshot.check(only_dangling, allow_partial=True).exit_code == 2
     report = snapshot.check(only_dangling, trainer=FULL, allow_partial=True)
     assert (report.exit_code, "no trainer names could be compared" in str(report)) == (2, True)
 

@@ -242,6 +242,17 @@ def test_one_ranks_trace_does_not_stand_for_all():
     assert report.exit_code == 2 and not report.findings
 
 
+@pytest.mark.parametrize("fed", [[], ["v_head.weight"]], ids=["fed nothing", "fed what it skips"])
+@pytest.mark.parametrize("sent", [None, {"attn._k_scale": np.zeros(3, "float32")}], ids=["alone", "with a sync"])
+def test_a_loader_that_writes_nothing_does_not_pass(fed, sent):
+    vector = Parameter((3,), "float32")
+    trace = Trace(dict.fromkeys(fed, vector), "trainer", {}, never_loaded=frozenset({"attn._k_scale"}))
+    manifest = manifest_of(View({"attn._k_scale": vector}, {}, trace), engine="vllm")
+    report = snapshot.check(manifest, sent=sent, allow_partial=True)
+
+    assert report.exit_code == 2 and "nothing was compared" in " ".join(str(report).split())
+
+
 def test_a_format_that_the_loader_does_not_take():
     with pytest.raises(snapshot.SnapshotError, match="not those of paddleformers"):
         snapshot.plan(GLM, weights_for(GLM), trainer_format="paddleformers")
