@@ -38,6 +38,11 @@ def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(start, stop) for start, stop in box)
 
 
+def common_box(one: Box, other: Box) -> Box | None:
+    box = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
+    return None if any(start >= stop for start, stop in box) else box
+
+
 def uncovered(shape: Shape, boxes: Iterable[Box]) -> list[Box]:
     """The parts of a tensor that lie in none of the boxes."""
     left = [] if 0 in shape else [whole_box(shape)]
@@ -47,8 +52,7 @@ def uncovered(shape: Shape, boxes: Iterable[Box]) -> list[Box]:
 
 
 def _without(box: Box, hole: Box) -> list[Box]:
-    common = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(box, hole, strict=True))
-    if any(start >= stop for start, stop in common):
+    if (common := common_box(box, hole)) is None:
         return [box]
     return [
         (*common[:axis], side, *box[axis + 1 :])

@@ -72,6 +72,13 @@ def sections(role: Role) -> tuple[int, ...]:
     return (length // 2,) * 2 if role.fused else (length,)
 
 
+def section_spans(role: Role, section: int, groups: int) -> list[range]:
+    """Where a fused tensor holds one section. Each of its `groups` has its share of every section."""
+    widths = [length // groups for length in sections(role)]
+    starts = (group * sum(widths) + sum(widths[:section]) for group in range(groups))
+    return [range(start, start + widths[section]) for start in starts]
+
+
 def shares(role: Role, size: int, rank: int) -> list[range]:
     """The run of each section that a rank holds. What lies past the vocabulary's end is padding."""
     size = 1 if role.split_axis is None else size

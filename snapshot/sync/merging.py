@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
-from snapshot.core.roles import QKV, sections
+from snapshot.core.roles import QKV, Role, section_spans, sections
 from snapshot.sync.assembling import joined
 from snapshot.sync.derived import ROUNDING, Derivation, Merge, Run
 from snapshot.sync.places import Place
@@ -107,8 +107,8 @@ class _Merger:
             base_groups = _groups(place, place.holding.grouped, base_shards)
             own_groups = _groups(place, self._is_grouped(adapter, base, place), shards)
             for section in range(len(lengths)) if only is None else [only]:
-                in_base = _spans(lengths, section, base_groups, base_section)
-                runs += _paired(in_base, _spans(lengths, section, own_groups, own_section))
+                in_base = _spans(place.role, section, base_groups, base_section)
+                runs += _paired(in_base, _spans(place.role, section, own_groups, own_section))
         return Merge(adapter.a, adapter.b, adapter.rank, adapter.scaling, adapter.out_in, out_in, _longest(runs))
 
     def _is_grouped(self, adapter: Adapter, base: str, place: Place) -> bool:
@@ -157,14 +157,13 @@ def _groups(place: Place, grouped: bool, shards: int) -> int:
     return place.role.fused.kv_heads if grouped and isinstance(place.role.fused, QKV) else shards
 
 
-def _spans(lengths: tuple[int, ...], section: int, groups: int, only: int | None) -> list[range]:
-    """Where a tensor holds one section. Each of its groups has its share of every section."""
+def _spans(role: Role, section: int, groups: int, only: int | None) -> list[range]:
+    """Where a tensor holds one section."""
     if only is not None:
-        return [range(lengths[section])]
-    if any(length % groups for length in lengths):
+        return [range(sections(role)[section])]
+    if any(length % groups for length in sections(role)):
         raise SnapshotError(f"the trainer's {groups} ranks divide a fused tensor with a LoRA adapter unevenly")
-    starts = ((group * sum(lengths) + sum(lengths[:section])) // groups for group in range(groups))
-    return [range(start, start + lengths[section] // groups) for start in starts]
+    return section_spans(role, section, groups)
 
 
 def _paired(in_base: list[range], in_adapter: list[range]) -> Iterator[Run]:

@@ -10,7 +10,17 @@ from itertools import accumulate
 
 from snapshot.core.copies import Box, Copy, uncovered, whole_box
 from snapshot.core.manifest import Shape
-from snapshot.core.roles import QKV, GateUp, Role, divided_axis, experts_of, sections, shares, unquantized_shape
+from snapshot.core.roles import (
+    QKV,
+    GateUp,
+    Role,
+    divided_axis,
+    experts_of,
+    section_spans,
+    sections,
+    shares,
+    unquantized_shape,
+)
 from snapshot.sync.trainer_formats import Holding
 
 Spans = list[range]
@@ -97,9 +107,7 @@ class CutRoute(Route):
 
     def locate(self, section: int, span: range) -> Spans:
         """Where the trainer holds a run of one section."""
-        widths = [length // self.groups for length in sections(self.role)]
-        starts = (group * sum(widths) + sum(widths[:section]) for group in range(self.groups))
-        return within([range(start, start + widths[section]) for start in starts], span)
+        return within(section_spans(self.role, section, self.groups), span)
 
     def conversions(self) -> Iterator[str]:
         role, source = self.role, self.source_shapes[0]

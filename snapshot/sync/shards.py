@@ -8,7 +8,7 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from snapshot.core.copies import Box, Copy, box_shape, overlap, show_box, uncovered, whole_box
+from snapshot.core.copies import Box, Copy, box_shape, common_box, overlap, show_box, uncovered, whole_box
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Parameter, Shape
 from snapshot.engines.live import capture_model, tensors_of
@@ -132,11 +132,6 @@ def _header(shares: tuple[Share, ...]) -> Header:
         raise SnapshotError("the trainer's ranks divide {} in different ways, so that their parts overlap")
     counts = tuple(len(set(sides)) for sides in zip(*boxes, strict=True))
     return Header(shape, dtype, counts if len(boxes) > 1 else ())
-
-
-def common_box(one: Box, other: Box) -> Box | None:
-    box = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
-    return None if any(start >= stop for start, stop in box) else box
 
 
 def inside(box: Box, around: Box) -> Box:

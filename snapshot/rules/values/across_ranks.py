@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import Box, Copy, box_shape, box_size, slices, uncovered
+from snapshot.core.copies import Box, Copy, box_shape, box_size, common_box, slices, uncovered
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Finding, Outcome
 from snapshot.core.patterns import natural_key, split_indices
@@ -28,7 +28,7 @@ from snapshot.rules.values.mistakes import Mistake
 from snapshot.sync.applying import SourceReader, assign
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.routes import CutRoute, Route
-from snapshot.sync.shards import Held, common_box, held_parts, inside, paired_axes, part_of
+from snapshot.sync.shards import Held, held_parts, inside, paired_axes, part_of
 from snapshot.tensors.data import Array, read_box
 from snapshot.tensors.metadata import number_name
 from snapshot.tensors.numbers import number_type, widen
