@@ -20,8 +20,8 @@ from snapshot.core.patterns import natural_key, split_indices
 from snapshot.launch.exchange import Exchange, Questions
 from snapshot.launch.group import name_ranks
 from snapshot.rules.trainer_names import tied_heads
+from snapshot.rules.values.accounting import SCALE_LEFT_OUT, Skipped, account, below_rounding
 from snapshot.rules.values.by_digest import Hashed, RowSample, digest_ends, source_end, target_end
-from snapshot.rules.values.checking import below_rounding, how_compared
 from snapshot.rules.values.comparing import KeyComparison, Sent
 from snapshot.rules.values.faults import Fault, findings_of
 from snapshot.rules.values.mistakes import Mistake
@@ -40,7 +40,6 @@ _NOT_EXAMINED = Mistake(
     "values-differ", "the values are not the trainer's; only a few keys of a moderate size are fetched to say why"
 )
 _UNTIED = "the rollout model computes with the embedding in its place, but the trainer's head holds other values"
-_SCALE_LEFT_OUT = "values: it is the scale of a weight that was not compared"
 
 KeyOnRank = tuple[str, int]  # a key and a rollout rank
 Rollouts = Mapping[int, Mapping[str, Any]]  # the tensors of each rollout rank that a process holds
@@ -226,19 +225,14 @@ class SpreadCheck:
 
     def _account(self) -> Outcome:
         compared = {key: supply for (key, _), (supply, _) in self.routes.items()}
-        causes = Causes(len(self.plan.manifest.views))
+        skipped: list[Skipped] = []
         for supply in self.plan:
             if supply.gap:
-                causes.add("not-checked", f"values: {supply.gap.message}", supply.key, supply.ranks)
+                skipped += [(supply.key, rank, supply.gap.message) for rank in supply.ranks]
             elif supply.role and supply.is_derived_scale:
-                for rank in (rank for rank in supply.ranks if (supply.role.weight_key, rank) not in self.routes):
-                    causes.add("not-checked", _SCALE_LEFT_OUT, supply.key, [rank])
-        outcome = Outcome(causes.findings(), len(compared), notices=how_compared(compared))
-        if not compared:
-            outcome.undecided.append("no tensor's values could be compared")
-        elif skipped := {key for finding in outcome.findings for key in finding.keys}:
-            outcome.partial.append(f"the values of {len(skipped)} tensor(s) could not be compared")
-        return outcome
+                ranks = (rank for rank in supply.ranks if (supply.role.weight_key, rank) not in self.routes)
+                skipped += [(supply.key, rank, SCALE_LEFT_OUT) for rank in ranks]
+        return account(self.plan, compared, skipped)
 
 
 def _is_quantized(supply: Supply) -> bool:

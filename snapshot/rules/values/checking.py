@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from snapshot.core.findings import Causes, Outcome
+from snapshot.core.findings import Outcome
 from snapshot.core.patterns import natural_key
 from snapshot.core.progress import track
-from snapshot.core.roles import GateUp
+from snapshot.rules.values.accounting import SCALE_LEFT_OUT, Skipped, account, below_rounding
 from snapshot.rules.values.comparing import KeyComparison, Sent, read_sent
 from snapshot.rules.values.faults import Fault, findings_of
 from snapshot.rules.values.mistakes import ALL_ZEROS
 from snapshot.sync.applying import SourceReader
 from snapshot.sync.plan import Plan, Supply
-from snapshot.sync.routes import CutRoute, Route
+from snapshot.sync.routes import Route
 from snapshot.tensors.metadata import dtype_of, number_name, shape_of
 from snapshot.tensors.numbers import number_type
 
@@ -45,7 +45,7 @@ class _ValueCheck:
         self.compared: dict[str, Supply] = {}
         self.covered: set[tuple[str, int]] = set()  # the scales, and the unsent second names, of what was compared
         self.like_frozen: set[str] = set()
-        self.skipped: list[tuple[str, int, str]] = []
+        self.skipped: list[Skipped] = []
 
     def run(self) -> Outcome:
         keys = sorted(self.plan.supplies, key=natural_key)
@@ -53,24 +53,16 @@ class _ValueCheck:
             for supply in self.plan.supplies[key]:
                 self._check(supply)
             self.reader.release()
-        causes = Causes(len(self.plan.manifest.views))
         skipped = [(key, rank, reason) for key, rank, reason in self.skipped if (key, rank) not in self.covered]
-        for key, rank, reason in skipped:
-            causes.add("not-checked", f"values: {reason}", key, [rank])
-        outcome = Outcome(
-            [*findings_of(self.faults), *causes.findings()], len(self.compared), notices=how_compared(self.compared)
-        )
+        outcome = account(self.plan, self.compared, skipped)
+        outcome.findings[:0] = findings_of(self.faults)
         outcome.notices += below_rounding(self.like_frozen)
-        if not self.compared:
-            outcome.undecided.append("no tensor's values could be compared")
-        elif skipped:
-            outcome.partial.append(f"the values of {len({key for key, *_ in skipped})} tensor(s) could not be compared")
         return outcome
 
     def _check(self, supply: Supply) -> None:
         key, route, gap = supply.key, supply.route, supply.gap
         if supply.is_derived_scale:
-            self.skipped += [(key, rank, "it is the scale of a weight that was not compared") for rank in supply.ranks]
+            self.skipped += [(key, rank, SCALE_LEFT_OUT) for rank in supply.ranks]
             return
         if route is None and gap is None:  # the engine fills it itself
             return
@@ -144,28 +136,3 @@ class _ValueCheck:
         if dtype != wanted and not (dtype == "int8" and wanted.startswith("float8")):
             raise CannotCompare(f"{what} was sent in the wrong dtype")
         return tensor, wanted
-
-
-def below_rounding(keys: Collection[str]) -> list[str]:
-    """The notice on the keys whose right values are also those of the base without its adapters."""
-    if not keys:
-        return []
-    return [
-        f"in {len(keys)} tensor(s), such as {min(keys)}, a LoRA adapter's effect is below rounding: "
-        "the frozen base passes too, so this does not show that the sync merges"
-    ]
-
-
-def how_compared(compared: Mapping[str, Supply]) -> list[str]:
-    """Notices on the keys whose comparison rests on a tolerance or an assumption."""
-    notices = []
-    routes = [supply.route for supply in compared.values() if isinstance(supply.route, CutRoute)]
-    if copies := sum(compared[route.key].role is None for route in routes):
-        notices.append(f"{copies} tensor(s) have no description and were compared as plain copies")
-    methods = [supply.role.quantization for supply in compared.values() if supply.role]
-    for method, name in (("block_wise_fp8", "FP8"), ("wint8", "wint8"), ("wint4", "wint4")):
-        if count := methods.count(method):  # type: ignore[arg-type]
-            notices.append(f"{count} {name} tensor(s) were compared with their scales, to within {name}'s rounding")
-    if any(isinstance(route.role.fused, GateUp) and route.groups > 1 for route in routes):
-        notices.append("each shard of the trainer's checkpoint was taken to hold its own gate and up, as in Paddle")
-    return notices
