@@ -12,7 +12,7 @@ from snapshot.core.findings import Causes, Finding
 from snapshot.core.manifest import Manifest, Shape, TrainingNames, names_in
 from snapshot.core.patterns import Template, split_indices
 from snapshot.engines.fastdeploy import predictor
-from snapshot.sync.descriptions import model_field
+from snapshot.sync.descriptions import ties_head
 
 # With more rivals than this, a word is a respelling that the whole mapping has, and tells no siblings apart.
 _MOST_RIVALS = 100
@@ -27,7 +27,7 @@ class _EntryWords(NamedTuple):
 
 
 def check_crossed(manifest: Manifest, families: Mapping[str, str] | None) -> list[Finding]:
-    ties, tied_head = manifest.union.ties(), model_field(manifest, "tie_word_embeddings") is True
+    ties, tied_head = manifest.union.ties(), ties_head(manifest)
     owners: dict[str, str] = {}
     for key, owner in (*_by_family(manifest, families), *_by_words(manifest)):
         both = f"{key} {owner}"

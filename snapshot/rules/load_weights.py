@@ -12,7 +12,7 @@ from snapshot.engines.fastdeploy.predictor import Loader, family_of
 from snapshot.rules.receivers import LOAD_WEIGHTS
 from snapshot.rules.trainer_names import are_one, check_names
 from snapshot.rules.trainer_shapes import check_shapes
-from snapshot.sync.descriptions import model_field
+from snapshot.sync.descriptions import model_field, ties_head
 from snapshot.sync.fitting import is_quantized
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.routes import CutRoute
@@ -68,7 +68,7 @@ def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -
             else:
                 causes.add("not-checked", _UNQUANTIZED, supply.key, supply.ranks)
                 doubted.add(supply.key)
-    if family and model_field(plan.manifest, "tie_word_embeddings") is True:
+    if family and ties_head(plan.manifest):
         ends = {supply.role.kind: supply for supply in plan if supply.role and supply.route}
         head, embedding = ends.get("head"), ends.get("embedding")
         if head and embedding and not are_one(plan, head.names[0], embedding.names[0]):

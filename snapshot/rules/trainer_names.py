@@ -13,9 +13,10 @@ from snapshot.core.manifest import names_in
 from snapshot.core.patterns import fold, split_indices
 from snapshot.core.settings import Conventions
 from snapshot.rules.missing_names import MissingCause, explain_missing
-from snapshot.sync.descriptions import model_field
+from snapshot.sync.descriptions import model_field, ties_head
 from snapshot.sync.fitting import is_quantized
 from snapshot.sync.plan import QUANTIZATION_SCALE, Plan, Supply
+from snapshot.sync.trainer_formats import HEAD
 from snapshot.tensors.metadata import is_lazy
 
 _LEFT_BEHIND = "trained, but no rollout tensor is fed from it, so the rollout model computes without it"
@@ -41,7 +42,6 @@ _DRAFT = re.compile(r"(^|[._])(mtp|nextn|draft)[._]|(^|\.)(eh_proj|enorm|hnorm|s
 _DRAFTS_COPY = re.compile(r"\.(embed_tokens|shared_head\.head)\.weight$")
 _TOWER = re.compile(r"(^|\.)(visual|vision_model|vision_tower|resampler_model|audio_tower|multi_modal_projector)\.")
 _LANGUAGE_MODEL = re.compile(r"(^|\.)(lm_head|embed_tokens|layers|norm)\.")
-_HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 
 
 def check_names(plan: Plan, declared: Conventions) -> Outcome:
@@ -150,11 +150,11 @@ def tied_heads(plan: Plan) -> dict[str, str]:
 
     A model that has no head computes with the embedding, whatever the trainer's head holds.
     """
-    if not plan.manifest.traces and model_field(plan.manifest, "tie_word_embeddings") is not True:
+    if not plan.manifest.traces and not ties_head(plan.manifest):
         return {}
     trainer, found = plan.trainer, {}
     used = {name for supply in plan for name in supply.names} & trainer.headers.keys()
-    for head in filter(_HEAD.search, trainer.headers.keys() - used):
+    for head in filter(HEAD.search, trainer.headers.keys() - used):
         shapes = {turned for shape in trainer.possible_shapes(head) for turned in (shape, shape[::-1])}
         alike = [name for name in used if not shapes or trainer.headers[name].shape in shapes]
         for name in sorted(alike, key=lambda name: ("embed" not in name, name)):
@@ -218,7 +218,7 @@ def are_one(plan: Plan, name: str, other: str) -> bool:
     if name in trainer.parts and other in trainer.parts:
         return all(map(_hold_the_same, trainer.parts[name], trainer.parts[other]))
     if any(one not in tensors or is_lazy(tensors[one]) for one in (name, other)):
-        return model_field(plan.manifest, "tie_word_embeddings") is True and any(map(_HEAD.search, (name, other)))
+        return ties_head(plan.manifest) and any(map(HEAD.search, (name, other)))
     return _hold_the_same(tensors[name], tensors[other])
 
 

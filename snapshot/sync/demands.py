@@ -10,10 +10,10 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, TrainingNames
 from snapshot.core.roles import Role, rank_shape
 from snapshot.core.settings import KeyLayout, Settings
-from snapshot.sync.descriptions import describe_keys, model_field, swap_last_axes
+from snapshot.sync.descriptions import describe_keys, swap_last_axes, ties_head
 from snapshot.sync.format_choice import check_format_name
 from snapshot.sync.routes import CutRoute
-from snapshot.sync.spellings import Spellings
+from snapshot.sync.spellings import Spellings, is_ernie_vl
 from snapshot.sync.traced import fed_trainer, traced_plan
 from snapshot.sync.trainer_formats import FORMATS, Finder, Signs
 
@@ -77,8 +77,7 @@ def _fitting_roles(manifest: Manifest, keys: set[str], settings: Settings) -> di
 
 def _described(manifest: Manifest, settings: Settings) -> Iterator[tuple[str, Demand]]:
     roles, size, _ = describe_keys(manifest, settings)
-    ernie_vl = any(".image_fused_moe." in key for key in roles)
-    signs = Signs(tied=model_field(manifest, "tie_word_embeddings") is True, ernie_vl=ernie_vl)
+    signs = Signs(tied=ties_head(manifest), ernie_vl=is_ernie_vl(roles))
     finder = Finder(FORMATS[assumed_format(settings)], settings.trainer, {}, Spellings(()), signs)
     for key in roles.keys() & manifest.parameters.keys():
         role, shapes = roles[key], {variant.parameter.shape for variant in manifest.variants[key]}

@@ -71,6 +71,11 @@ def model_field(manifest: Manifest, name: str) -> Any:
     return config.get(name, text.get(name) if isinstance(text, Mapping) else None)
 
 
+def ties_head(manifest: Manifest) -> bool:
+    """True when the config ties the head to the embedding."""
+    return model_field(manifest, "tie_word_embeddings") is True
+
+
 def _from_family(
     manifest: Manifest, known: Mapping[str, Role], known_names: Mapping[str, Any], settings: Settings
 ) -> dict[str, Role]:

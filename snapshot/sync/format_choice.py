@@ -16,9 +16,9 @@ from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import split_indices
 from snapshot.core.roles import QKV, Role
 from snapshot.core.settings import Conventions
-from snapshot.sync.descriptions import model_field
+from snapshot.sync.descriptions import ties_head
 from snapshot.sync.places import Place, places_of
-from snapshot.sync.spellings import WRAPPED, Spellings, has_ernie_root, text_experts_first
+from snapshot.sync.spellings import WRAPPED, Spellings, has_ernie_root, is_ernie_vl, text_experts_first
 from snapshot.sync.trainer import Trainer
 from snapshot.sync.trainer_formats import FORMATS, LITERAL, PADDLES_FUSED, Finder, Signs, TrainerFormat
 
@@ -38,7 +38,7 @@ def choose_format(
 ) -> Choice:
     """Without a `name`, the mapping's names are held against the trainer literally."""
     check_format_name(name)
-    signs = Signs(tied=model_field(manifest, "tie_word_embeddings") is True, framework=trainer.framework)
+    signs = Signs(tied=ties_head(manifest), framework=trainer.framework)
     held = {name for name in trainer.headers if not WRAPPED.search(name)} if trainer.for_loader else trainer.headers
     finder = Finder(LITERAL, declared, trainer.headers, Spellings(held), signs)
     if name is None:
@@ -74,7 +74,7 @@ class _Sample:
         return [out_in for out_in in (False, True) if any(place.fits(shape, out_in) for shape in shapes)]
 
     def _signs(self, signs: Signs, places: Mapping[str, Place]) -> Signs:
-        ernie_vl = any(".image_fused_moe." in key for key in self.manifest.parameters)
+        ernie_vl = is_ernie_vl(self.manifest.parameters)
         stacks: dict[bool, list[bool]] = {}
         for name, out_in in self.out_in.items():
             if places[name].holding.slots is not None:

@@ -13,7 +13,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Parameter, Shape
 from snapshot.engines.live import capture_model, tensors_of
 from snapshot.sync.adapters import LiveScalings, is_adapter_name, live_adapters
-from snapshot.sync.trainer import Header, Trainer, framework_of, is_split
+from snapshot.sync.trainer import Header, Trainer, framework_of, is_split, live_origin
 
 _NOT_WHOLE = "the trainer is not whole"
 
@@ -108,8 +108,7 @@ def join_trainer(ranks: Sequence[TrainerRank | None]) -> tuple[Trainer, dict[str
     if unlike := [layer[0] for part in parts for layer, own in part.scalings.items() if own != scalings[layer]]:
         raise SnapshotError(f"the trainer's ranks disagree on the scaling of {unlike[0]}, or on whether it is merged")
     framework = parts[0].framework
-    origin = f"its tensors are {'Paddle' if framework == 'paddle' else framework}'s" if framework else ""
-    return Trainer(headers, ties, framework=framework, origin=origin, scalings=scalings), held
+    return Trainer(headers, ties, framework=framework, origin=live_origin(framework), scalings=scalings), held
 
 
 def _header(shares: tuple[Share, ...]) -> Header:

@@ -62,6 +62,10 @@ def has_ernie_root(name: str) -> bool:
     return ".ernie.layers." in f".{name}"
 
 
+def is_ernie_vl(rollout_keys: Collection[str]) -> bool:
+    return any(".image_fused_moe." in key for key in rollout_keys)
+
+
 def own_names(names: Collection[str]) -> dict[str, str]:
     """By plain name. Two that are alike are both left out, since either may be meant."""
     found: dict[str, str] = {}

@@ -71,6 +71,10 @@ def framework_of(tensor: Any) -> str | None:
     return "torch" if is_torch(tensor) else "paddle" if hasattr(tensor, "_is_initialized") else None
 
 
+def live_origin(framework: str | None) -> str:
+    return f"its tensors are {'Paddle' if framework == 'paddle' else framework}'s" if framework else ""
+
+
 def fp8_block(config: Any) -> Shape | None:
     """The block size that a config.json states."""
     quantization = config.get("quantization_config") if isinstance(config, Mapping) else None

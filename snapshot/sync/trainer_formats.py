@@ -17,7 +17,7 @@ from snapshot.sync.trainer import Header
 # For each kind of matrix that a trainer may hold either way round, the setting that declares which.
 ORIENTATION_SETTINGS = {"linear": "orientation", "head": "head_orientation", "router": "router_orientation"}
 
-_HEAD = re.compile(r"(^|\.)lm_head\.weight$")
+HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)embed_tokens\.weight$")
 PADDLES_FUSED = re.compile(r"(^|\.)(qkv_proj|up_gate_proj|gate_up_fused_proj)\.")
 
@@ -146,7 +146,7 @@ class Finder:
             rows, slots = self.spellings.find(own, stack, described=role is not None)
         else:
             rows, slots = as_given(own, stack)
-        if rows[0][0] not in self.headers and _HEAD.search(own[0]) and len(self._embeddings) == 1:
+        if rows[0][0] not in self.headers and HEAD.search(own[0]) and len(self._embeddings) == 1:
             return Holding(((self._embeddings[0],),), out_in=True)  # a tie is stored once
         if role is None:
             return Holding(rows)

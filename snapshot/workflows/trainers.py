@@ -28,7 +28,7 @@ from snapshot.sync.merging import merge_adapters
 from snapshot.sync.plan import Plan, make_plan
 from snapshot.sync.spellings import plain_name
 from snapshot.sync.traced import traced_plan
-from snapshot.sync.trainer import Trainer, fp8_block, framework_of, trainer_of
+from snapshot.sync.trainer import Trainer, fp8_block, framework_of, live_origin, trainer_of
 from snapshot.workflows.sources import checkpoint_path, open_source
 
 _LORA_CONFIGS = ("lora_config.json", "adapter_config.json")
@@ -120,8 +120,7 @@ def _open(given: Any, settings: Settings) -> Trainer:
 def _live(model: Any) -> Trainer:
     tensors = tensors_of(model)
     framework = framework_of(next(iter(tensors.values())))
-    origin = f"its tensors are {'Paddle' if framework == 'paddle' else framework}'s" if framework else ""
-    return replace(trainer_of(capture_model(tensors), tensors), framework=framework, origin=origin)
+    return replace(trainer_of(capture_model(tensors), tensors), framework=framework, origin=live_origin(framework))
 
 
 def _from_files(checkpoint: Checkpoint) -> Trainer:
