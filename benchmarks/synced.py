@@ -17,28 +17,13 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+from glm import CONFIG
 from measure import call_seconds, show
 
 import snapshot
 from snapshot.tensors.data import read_array
 from snapshot.tensors.digests import thread_count
 
-CONFIG = {
-    "architectures": ["Glm4MoeForCausalLM"],
-    "torch_dtype": "bfloat16",
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "vocab_size": 32000,
-    "attention_bias": False,
-    "use_qk_norm": False,
-    "first_k_dense_replace": 1,
-    "moe_intermediate_size": 768,
-    "n_routed_experts": 32,
-    "n_shared_experts": 1,
-}
 BLOCK = 1 << 20
 
 

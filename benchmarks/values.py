@@ -12,27 +12,12 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from glm import CONFIG
 from measure import process_cost, show
 from safetensors.numpy import save_file
 
 import snapshot
 
-CONFIG = {
-    "architectures": ["Glm4MoeForCausalLM"],
-    "torch_dtype": "bfloat16",
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "vocab_size": 32000,
-    "attention_bias": False,
-    "use_qk_norm": False,
-    "first_k_dense_replace": 1,
-    "moe_intermediate_size": 768,
-    "n_routed_experts": 32,
-    "n_shared_experts": 1,
-}
 LAYERS, FEWER_LAYERS = 6, 2
 RANKS = 2
 TRAINERS = {"paddleformers": "trainer.pdparams", "huggingface": "model.safetensors"}

@@ -21,7 +21,7 @@ from snapshot.sync.quantizers import FP8, quantize
 from snapshot.sync.routes import Route
 from snapshot.tensors.data import Array, read_array
 from snapshot.tensors.metadata import dtype_of, number_name, shape_of
-from snapshot.tensors.numbers import cast, number_type
+from snapshot.tensors.numbers import cast, number_type, overflowed
 
 _TILE = (1024, 256)
 
@@ -209,7 +209,7 @@ def _filled(shape: Shape, stacked: bool, dtype: str, copies: list[Copy], values_
         given = values_of(copy).reshape(box_shape(box))
         with np.errstate(over="ignore"):
             values = cast(given, given.dtype.name, dtype)
-        if dtype == "float16" and np.isinf(values).any() and np.isfinite(given[np.isinf(values)]).any():
+        if overflowed(given, values):
             raise SnapshotError(f"the trainer's {copy.name} has values beyond float16, which would become infinite")
         if covered and len(copies) == 1 and values.flags.c_contiguous:
             return values.view()

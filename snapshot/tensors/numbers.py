@@ -29,6 +29,11 @@ def cast(bits: Array, source: str, target: str) -> Array:
     return values.astype(number_type(target), copy=False)
 
 
+def overflowed(given: Array, values: Array) -> bool:
+    """True when a cast to float16 made a finite number infinite."""
+    return values.dtype == np.float16 != given.dtype and bool(np.isfinite(given[np.isinf(values)]).any())
+
+
 def widen(values: Array) -> Array:
     return values.astype(np.float32) if values.itemsize < 4 else values
 

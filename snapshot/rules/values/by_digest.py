@@ -21,7 +21,7 @@ from snapshot.sync.shards import paired_axes, part_of
 from snapshot.tensors.data import Array, in_host_memory, read_array
 from snapshot.tensors.digests import thread_count
 from snapshot.tensors.metadata import is_lazy, local_part
-from snapshot.tensors.numbers import cast, has_nan, number_type
+from snapshot.tensors.numbers import cast, has_nan, number_type, overflowed
 
 Label = TypeVar("Label")
 Index = tuple[slice, ...]
@@ -176,7 +176,7 @@ def _digest(bits: Array, end: Hashed) -> bytes | None:
     is_scaled = end.is_source and end.copy.scale is not None
     given = values.reshape(-1)
     values, dtype = cast(given, "float32" if is_scaled else end.stored, end.dtype), end.dtype
-    if dtype == "float16" != end.stored and np.isfinite(given[np.isinf(values)]).any():
+    if overflowed(given, values):
         return None
     if dtype.startswith("complex"):
         values, dtype = values.view(values.real.dtype), values.real.dtype.name
