@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -140,22 +140,6 @@ def _of_module(config: dict[str, Any], patterns: str, default: str, module: str,
     if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
         raise SnapshotError(f"{where}: {default} of {module} must be a number, found {value!r}")
     return None if value is None else float(value)
-
-
-def require_as_planned(planned: Trainer, model: Any, names: Iterable[str]) -> None:
-    """A plan outlives a step. Since then the model may have got adapters, or merged them, or switched them off."""
-    names = list(filter(is_adapter_name, names))
-    for name in names:
-        if name not in planned.headers and name not in planned.ingredients:
-            raise SnapshotError(f"the plan was made without the trainer's LoRA adapter {name}: make it again")
-    scalings = live_adapters(model) if names else {}
-    for adapter in planned.adapters:
-        half = _HALF.fullmatch(adapter.a)
-        if (now := scalings.get((plain_name(adapter.module), half and half["adapter"]))) not in (None, adapter.scaling):
-            raise SnapshotError(
-                f"the LoRA adapter on {adapter.module} had a scaling of {adapter.scaling:g} when the plan was made, "
-                f"and has {now:g} now (0 is for merged or switched off): make the plan again"
-            )
 
 
 def live_adapters(model: Any) -> dict[tuple[str, str | None], float]:

@@ -15,12 +15,11 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
 from snapshot.core.roles import Role
 from snapshot.sync.derived import scale_copies
-from snapshot.sync.fitting import is_quantized, is_wide_integer
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.quantizers import FP8, quantize
 from snapshot.sync.routes import Route
 from snapshot.tensors.data import Array, read_array
-from snapshot.tensors.metadata import dtype_of, number_name, shape_of
+from snapshot.tensors.metadata import dtype_of, number_name
 from snapshot.tensors.numbers import cast, number_type, overflowed
 
 _TILE = (1024, 256)
@@ -63,20 +62,8 @@ class SourceReader:
         return self._kept[name]
 
     def _load(self, name: str) -> Array:
-        tensors = self._trainer.beside if name in self._trainer.beside else self._tensors
-        if name not in tensors:
-            raise SnapshotError("it is not among the tensors given, though it was when the plan was made")
-        tensor, planned = tensors[name], self._trainer.stored(name)
-        if shape_of(tensor) != planned.shape:
-            raise SnapshotError(
-                f"it is {list(shape_of(tensor))}, but the plan was made for {list(planned.shape or ())}"
-            )
-        dtype, planned_dtype = number_name(dtype_of(tensor)), number_name(planned.dtype or "")
-        if dtype == "int8" and planned_dtype.startswith("float8"):  # it came through numpy
-            dtype = planned_dtype
-        if any(holds(dtype) != holds(planned_dtype) for holds in (is_quantized, is_wide_integer)):  # these are no casts
-            raise SnapshotError(f"it is {dtype}, but the plan was made for {planned_dtype}")
-        return read_array(tensor).view(number_type(dtype))
+        tensor = (self._trainer.beside if name in self._trainer.beside else self._tensors)[name]
+        return read_array(tensor).view(number_type(number_name(dtype_of(tensor))))
 
 
 def as_target(values: Array, copy: Copy) -> Array:

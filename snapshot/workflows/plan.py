@@ -11,16 +11,14 @@ from snapshot.core.copies import Copy
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.settings import Settings
-from snapshot.engines.live import tensors_of
 from snapshot.report.plan_report import plan_text
 from snapshot.report.reports import CheckReport
 from snapshot.rules.expert_lists import with_whole_lists
-from snapshot.sync.adapters import require_as_planned
 from snapshot.sync.derived import labelled
 from snapshot.sync.plan import Plan
 from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
 from snapshot.workflows.sources import Source
-from snapshot.workflows.trainers import plan_for, tensors_of_trainer
+from snapshot.workflows.trainers import live_trainer, plan_for, tensors_of_trainer
 
 if TYPE_CHECKING:
     from snapshot.tensors.data import Array
@@ -29,7 +27,7 @@ if TYPE_CHECKING:
 class SyncPlan:
     """What a sync must copy. `str()` is the plan, folded; or, unless it is `ok`, what stands in its way."""
 
-    def __init__(self, plan: Plan, report: CheckReport, plan_again: Callable[[Any], SyncPlan]) -> None:
+    def __init__(self, plan: Plan, report: CheckReport, plan_again: Callable[..., SyncPlan]) -> None:
         self.plan, self.report = plan, report
         self._plan_again = plan_again  # for another trainer, with the same options
 
@@ -45,20 +43,20 @@ class SyncPlan:
     def apply(self, trainer_tensors: Any, rank: int) -> Iterator[tuple[str, Array]]:
         """Each key of the rank with its numpy array, cast and quantized, one at a time.
 
-        `trainer_tensors` is a model, a mapping of name to tensor, or a checkpoint's path.
+        `trainer_tensors` is a model, a mapping of name to tensor, or a checkpoint's path. It is planned anew, since
+        its names, shards, ties and adapters need not be those of this plan's trainer, or of the step before.
         """
         from snapshot.sync.applying import apply_plan  # it needs numpy
 
         self.require_ok()
         self.plan.manifest.rank(rank)  # a rank that does not exist is refused now, and not at the first array
         if isinstance(trainer_tensors, str | os.PathLike):
-            # Its files say how they are laid out, sharded and adapted, which need not be as this plan's trainer was.
             own = self._plan_again(trainer_tensors)
-            own.require_ok()
-            return apply_plan(own.plan, tensors_of_trainer(own.plan, "apply"), rank)
-        tensors = tensors_of(trainer_tensors)
-        require_as_planned(self.plan.trainer, trainer_tensors, tensors)
-        return apply_plan(self.plan, tensors, rank)
+        else:  # files tell their format and their FP8 block, and bare tensors may not
+            form = "huggingface" if self.plan.manifest.traces else self.plan.format.name
+            own = self._plan_again(live_trainer(trainer_tensors, self.plan.trainer.block), trainer_format=form)
+        own.require_ok()
+        return apply_plan(own.plan, tensors_of_trainer(own.plan, "apply"), rank)
 
     def require_ok(self) -> None:
         if not self.ok:

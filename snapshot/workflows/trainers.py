@@ -11,7 +11,7 @@ from typing import Any
 from snapshot.checkpoints import Checkpoint, manifest_of, read_checkpoint
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import parse_json, read_text, user_path
-from snapshot.core.manifest import Manifest, names_in
+from snapshot.core.manifest import Manifest, Shape, names_in
 from snapshot.core.settings import Settings
 from snapshot.engines.live import capture_model, tensors_of
 from snapshot.sync.adapters import (
@@ -73,8 +73,8 @@ def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> Trainer
     if holds_adapters:
         raise SnapshotError("the trainer holds LoRA adapters of its own, so --adapter cannot go over it")
     base = set_aside_adapters(trainer, None, None)
-    found = _from_files(read_checkpoint(user_path(adapter, "--adapter"))) if _is_path(adapter) else _live(adapter)
-    own = _with_scalings(found, adapter, settings)
+    files = read_checkpoint(user_path(adapter, "--adapter")) if _is_path(adapter) else None
+    own = _with_scalings(live_trainer(adapter) if files is None else _from_files(files), adapter, settings)
     if not own.adapters:
         raise SnapshotError("--adapter holds no LoRA adapter: no tensors are called lora_A and lora_B")
     if own.headers:
@@ -111,16 +111,18 @@ def _open(given: Any, settings: Settings) -> Trainer:
     if isinstance(given, Manifest):
         return trainer_of(given)
     if not _is_path(given):
-        return _live(given)
+        return live_trainer(given)
     if (path := checkpoint_path(given, settings.baselines_dir)) is None:
         return trainer_of(open_source(given, settings.baselines_dir).manifest)
     return _from_files(read_checkpoint(path))
 
 
-def _live(model: Any) -> Trainer:
+def live_trainer(model: Any, block: Shape | None = None) -> Trainer:
     tensors = tensors_of(model)
     framework = framework_of(next(iter(tensors.values())))
-    return replace(trainer_of(capture_model(tensors), tensors), framework=framework, origin=live_origin(framework))
+    scalings = live_adapters(model) if any(map(is_adapter_name, tensors)) else {}
+    trainer = trainer_of(capture_model(tensors), tensors)
+    return replace(trainer, framework=framework, origin=live_origin(framework), block=block, scalings=scalings)
 
 
 def _from_files(checkpoint: Checkpoint) -> Trainer:
@@ -142,7 +144,7 @@ def _json_beside(folder: Path | None, name: str) -> Any:
 
 
 def _with_scalings(trainer: Trainer, given: Any, settings: Settings) -> Trainer:
-    known: LiveScalings | ScalingOf | None = None if _is_path(given) else trainer.scalings or live_adapters(given)
+    known: LiveScalings | ScalingOf | None = None if _is_path(given) else trainer.scalings
     folder = trainer.folder
     if folder and folder.name == "model_state":  # of a Trainer's checkpoint-N
         folder = folder.parent

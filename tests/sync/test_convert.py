@@ -9,10 +9,11 @@ import pytest
 from rules.values.reference_sync import FLOAT8, in_fp8, in_integers, sync
 from safetensors.numpy import save_file
 from sync.tiny_moe import TinyMoe, command, exactly, paddle_loaded
+from synced.planted import trainer_rank
 
 import snapshot
 from snapshot.sync import applying
-from support import ROOT, run
+from support import ROOT, manifest_of, run
 
 DOWN = "model.layers.1.mlp.experts.3.down_proj.weight"
 FILES = ["model_state.tp0.0.pdparams", "model_state.tp1.1.pdparams"]
@@ -97,6 +98,24 @@ def test_apply_reads_a_checkpoint_and_holds_it_to_account(tiny):
     with pytest.raises(snapshot.SnapshotError, match="a manifest has none"):
         snapshot.capture(tiny.export).save(tiny.folder / "names.json")
         plan.apply(tiny.folder / "names.json", 1)
+
+
+def test_apply_holds_live_tensors_to_account(tiny):
+    plan = snapshot.plan(tiny.predict(2), tiny.export)
+    with pytest.raises(snapshot.SnapshotError, match="left-behind"):
+        plan.apply(tiny.export | {"model.layers.0.self_attn.o_proj.bias": -tiny.export["model.norm.weight"]}, 1)
+
+
+def test_apply_does_not_take_whole_tensors_for_the_shards_that_were_planned(tiny):
+    fused = {name: array for name, (array, _) in trainer_rank(tiny.export, 1, 0).items()}
+    whole, name = snapshot.capture(fused).union, "model.layers.0.mlp.up_gate_proj.weight"
+    rows, columns = fused[name].shape
+    half = whole.parameters[name]._replace(shape=(rows, columns // 2), placement="split:1")
+    sharded = whole._replace(parameters={**whole.parameters, name: half})
+    plan = snapshot.plan(tiny.predict(2), manifest_of(sharded, sharded, holds=["shapes"]))
+
+    assert plan.copies(1) != snapshot.plan(tiny.predict(2), fused).copies(1)
+    assert exactly(dict(plan.apply(fused, 1))) == exactly(sync(tiny, 2)[1])
 
 
 def test_matrices_larger_than_a_tile_of_the_transposition(tmp_path):
@@ -240,7 +259,7 @@ def test_bits_that_are_stored_as_integers_are_not_cast(tiny, convert):
     assert "as integers" in output
     assert not written(tiny)
     plan = snapshot.plan(tiny.predict(2), tiny.export)
-    with pytest.raises(snapshot.SnapshotError, match="it is int16, but the plan was made for bfloat16"):
+    with pytest.raises(snapshot.SnapshotError, match="as integers"):
         list(plan.apply(tiny.export | {DOWN: tiny.export[DOWN].view(np.int16)}, 0))
 
 

@@ -150,6 +150,9 @@ def test_a_head_that_the_trainer_does_not_tie_is_left_behind(path):
     assert snapshot.plan(path, tied).ok
     assert "lm_head.weight" in keys_by_rule(snapshot.plan(path, apart).report)["left-behind"]
     assert snapshot.check(path, apart).exit_code == 1
+    for earlier in (tied, snapshot.capture(apart)):  # a step ago, or without values
+        with pytest.raises(snapshot.SnapshotError, match="left-behind"):
+            snapshot.plan(path, earlier).apply(apart, 0)
 
 
 def test_a_live_trainers_own_head_is_held_against_the_tied_one():

@@ -106,8 +106,7 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
             tensor.set_value(paddle.to_tensor(np.random.default_rng(0).normal(0, 0.05, tensor.shape), "float32"))
 
     assert len(assert_frozen(check(model, live, model.tensors))) == 4
-    with pytest.raises(snapshot.SnapshotError, match="made without the trainer's LoRA adapter"):
-        early.apply(live.model, 0)
+    assert snapshot.assert_synced(converted(early, live.model), live, model.manifest()).ok
     plan = snapshot.plan(model.manifest(), live)
     sent = converted(plan, live)
     assert snapshot.assert_synced(sent, live, model.manifest()).ok
@@ -116,8 +115,7 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
     live.enable_lora()
     live.merge()
     assert snapshot.assert_synced(sent, live, model.manifest()).ok
-    with pytest.raises(snapshot.SnapshotError, match="a scaling of 3 when the plan was made, and has 0 now"):
-        plan.apply(live, 0)  # it would add the adapters a second time
+    assert snapshot.assert_synced(converted(plan, live), live, model.manifest()).ok  # not merged a second time
     merged = in_out({name: tensor.numpy() for name, tensor in live.model.state_dict().items()})
     assert check(model, live, merged).ok
     live.unmerge()
