@@ -45,6 +45,10 @@ def context_changes(old: Manifest, new: Manifest) -> list[ContextChange]:
     return sorted(changes, key=lambda change: change.field)
 
 
+def recipes_differ(old: Manifest, new: Manifest) -> bool:
+    return any(change.field.partition(".")[0] not in ("engine", "versions") for change in context_changes(old, new))
+
+
 def _tables(own: Manifest, other: Manifest) -> dict[str, Any]:
     """What `own` records, as far as `other` records such things too."""
     tables: dict[str, Any] = {}

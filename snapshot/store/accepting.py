@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from snapshot.compare.causes import recipes_differ
 from snapshot.compare.comparison import Comparison, compare
 from snapshot.compare.coverage import losses
 from snapshot.core.changes import summarize
@@ -53,12 +54,15 @@ def accept_version(
                     "If that is intended, add --allow_partial"
                 )
             gains = losses(current.manifest, manifest)
-            if manifest == current.manifest and not lost and not gains:
+            # Plans follow the recipe, and the same shapes can stand for other numbers of heads.
+            other_recipe = recipes_differ(current.manifest, manifest)
+            if manifest == current.manifest and not (lost or gains or other_recipe):
                 return Acceptance(current.entry, False, None)
             names = [f"{baseline.name}@{current.entry.version + step}" for step in (0, 1)]
             comparison = compare(current.manifest, manifest, old_name=names[0], new_name=names[1])
             parts = [summarize(comparison.changes) if comparison.changes else "no key changed"]
             parts += [f"{verb} {', '.join(what)}" for verb, what in (("gains", gains), ("loses", lost)) if what]
+            parts += ["another recipe"] * (other_recipe and not comparison.changes)
             summary = "; ".join(parts)
         return Acceptance(_write_version(baseline, current, manifest, reason.strip(), summary), True, comparison)
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import snapshot
-from snapshot.core.manifest import Parameter
+from snapshot.core.manifest import Parameter, Recipe
 from support import manifest_of, run, view
 
 
@@ -47,6 +47,24 @@ def test_the_same_content_changes_nothing(tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.json*")}
     assert snapshot.accept("m", model(1, versions={"paddle": "newer"}), reason="again") == 1
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.json*")} == before
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "environment", "version"),
+    [
+        ({"num_attention_heads": 4}, {}, {}, 2),
+        ({}, {"enable_expert_parallel": True}, {}, 2),
+        ({}, {}, {"FLAGS_weight_only_linear_arch": "75"}, 2),
+        ({"_name_or_path": "/another/folder"}, {}, {}, 1),
+    ],
+)
+def test_another_recipe_is_a_new_version_though_no_key_changed(config, settings, environment, version):
+    first = Recipe({"num_attention_heads": 8}, {"tensor_parallel_size": 1})
+    second = Recipe(first.config | config, first.settings | settings, environment)
+    snapshot.accept("m", model(1, recipe=first), reason="first")
+
+    assert snapshot.accept("m", model(1, recipe=second), reason="second") == version
+    assert snapshot.load("m").recipe == (first, second)[version - 1]
 
 
 def test_the_command_shows_what_it_changes():
