@@ -69,6 +69,12 @@ class Supply:
         return self.role is not None and self.role.kind == "scale"
 
 
+def integer_gap(supply: Supply) -> Gap | None:
+    if len({*map(is_wide_integer, (supply.parameter.dtype, *supply.source_dtypes))}) > 1:
+        return Gap("unknown layout", "one side holds a weight as integers, which may be bits or packed codes")
+    return None
+
+
 @dataclass
 class Plan:
     manifest: Manifest
@@ -200,8 +206,6 @@ class _Planner:
         stack_axes = int(holding.slots is not None)
         source_shapes = tuple(part[stack_axes:] for part in shapes[0])
         supply.route = route = CutRoute(supply.key, role, self.size, holding, source_shapes, groups or 1)
-        if len({*map(is_wide_integer, (supply.parameter.dtype, *supply.source_dtypes))}) > 1:
-            return Gap("unknown layout", "one side holds a weight as integers, which may be bits or packed codes")
         if groups is None or len(shapes) > 1:
             return Gap("unknown layout", "the trainer divides or shapes these tensors unevenly")
         gap = self._quantization_gap(supply, role)
@@ -221,6 +225,8 @@ class _Planner:
         return max(counts) if even else None
 
     def _quantization_gap(self, supply: Supply, role: Role) -> Gap | None:
+        if gap := integer_gap(supply):
+            return gap
         quantized = set(map(is_quantized, supply.source_dtypes))
         if role.quantization is None:
             if quantized != {is_quantized(supply.parameter.dtype)}:

@@ -12,6 +12,7 @@ from sync.tiny_moe import TinyMoe, command, exactly, paddle_loaded
 from synced.planted import trainer_rank
 
 import snapshot
+from snapshot.core.manifest import Parameter, View
 from snapshot.sync import applying
 from support import ROOT, manifest_of, run
 
@@ -250,6 +251,13 @@ def test_an_output_that_is_a_file(tiny):
     assert (result.returncode, result.stdout) == (2, "")
     assert "cannot be written" in result.stderr
     assert len(snapshot.load(manifest).views) == 2
+
+
+def test_integers_are_not_cast_for_a_key_without_a_description():
+    rollout = manifest_of(View({"w": Parameter((4,), "bfloat16")}, {"w": "w"}))
+
+    assert snapshot.plan(rollout, {"w": np.ones(4, "float32")}).ok
+    assert snapshot.plan(rollout, {"w": np.ones(4, "int16")}).report.exit_code == 2
 
 
 def test_bits_that_are_stored_as_integers_are_not_cast(tiny, convert):

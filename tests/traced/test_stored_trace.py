@@ -202,6 +202,17 @@ def test_a_plan_finds_the_names_inside_a_wrapper_and_the_loader_does_not(wrap):
     assert snapshot.check(QWEN2, sent=wrapped, strategy="load_weights").exit_code == 1
 
 
+def test_bits_that_are_held_as_integers_are_not_cast():
+    weights = weights_for(QWEN2)
+    bits = weights | {K_PROJ: weights[K_PROJ].view("int16")}
+    as_numbers = synced(QWEN2, weights | {K_PROJ: bits[K_PROJ].astype("bfloat16")})
+
+    assert "as integers" in " ".join(str(snapshot.plan(QWEN2, bits)).split()) and not snapshot.plan(QWEN2, bits).ok
+    assert snapshot.check(QWEN2, bits, as_numbers, values=True, trainer_format="auto").exit_code == 2
+    with pytest.raises(snapshot.SnapshotError, match="as integers"):
+        snapshot.assert_synced(as_numbers, bits, QWEN2)
+
+
 def test_a_declared_rewrite_holds_for_the_trainer_and_not_for_what_the_loader_gets(tmp_path):
     rewrite = '[tool.snapshot.trainer]\nrewrites = [{ mapping = "model.", trainer = "policy." }]'
     (tmp_path / "pyproject.toml").write_text(rewrite)
