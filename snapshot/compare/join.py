@@ -12,7 +12,7 @@ from snapshot.compare.pairing import SAME_NAME, Paired, pair
 from snapshot.compare.sides import Pairing, Side
 from snapshot.compare.unexplained import contradictions, regrouping_changes
 from snapshot.core.changes import KINDS, NO_TENSOR, Change, Judgement
-from snapshot.core.manifest import Parameter, TrainingNames
+from snapshot.core.manifest import Parameter, TrainingNames, names_in
 from snapshot.core.patterns import natural_key
 
 _JUDGEMENTS: dict[str, Judgement] = {
@@ -128,12 +128,18 @@ def _second_names(added: Collection[str], new: Side) -> set[str]:
         return found
     for view in {id(view): view for view in new.manifest.distinct_views}.values():
         ties = view.ties()
-        found -= {key for key in found if key in view.parameters and all(one in added for one in ties.get(key, ()))}
-    fed: dict[TrainingNames | None, set[str]] = defaultdict(set)
-    for key, names in new.mapping.items():
-        if key in new.parameters:
-            fed[names].add(key)
-    return {key for key in found if fed[new.mapping.get(key)] <= new.ties[key]}
+        for key in found & view.parameters.keys():
+            was_there = [view.mapping.get(one) for one in ties.get(key, ()) if one not in added]
+            names = view.mapping.get(key)
+            # Whoever follows the mapping writes the tensor under both names, so a stack must get the same list.
+            is_stack = any(isinstance(one, tuple) for one in (names, *was_there))
+            if not was_there or (names and is_stack and names not in was_there):
+                found.discard(key)
+    fed: dict[str, set[str]] = defaultdict(set)
+    for key in new.mapping.keys() & new.parameters.keys():
+        for name in names_in(new.mapping[key]):
+            fed[name].add(key)
+    return {key for key in found if all(fed[name] <= new.ties[key] for name in names_in(new.mapping.get(key)))}
 
 
 def in_order(changes: list[Change]) -> list[Change]:

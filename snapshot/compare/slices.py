@@ -29,7 +29,9 @@ def with_slice_changes(changes: list[Change], old: Manifest, new: Manifest) -> l
         for old_key in old.views[rank].parameters:
             key = new_keys.get(old_key, old_key)
             comparable = key in new.views[rank].parameters and (old_key in before.writes) == (key in after.writes)
-            if comparable and key not in after.unclear_keys and ("reshaped", key) not in said:
+            if comparable and ("reshaped", key) in said:  # that explains other targets, and not other sources
+                comparable = len(old.traces) == len(new.traces) and _reads_other_parts(before, old_key, after, key)
+            if comparable and key not in after.unclear_keys:
                 difference = _difference(before, old_key, after, key, remapped=("remapped", key) in said)
                 if difference and (difference[0], key) not in said:
                     found[difference[0], old_key, key][rank] = difference[1]
@@ -66,6 +68,15 @@ def _some(ranks: dict[int, str], pairs: Sequence[object]) -> tuple[int, ...]:
     return tuple(ranks) if len(ranks) < len(pairs) else ()
 
 
+def _reads_other_parts(old: Trace, old_key: str, new: Trace, key: str) -> bool:
+    """Of the same trainer's tensors."""
+    was, now = (
+        {(name, trace.fed[name].shape, write.source) for write in trace.writes.get(own, ()) for name in write.names}
+        for trace, own in ((old, old_key), (new, key))
+    )
+    return was != now and {read[:2] for read in was} == {read[:2] for read in now}
+
+
 def _difference(old: Trace, old_key: str, new: Trace, key: str, *, remapped: bool) -> tuple[str, str] | None:
     for was, now in zip_longest(old.writes.get(old_key, ()), new.writes.get(key, ())):
         if was is None or now is None or was[1:] != now[1:] or (was.names != now.names and not remapped):
@@ -77,6 +88,8 @@ def _difference(old: Trace, old_key: str, new: Trace, key: str, *, remapped: boo
         for name in () if remapped else now.names:
             if (before := old.fed[name].shape) != (after := new.fed[name].shape):
                 return "resharded", f"the same slices, of {_short(name)} {list(before or ())} -> {list(after or ())}"
+    if (old_key in old.never_loaded) != (fills_itself := key in new.never_loaded):
+        return "resharded", f"the engine {'now' if fills_itself else 'no longer'} fills it itself"
     zeros = [
         " and ".join(f"[{show_box(box)}]" for box in boxes) or "nothing"
         for boxes in (old.zeroed.get(old_key, ()), new.zeroed.get(key, ()))

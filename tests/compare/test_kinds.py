@@ -145,6 +145,16 @@ def test_a_new_second_name_is_compatible_unless_it_is_fed_what_another_tensor_is
     assert not diff(new, old, fail_on="breaking").ok
 
 
+@pytest.mark.parametrize(
+    ("names", "passes"),
+    [(None, True), (("a.0", "a.1"), True), (("a.1", "a.0"), False), (("b.1", "b.0"), False), ("a.0", False)],
+)
+def test_a_new_second_name_of_a_stack_is_compatible_only_with_the_same_list(names, passes):
+    old = view({"a": [2], "b": [2]}, {"a": ("a.0", "a.1"), "b": ("b.0", "b.1")})
+    new = view({**old.parameters, "z": second_name("a")}, old.mapping | ({"z": names} if names else {}))
+    assert diff(old, new, fail_on="breaking").ok == passes
+
+
 def test_two_names_of_a_new_tensor_are_breaking():
     report = diff(view({"a": [2]}), view({"a": [2], "y": [2], "z": second_name("y")}))
     assert [change.impact for change in report.changes] == ["breaking"] * 2

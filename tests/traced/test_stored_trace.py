@@ -321,14 +321,25 @@ _SCALE, _VECTOR = "model.layers.0.self_attn.attn._k_scale", Parameter((8,), "bfl
         (lambda old: {"fed": {**old.fed, "new": _VECTOR}, "rejected": {"new": "KeyError"}}, ("remapped", "new")),
         (lambda old: {"fed": {**old.fed, K_PROJ: Parameter((64, 128), "bfloat16")}}, ("resharded", QKV)),
         (lambda old: {"zeroed": {**old.zeroed, _SCALE: ((),)}}, ("resharded", _SCALE)),
+        (lambda old: {"never_loaded": old.never_loaded - {_SCALE}}, ("resharded", _SCALE)),
     ],
-    ids=["one rank raises", "a new name raises", "half is now unread", "a scale is now cleared"],
+    ids=["one rank raises", "a new name raises", "half is now unread", "a scale is now cleared", "or left"],
 )
 def test_a_drift_that_keeps_every_copy_is_a_change(drift, change):
     old = snapshot.load(QWEN2)
     report = snapshot.diff(with_trace(old, 1), with_trace(old, 1, **drift(old.traces[1])))
 
     assert [(one.kind, *one.new_keys) for one in report.changes] == [change]
+
+
+@pytest.mark.parametrize(("source", "passes"), [(((0, 4),), True), (((4, 8),), False)])
+def test_a_declared_new_shape_does_not_hide_another_slice(source, passes):
+    def traced(length, source):
+        trace = Trace({"w": _VECTOR}, "trainer", {"w": (Write(("w",), source, ((0, 4),)),)}, {"w": (((4, length),),)})
+        return manifest_of(View({"w": Parameter((length,), "bfloat16")}, trace.mapping(), trace))
+
+    known = [{"kind": "reshaped", "keys": "w", "reason": "more padding"}]
+    assert snapshot.diff(traced(5, ((0, 4),)), traced(6, source), settings={"known": known}).ok == passes
 
 
 def test_a_new_name_that_the_loader_skips_is_said():
