@@ -70,7 +70,7 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
         outcome.findings += excuses.findings([name for name in unused if name not in suggested])
         outcome.echoes = list(excuses.findings([name for name in unused if name in suggested]))
     outcome.findings += [*_partly_read(plan), *_overwritten(plan)]
-    if not asking:
+    if not used:
         outcome.undecided.append("no trainer names could be compared")
     return outcome
 

@@ -124,8 +124,8 @@ def require_mapping(source: Source) -> None:
 
 def check_mapping(manifest: Manifest, plan: Plan | None, settings: Settings) -> Outcome:
     outcome = check_loader(manifest, plan) if manifest.traces else lint(manifest, settings.families)
-    if not any(map(manifest.mapping.get, manifest.parameters)):
-        outcome.undecided.append("no rollout tensor has a training name, so nothing was compared")
+    if not any(manifest.mapping.get(key) and 0 not in (one.shape or ()) for key, one in manifest.parameters.items()):
+        outcome.undecided.append("every rollout tensor is empty or has no training name, so nothing was compared")
     return outcome
 
 

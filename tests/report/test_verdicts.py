@@ -150,6 +150,24 @@ def test_a_trainer_of_which_the_mapping_asks_nothing_is_no_pass():
     assert (report.exit_code, "no trainer names could be compared" in str(report)) == (2, True)
 
 
+@pytest.mark.parametrize("side", ["trainer", "sent"])
+def test_no_tensor_in_common_is_no_pass_even_when_that_is_declared(side):
+    given = {side: {"v_head.weight": np.ones(2, "float32")}, "strategy": "load_weights" if side == "sent" else None}
+    report = snapshot.check(FULL, **given, allow_partial=True, settings=known("missing-in-trainer", "**"))
+    assert (report.exit_code, "no trainer names could be compared" in str(report)) == (2, True)
+
+
+def test_tensors_without_elements_are_no_pass():
+    empty, full = {"a": np.zeros(0, "float32")}, {"b": np.ones(2, "float32")}
+    only_empty = manifest_of(view({"a": Parameter((0,), "float32")}))
+    both = manifest_of(view({"a": Parameter((0,), "float32"), "b": Parameter((2,), "float32")}))
+    options = {"values": True, "allow_partial": True, "settings": known("never-sent", "b")}
+
+    assert snapshot.plan(only_empty, empty).report.exit_code == 2
+    assert snapshot.check(both, empty | full, empty, **options).exit_code == 2
+    assert snapshot.check(both, empty | full, empty | full, values=True).ok
+
+
 def test_a_sync_of_nothing_is_no_pass_even_when_its_findings_are_declared():
     assert snapshot.check(FULL, sent={}).exit_code == 1
     assert snapshot.check(FULL, sent={}, settings=known("never-sent", "**")).exit_code == 2

@@ -19,7 +19,7 @@ def account(plan: Plan, compared: Mapping[str, Supply], skipped: Sequence[Skippe
     for key, rank, reason in skipped:
         causes.add("not-checked", f"values: {reason}", key, [rank])
     outcome = Outcome(causes.findings(), len(compared), notices=_how_compared(compared))
-    if not compared:
+    if all(0 in (supply.parameter.shape or ()) for supply in compared.values()):
         outcome.undecided.append("no tensor's values could be compared")
     elif skipped:
         outcome.partial.append(f"the values of {len({key for key, *_ in skipped})} tensor(s) could not be compared")
