@@ -49,6 +49,7 @@ class _Prepared:
     settings: Settings
     outcomes: dict[str, Outcome]  # of all but the values
     check: SpreadCheck
+    predicted_baseline: bool
 
 
 # By the fingerprints of every rank's layouts, so that no change on any rank is served an old plan. No tensor is kept.
@@ -146,7 +147,8 @@ def _prepare(of_ranks: Sequence[_Layouts], exchange: Exchange) -> _Prepared:
     # One rank words the findings, so that every rank has the same to the letter.
     outcomes = exchange.gather(_judge_layouts(plan, rollout, settings) if exchange.rank == 0 else {})[0]
     own_ranks = [rank for rank in rollout.ranks[exchange.rank] if rank is not None]
-    prepared = _Prepared(name, rollout, settings, outcomes, SpreadCheck(plan, held, exchange.rank, own_ranks))
+    check = SpreadCheck(plan, held, exchange.rank, own_ranks)
+    prepared = _Prepared(name, rollout, settings, outcomes, check, baseline is not None and baseline.manifest.predicted)
     if len(of_ranks) < first.world_size:
         _require_every_name(_report(prepared, {}, allow_partial=True), len(of_ranks), first.world_size)
     return prepared
@@ -174,12 +176,11 @@ def _require_every_name(report: CheckReport, group_size: int, world_size: int) -
 
 
 def _report(prepared: _Prepared, more: dict[str, Outcome], *, allow_partial: bool) -> CheckReport:
-    manifest = prepared.rollout.manifest
     return CheckReport(
         prepared.name,
         prepared.outcomes | more,
-        predicted=manifest.predicted,
-        notices=manifest.provenance.notes,
+        predicted=prepared.predicted_baseline,
+        notices=prepared.rollout.manifest.provenance.notes,
         allow_partial=allow_partial,
         known=prepared.settings.known,
     )

@@ -309,6 +309,14 @@ def test_a_second_name_may_be_left_out_of_a_dict(moe):
     assert second in keys_by_rule(mismatch(sent, moe.export, moe.predict(1)))["never-sent"]
 
 
+@pytest.mark.parametrize("engine", ["predict", "fastdeploy"])
+def test_a_predicted_baseline_is_marked_though_the_model_has_its_own_mapping(engine):
+    tensors = {"w": np.ones(4, "float32")}
+    model = Rollout(tensors, {"w": "w"})
+    report = snapshot.assert_synced(model, tensors, snapshot.capture(model).with_provenance(engine=engine))
+    assert ("(predicted)" in str(report)) == (engine == "predict")
+
+
 @sampled_or_not
 def test_a_baseline_that_was_traced_from_vllm(sample):
     baseline = ROOT / "tests" / "project" / "format_2" / "glm.json"
