@@ -128,3 +128,6 @@ def as_pipeline():
 
 if __name__ == "__main__":
     {"tp": on_two_ranks, "pp": as_pipeline, None: alone}[os.environ.get("SAVE_AS")]()
+    if "SAVE_AS" in os.environ:
+        paddle.distributed.all_gather_object([], None)  # both have saved
+        os._exit(0)  # now and then, a rank of Paddle aborts in a normal exit
