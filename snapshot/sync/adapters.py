@@ -142,6 +142,11 @@ def _of_module(config: dict[str, Any], patterns: str, default: str, module: str,
     return None if value is None else float(value)
 
 
+def scalings_of(adapters: list[Adapter]) -> LiveScalings:
+    halves = ((adapter, _HALF.fullmatch(adapter.a)) for adapter in adapters)
+    return {(plain_name(adapter.module), half["adapter"]): adapter.scaling for adapter, half in halves if half}
+
+
 def live_adapters(model: Any) -> dict[tuple[str, str | None], float]:
     """What a live model's own LoRA layers say. A mapping of tensors has none."""
     walk = getattr(model, "named_sublayers", None) or getattr(model, "named_modules", None)

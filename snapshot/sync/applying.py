@@ -63,7 +63,8 @@ class SourceReader:
 
     def _load(self, name: str) -> Array:
         tensor = (self._trainer.beside if name in self._trainer.beside else self._tensors)[name]
-        return read_array(tensor).view(number_type(number_name(dtype_of(tensor))))
+        # As planned, which is float8 for codes that came through numpy as int8.
+        return read_array(tensor).view(number_type(number_name(self._trainer.stored(name).dtype or dtype_of(tensor))))
 
 
 def as_target(values: Array, copy: Copy) -> Array:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class SyncPlan:
     """What a sync must copy. `str()` is the plan, folded; or, unless it is `ok`, what stands in its way."""
 
-    def __init__(self, plan: Plan, report: CheckReport, plan_again: Callable[..., SyncPlan]) -> None:
+    def __init__(self, plan: Plan, report: CheckReport, plan_again: Callable[[Any], SyncPlan]) -> None:
         self.plan, self.report = plan, report
         self._plan_again = plan_again  # for another trainer, with the same options
 
@@ -50,11 +50,8 @@ class SyncPlan:
 
         self.require_ok()
         self.plan.manifest.rank(rank)  # a rank that does not exist is refused now, and not at the first array
-        if isinstance(trainer_tensors, str | os.PathLike):
-            own = self._plan_again(trainer_tensors)
-        else:  # files tell their format and their FP8 block, and bare tensors may not
-            form = "huggingface" if self.plan.manifest.traces else self.plan.format.name
-            own = self._plan_again(live_trainer(trainer_tensors, self.plan.trainer.block), trainer_format=form)
+        is_path = isinstance(trainer_tensors, str | os.PathLike)
+        own = self._plan_again(trainer_tensors if is_path else live_trainer(trainer_tensors, self.plan.trainer))
         own.require_ok()
         return apply_plan(own.plan, tensors_of_trainer(own.plan, "apply"), rank)
 

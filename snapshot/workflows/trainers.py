@@ -11,7 +11,7 @@ from typing import Any
 from snapshot.checkpoints import Checkpoint, manifest_of, read_checkpoint
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import parse_json, read_text, user_path
-from snapshot.core.manifest import Manifest, Shape, names_in
+from snapshot.core.manifest import Manifest, names_in
 from snapshot.core.settings import Settings
 from snapshot.engines.live import capture_model, tensors_of
 from snapshot.sync.adapters import (
@@ -20,6 +20,7 @@ from snapshot.sync.adapters import (
     configured_scaling,
     is_adapter_name,
     live_adapters,
+    scalings_of,
     set_aside_adapters,
 )
 from snapshot.sync.assembling import require_equal_replicas
@@ -117,12 +118,17 @@ def _open(given: Any, settings: Settings) -> Trainer:
     return _from_files(read_checkpoint(path))
 
 
-def live_trainer(model: Any, block: Shape | None = None) -> Trainer:
+def live_trainer(model: Any, planned: Trainer | None = None) -> Trainer:
+    """What bare tensors cannot tell is as it was `planned`: their framework, FP8 block and adapters' scalings."""
     tensors = tensors_of(model)
-    framework = framework_of(next(iter(tensors.values())))
-    scalings = live_adapters(model) if any(map(is_adapter_name, tensors)) else {}
     trainer = trainer_of(capture_model(tensors), tensors)
-    return replace(trainer, framework=framework, origin=live_origin(framework), block=block, scalings=scalings)
+    if planned is not None:
+        trainer = replace(trainer, framework=planned.framework, origin=planned.origin, block=planned.block)
+    if framework := framework_of(next(iter(tensors.values()))):
+        trainer = replace(trainer, framework=framework, origin=live_origin(framework))
+    if any(map(is_adapter_name, tensors)):
+        trainer.scalings = live_adapters(model) or scalings_of(planned.adapters if planned else [])
+    return trainer
 
 
 def _from_files(checkpoint: Checkpoint) -> Trainer:

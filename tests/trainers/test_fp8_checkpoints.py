@@ -36,6 +36,15 @@ def test_one_scale_for_the_whole_matrix(tmp_path, shape):
     assert exactly(converted(plan)) == exactly(model.sync(model.manifest(), values))
 
 
+def test_codes_that_came_through_numpy_as_int8(tmp_path):
+    model = Published("qwen3", tmp_path)
+    stored, values = in_fp8(model.tensors, (128, 128))
+    bits = {name: array.view("int8") if array.dtype == FLOAT8 else array for name, array in stored.items()}
+    sent = model.sync(model.manifest(), values)
+    assert exactly(converted(snapshot.plan(model.manifest(), bits))) == exactly(sent)
+    assert snapshot.check(model.manifest(), bits, sent, values=True, trainer_format="auto").ok
+
+
 def test_load_weights_dequantizes_nothing(tmp_path):
     model = Published("qwen3", tmp_path)
     sent = model.save(in_fp8(model.tensors, (128, 128))[0])

@@ -10,7 +10,7 @@ from rules.values.reference_sync import sync
 from rules.values.tiny_models import BFLOAT16, tiny_model
 from sync.tiny_moe import command
 from traced.real_load import random_weights
-from trainers.published import KV_HEADS, Published, converted, fused, in_fp8, in_out, renamed
+from trainers.published import KV_HEADS, Published, converted, exactly, fused, in_fp8, in_out, renamed
 from trainers.real_saves import saved
 
 import snapshot
@@ -102,13 +102,14 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
     early = snapshot.plan(model.manifest(), live)
     live = LoRAModel(live, LoRAConfig(target_modules=[".*[qo]_proj"], r=4, lora_alpha=6, rslora=True, dtype="float32"))
     for name, tensor in live.state_dict().items():
-        if name.endswith("lora_B"):
-            tensor.set_value(paddle.to_tensor(np.random.default_rng(0).normal(0, 0.05, tensor.shape), "float32"))
+        if name.endswith(("lora_A", "lora_B")):  # with exact products, so that every way to merge gives the same bits
+            tensor.set_value(paddle.to_tensor(np.random.default_rng(0).integers(-8, 9, tensor.shape) / 64, "float32"))
 
     assert len(assert_frozen(check(model, live, model.tensors))) == 4
     assert snapshot.assert_synced(converted(early, live.model), live, model.manifest()).ok
     plan = snapshot.plan(model.manifest(), live)
     sent = converted(plan, live)
+    assert exactly(converted(plan, live.state_dict())) == exactly(sent)
     assert snapshot.assert_synced(sent, live, model.manifest()).ok
     live.disable_lora()
     assert check(model, live, model.tensors).ok
@@ -116,6 +117,8 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
     live.merge()
     assert snapshot.assert_synced(sent, live, model.manifest()).ok
     assert snapshot.assert_synced(converted(plan, live), live, model.manifest()).ok  # not merged a second time
+    again = converted(snapshot.plan(model.manifest(), live), live.state_dict())
+    assert snapshot.assert_synced(again, live, model.manifest()).ok
     merged = in_out({name: tensor.numpy() for name, tensor in live.model.state_dict().items()})
     assert check(model, live, merged).ok
     live.unmerge()
