@@ -13,7 +13,7 @@ from snapshot.rules.receivers import LOAD_WEIGHTS
 from snapshot.rules.trainer_names import are_one, check_names
 from snapshot.rules.trainer_shapes import check_shapes
 from snapshot.sync.descriptions import model_field, ties_head
-from snapshot.sync.fitting import is_quantized
+from snapshot.sync.fitting import is_quantized, is_wide_integer
 from snapshot.sync.plan import Plan, Supply
 from snapshot.sync.routes import CutRoute
 from snapshot.sync.spellings import plain_name
@@ -26,6 +26,7 @@ _UNSTACK = "the loader skips stacked or fused experts silently; send each expert
 _TURN = "the loader takes stacked experts as [experts, in, out], and these are [experts, out, in]"
 _TIED = "the config ties the head, so the loader fills it from the embedding, and this one differs"
 _UNSCALED = "the config says that checkpoints are quantized, so the loader only casts this, and keeps the old scales"
+_ONLY_CAST = "it comes as {}, and the loader only casts: it applies no scales, and reads no integers as bits"
 _UNQUANTIZED = "it is sent unquantized, and whether the loader quantizes a tensor again is not known"
 
 
@@ -62,7 +63,14 @@ def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -
         takes_stacks = family and family.loader.stacked_experts
         if takes_stacks and isinstance(route, CutRoute) and route.holding.slots and route.holding.out_in:
             causes.add("sent-mismatch", _TURN, supply.key, supply.ranks)
-        if is_quantized(supply.parameter.dtype) and not is_quantized(plan.trainer.stored(supply.names[0]).dtype):
+        codes = [dtype for dtype in supply.source_dtypes if is_quantized(dtype) or is_wide_integer(dtype)]
+        if codes and supply.gap and supply.gap.cause == "unknown layout":
+            if "float" in (wanted := supply.parameter.dtype or "") and not is_quantized(wanted):
+                causes.add("sent-mismatch", _ONLY_CAST.format(codes[0]), supply.key, supply.ranks)
+            else:
+                causes.add("not-checked", supply.gap.message, supply.key, supply.ranks)
+                doubted.add(supply.key)
+        elif is_quantized(supply.parameter.dtype) and not is_quantized(plan.trainer.stored(supply.names[0]).dtype):
             if model_field(plan.manifest, "quantization_config"):
                 causes.add("sent-mismatch", _UNSCALED, supply.key, supply.ranks)
             else:

@@ -69,9 +69,13 @@ class Supply:
         return self.role is not None and self.role.kind == "scale"
 
 
-def integer_gap(supply: Supply) -> Gap | None:
-    if len({*map(is_wide_integer, (supply.parameter.dtype, *supply.source_dtypes))}) > 1:
+def bits_gap(supply: Supply) -> Gap | None:
+    """Where a cast would take one side's bits for numbers."""
+    dtypes = {supply.parameter.dtype, *supply.source_dtypes}
+    if len(set(map(is_wide_integer, dtypes))) > 1:
         return Gap("unknown layout", "one side holds a weight as integers, which may be bits or packed codes")
+    if len(dtypes) > 1 and all(map(is_quantized, dtypes)):
+        return Gap("unknown layout", "the two sides hold codes of different types, which may be the same bits")
     return None
 
 
@@ -225,7 +229,7 @@ class _Planner:
         return max(counts) if even else None
 
     def _quantization_gap(self, supply: Supply, role: Role) -> Gap | None:
-        if gap := integer_gap(supply):
+        if gap := bits_gap(supply):
             return gap
         quantized = set(map(is_quantized, supply.source_dtypes))
         if role.quantization is None:

@@ -12,7 +12,7 @@ from snapshot.core.manifest import Manifest, Parameter, Shape, names_in
 from snapshot.core.settings import Conventions
 from snapshot.core.trace import Trace
 from snapshot.sync.fitting import is_quantized
-from snapshot.sync.plan import NOT_WHOLE, Gap, Plan, Supply, integer_gap
+from snapshot.sync.plan import NOT_WHOLE, Gap, Plan, Supply, bits_gap
 from snapshot.sync.routes import Route
 from snapshot.sync.traced_names import in_trainers_names
 from snapshot.sync.trainer import Header, Trainer
@@ -152,7 +152,7 @@ class _TracedPlanner:
         supply.source_dtypes = tuple(dict.fromkeys(header.dtype for header, _ in pairs))
         if not (gap := self._misfit(supply, pairs)):
             supply.route = route
-        supply.gap = gap or supply.gap or integer_gap(supply) or (None if self.all_ranks else _SOME_RANKS)
+        supply.gap = gap or supply.gap or bits_gap(supply) or (None if self.all_ranks else _SOME_RANKS)
         return supply
 
     def _misfit(self, supply: Supply, pairs: Mapping[tuple[Header, Parameter], None]) -> Gap | None:

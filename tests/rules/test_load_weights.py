@@ -72,6 +72,17 @@ def test_only_the_loaders_own_names_pass(tmp_path, family, change, rule):
     assert (report.exit_code, list(keys_by_rule(report))) == ((1, [rule]) if rule else (0, [])), str(report)
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8", "int16", "int32", "bool"])
+def test_codes_and_integers_for_a_model_that_is_not_quantized(tmp_path, dtype):
+    name = "model.layers.0.mlp.down_proj.weight"
+
+    def as_codes(tensors):
+        return tensors | {name: tensors[name].astype(dtype), f"{name}_scale_inv": np.ones((1, 1), "float32")}
+
+    report = check(tmp_path, Variant("qwen3"), as_codes, allow_partial=True)
+    assert (report.exit_code, keys_by_rule(report)["sent-mismatch"]) == (1, {name})
+
+
 def test_unquantized_weights_for_a_quantized_checkpoints_model(tmp_path):
     report = check(tmp_path, Variant("qwen3", "fp8"), allow_partial=True)
     assert report.exit_code == 1

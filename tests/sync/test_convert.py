@@ -253,11 +253,14 @@ def test_an_output_that_is_a_file(tiny):
     assert len(snapshot.load(manifest).views) == 2
 
 
-def test_integers_are_not_cast_for_a_key_without_a_description():
-    rollout = manifest_of(View({"w": Parameter((4,), "bfloat16")}, {"w": "w"}))
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [("bfloat16", "int16"), ("float8_e4m3fn", "int8"), ("int8", "float8_e4m3fn")]
+)
+def test_bits_are_not_cast_for_a_key_without_a_description(dtype, bits):
+    rollout = manifest_of(View({"w": Parameter((4,), dtype)}, {"w": "w"}))
 
-    assert snapshot.plan(rollout, {"w": np.ones(4, "float32")}).ok
-    assert snapshot.plan(rollout, {"w": np.ones(4, "int16")}).report.exit_code == 2
+    assert snapshot.plan(rollout, {"w": np.ones(4, dtype)}).ok
+    assert snapshot.plan(rollout, {"w": np.ones(4, bits)}).report.exit_code == 2
 
 
 def test_bits_that_are_stored_as_integers_are_not_cast(tiny, convert):
