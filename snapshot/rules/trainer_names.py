@@ -17,7 +17,7 @@ from snapshot.sync.descriptions import model_field, ties_head
 from snapshot.sync.fitting import is_quantized
 from snapshot.sync.plan import QUANTIZATION_SCALE, Plan, Supply
 from snapshot.sync.trainer_formats import HEAD
-from snapshot.tensors.metadata import is_lazy
+from snapshot.tensors.metadata import dtype_of, is_lazy, number_name
 
 _LEFT_BEHIND = "trained, but no rollout tensor is fed from it, so the rollout model computes without it"
 _PARTLY_LEFT = "a part of it reaches no rank, since not every rank holds the tensor that it feeds"
@@ -49,8 +49,10 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
     asking = [supply for supply in plan if supply.names and not supply.second_name]
     used = {name for supply in plan for name in supply.names if name in held}
     unnamed = [name for name in held if name not in used and name not in plan.explained]
-    # A second name of a tensor needs no use of its own.
-    unused = [name for name in unnamed if used.isdisjoint(plan.trainer.ties.get(name, ()))]
+    # A second name of a tensor needs no use of its own, unless it shows a layer that the rollout model lacks.
+    second_names = {name for name in unnamed if not used.isdisjoint(plan.trainer.ties.get(name, ()))}
+    second_names -= _in_other_layers(second_names, used)
+    unused = [name for name in unnamed if name not in second_names]
 
     missing_names = {name for supply in asking for name in supply.missing}
     causes, suggested = explain_missing(missing_names, unnamed, some_found=bool(used))
@@ -177,6 +179,13 @@ def _layer(name: str) -> tuple[str, int] | None:
     return (template[0], indices[0]) if indices else None
 
 
+def _in_other_layers(names: set[str], used: set[str]) -> set[str]:
+    layers = {name: layer for name in names if (layer := _layer(name))}
+    running = set(filter(None, map(_layer, used))) if layers else set()
+    stacks = {stack for stack, _ in running}
+    return {name for name, layer in layers.items() if layer[0] in stacks and layer not in running}
+
+
 def _partly_read(plan: Plan) -> Iterator[Finding]:
     """Trainer tensors of which some part reaches no rank through any of the keys that they feed."""
     left: dict[str, bool] = {}
@@ -224,8 +233,12 @@ def are_one(plan: Plan, name: str, other: str) -> bool:
 
 def _hold_the_same(one: Any, other: Any) -> bool:
     from snapshot.tensors.data import read_array  # it needs numpy
+    from snapshot.tensors.numbers import number_type, widen
 
     first, second = read_array(one), read_array(other)
+    first_type, second_type = (number_type(number_name(dtype_of(tensor))) for tensor in (one, other))
+    if first_type != second_type:
+        first, second = widen(first.view(first_type)), widen(second.view(second_type))
     return any(first.shape == turned.shape and bool((first == turned).all()) for turned in (second, second.T))
 
 

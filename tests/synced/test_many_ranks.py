@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from rules.values.reference_sync import in_fp8, sync
 from synced.planted import NORM, OUTPUT, QKV, plant, trainer_rank
+from traced.real_load import random_weights
 
 import snapshot
 from snapshot.launch import exchange, group
-from support import keys_by_rule
+from support import ROOT, keys_by_rule
 
 
 class Ranks:
@@ -76,6 +77,18 @@ def test_ranks_that_hold_one_side_each(ranks, moe, trainer_size, size):
     [finding] = ranks.call(rollouts, trainers, moe.predict(size)).report.findings
     assert (finding.keys, finding.ranks) == ((QKV,), (size - 1,))
     assert "1 of " in finding.message
+
+
+def test_a_tie_on_one_replica_does_not_excuse_the_others_head(ranks):
+    baseline = snapshot.load(ROOT / "tests" / "project" / "format_2" / "headless.json")
+    weights = random_weights(baseline.traces[0].fed)
+    plan, embedding = snapshot.plan(baseline, weights), weights["model.embed_tokens.weight"]
+    rollouts = [[dict(plan.apply(weights, rank)) for rank in range(len(baseline.views))]] * 2
+    tied, copied, apart = (weights | {"lm_head.weight": head} for head in (embedding, embedding.copy(), embedding * 2))
+
+    assert ranks.call(rollouts, [tied, copied], baseline).ok
+    assert isinstance(ranks.call(rollouts, [tied, apart], baseline), snapshot.MismatchError)
+    assert isinstance(ranks.call(rollouts, [apart, tied], baseline), snapshot.MismatchError)
 
 
 @pytest.mark.parametrize("shard", [1, 2])

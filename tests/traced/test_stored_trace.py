@@ -148,6 +148,7 @@ def test_a_head_that_the_trainer_does_not_tie_is_left_behind(path):
     tied, apart = (weights | {"lm_head.weight": weights[EMBEDDING] * factor} for factor in (1, 2))
 
     assert snapshot.plan(path, tied).ok
+    assert snapshot.plan(path, tied | {"lm_head.weight": weights[EMBEDDING].astype("float32")}).ok
     assert "lm_head.weight" in keys_by_rule(snapshot.plan(path, apart).report)["left-behind"]
     assert snapshot.check(path, apart).exit_code == 1
     for earlier in (tied, snapshot.capture(apart)):  # a step ago, or without values
