@@ -22,19 +22,22 @@ def with_slice_changes(changes: list[Change], old: Manifest, new: Manifest) -> l
         return changes
     new_keys = {change.old_keys[0]: change.new_keys[0] for change in changes if change.kind == "renamed"}
     said = {(change.kind, key) for change in changes for key in change.new_keys}
+    same_size = len(old.traces) == len(new.traces)
     # With another number of ranks, only the first has a counterpart.
-    pairs = list(zip(old.traces, new.traces, strict=False))[: None if len(old.traces) == len(new.traces) else 1]
+    pairs = list(zip(old.traces, new.traces, strict=False))[: None if same_size else 1]
     found: dict[tuple[str, str, str], dict[int, str]] = defaultdict(dict)
     for rank, (before, after) in enumerate(pairs):
         for old_key in old.views[rank].parameters:
             key = new_keys.get(old_key, old_key)
             comparable = key in new.views[rank].parameters and (old_key in before.writes) == (key in after.writes)
-            if comparable and ("reshaped", key) in said:  # that explains other targets, and not other sources
-                comparable = len(old.traces) == len(new.traces) and _reads_other_parts(before, old_key, after, key)
-            if comparable and key not in after.unclear_keys:
-                difference = _difference(before, old_key, after, key, remapped=("remapped", key) in said)
-                if difference and (difference[0], key) not in said:
-                    found[difference[0], old_key, key][rank] = difference[1]
+            if not comparable or key in after.unclear_keys:
+                continue
+            # A new shape explains other targets, and not other sources.
+            if ("reshaped", key) in said and not (same_size and _reads_other_parts(before, old_key, after, key)):
+                continue
+            difference = _difference(before, old_key, after, key, remapped=("remapped", key) in said)
+            if difference and (difference[0], key) not in said:
+                found[difference[0], old_key, key][rank] = difference[1]
     cut = [
         Change(kind, "breaking", _REASONS[kind], (old_key,), (key,), details[min(details)], ranks=_some(details, pairs))
         for (kind, old_key, key), details in found.items()
@@ -69,7 +72,7 @@ def _some(ranks: dict[int, str], pairs: Sequence[object]) -> tuple[int, ...]:
 
 
 def _reads_other_parts(old: Trace, old_key: str, new: Trace, key: str) -> bool:
-    """Of the same trainer's tensors."""
+    """True when the key is fed from the same trainer tensors as before, but from other parts of them."""
     was, now = (
         {(name, trace.fed[name].shape, write.source) for write in trace.writes.get(own, ()) for name in write.names}
         for trace, own in ((old, old_key), (new, key))

@@ -62,7 +62,8 @@ def accept_version(
             comparison = compare(current.manifest, manifest, old_name=names[0], new_name=names[1])
             parts = [summarize(comparison.changes) if comparison.changes else "no key changed"]
             parts += [f"{verb} {', '.join(what)}" for verb, what in (("gains", gains), ("loses", lost)) if what]
-            parts += ["another recipe"] * (other_recipe and not comparison.changes)
+            if other_recipe and not comparison.changes:
+                parts.append("another recipe")
             summary = "; ".join(parts)
         return Acceptance(_write_version(baseline, current, manifest, reason.strip(), summary), True, comparison)
 

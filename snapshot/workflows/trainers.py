@@ -70,12 +70,15 @@ def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> Trainer
     if adapter is None:
         if not holds_adapters and trainer.folder and os.path.isdir(user_path(given, "the trainer")):
             _require_no_adapter_files(trainer.folder)
-        return _with_scalings(trainer, given, settings) if holds_adapters else set_aside_adapters(trainer, None, None)
+        return _with_scalings(trainer, settings) if holds_adapters else set_aside_adapters(trainer, None, None)
     if holds_adapters:
         raise SnapshotError("the trainer holds LoRA adapters of its own, so --adapter cannot go over it")
     base = set_aside_adapters(trainer, None, None)
-    files = read_checkpoint(user_path(adapter, "--adapter")) if _is_path(adapter) else None
-    own = _with_scalings(live_trainer(adapter) if files is None else _from_files(files), adapter, settings)
+    if _is_path(adapter):
+        found = _from_files(read_checkpoint(user_path(adapter, "--adapter")))
+    else:
+        found = live_trainer(adapter)
+    own = _with_scalings(found, settings)
     if not own.adapters:
         raise SnapshotError("--adapter holds no LoRA adapter: no tensors are called lora_A and lora_B")
     if own.headers:
@@ -149,8 +152,8 @@ def _json_beside(folder: Path | None, name: str) -> Any:
     return parse_json(read_text(path), path) if path and os.path.isfile(path) else None
 
 
-def _with_scalings(trainer: Trainer, given: Any, settings: Settings) -> Trainer:
-    known: LiveScalings | ScalingOf | None = None if _is_path(given) else trainer.scalings
+def _with_scalings(trainer: Trainer, settings: Settings) -> Trainer:
+    known: LiveScalings | ScalingOf = trainer.scalings
     folder = trainer.folder
     if folder and folder.name == "model_state":  # of a Trainer's checkpoint-N
         folder = folder.parent
