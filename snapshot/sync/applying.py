@@ -198,7 +198,7 @@ def _filled(shape: Shape, stacked: bool, dtype: str, copies: list[Copy], values_
         with np.errstate(over="ignore"):
             values = cast(given, given.dtype.name, dtype)
         if overflowed(given, values):
-            raise SnapshotError(f"the trainer's {copy.name} has values beyond float16, which would become infinite")
+            raise SnapshotError(f"the trainer's {copy.name} has values beyond {dtype}, which a cast would lose")
         if covered and len(copies) == 1 and values.flags.c_contiguous:
             return values.view()
         assign(array[(*slices(box), ...)], values)

@@ -29,9 +29,20 @@ def cast(bits: Array, source: str, target: str) -> Array:
     return values.astype(number_type(target), copy=False)
 
 
+def overflows(given: Array, values: Array) -> Array:
+    """Where the cast from `given` to `values` did not round a number, but lost it: to infinity, or by wrapping."""
+    if values.dtype.kind in "biu":
+        return np.asarray(widen(values) != widen(given))
+    return np.asarray(np.isfinite(given) & ~np.isfinite(values))
+
+
 def overflowed(given: Array, values: Array) -> bool:
-    """True when a cast to float16 made a finite number infinite."""
-    return values.dtype == np.float16 != given.dtype and bool(np.isfinite(given[np.isinf(values)]).any())
+    if given.dtype == values.dtype:
+        return False
+    infinity = _INFINITY.get(values.dtype.name)
+    if infinity is not None and not _has_bits_above(values, infinity - 1):
+        return False
+    return bool(overflows(given, values).any())
 
 
 def widen(values: Array) -> Array:
@@ -53,5 +64,9 @@ def has_nan(values: Array, dtype: str) -> bool:
     infinity = _INFINITY.get(dtype)
     if infinity is None:
         return bool(np.isnan(values).any())
-    # Two integer maxima cost a small part of what isnan does on 16-bit floats.
-    return bool(values.view(np.int16).max() > infinity or values.view(np.uint16).max() > infinity | 0x8000)
+    return _has_bits_above(values, infinity)
+
+
+def _has_bits_above(values: Array, limit: int) -> bool:
+    """With either sign. Two integer maxima cost a small part of what isnan or isinf does on 16-bit floats."""
+    return bool(values.view(np.int16).max(initial=0) > limit or values.view(np.uint16).max(initial=0) > limit | 0x8000)

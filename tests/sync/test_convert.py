@@ -274,11 +274,13 @@ def test_bits_that_are_stored_as_integers_are_not_cast(tiny, convert):
         list(plan.apply(tiny.export | {DOWN: tiny.export[DOWN].view(np.int16)}, 0))
 
 
-def test_a_value_beyond_float16_is_not_written_as_infinity(tiny, convert):
-    tiny.export[DOWN][0, 0] = 1e5
+@pytest.mark.parametrize(("dtype", "value"), [("float16", 1e5), ("bfloat16", 3.4e38)])
+def test_a_value_beyond_the_dtype_is_not_written_as_infinity(tiny, convert, dtype, value):
+    tiny.export[DOWN] = tiny.export[DOWN].astype(np.float32)
+    tiny.export[DOWN][0, 0] = value
     resave(tiny, tiny.export)
-    with pytest.raises(snapshot.SnapshotError, match=r"3.down_proj.weight has values beyond float16"):
-        convert(dtype="float16")
+    with pytest.raises(snapshot.SnapshotError, match=f"3.down_proj.weight has values beyond {dtype}"):
+        convert(dtype=dtype)
     assert not written(tiny)
 
 

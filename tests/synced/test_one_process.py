@@ -125,10 +125,23 @@ def test_a_sample_meets_every_matrix_of_a_stack_that_is_copied_whole():
         assert keys_by_rule(mismatch(rollout, {"w": stack}, sample=0.01)) == {"values-differ": {"w"}}
 
 
-def test_a_value_that_overflows_the_rollouts_float16():
-    rollout = Rollout({"w": np.array([1, np.inf], "float16")}, {"w": "w"})
-    assert keys_by_rule(mismatch(rollout, {"w": np.array([1, 1e5], "float32")})) == {"values-differ": {"w"}}
-    assert snapshot.assert_synced(rollout, {"w": np.array([1, np.inf], "float32")}).ok
+@pytest.mark.parametrize(
+    ("source", "given", "target", "arrived"),
+    [
+        ("float32", 1e5, "float16", np.inf),
+        ("float32", 3.4e38, "bfloat16", np.inf),
+        ("float64", -1e300, "bfloat16", -np.inf),
+        ("float64", 1e300, "float32", np.inf),
+        ("int64", 2**32 + 7, "int32", 7),
+        ("int64", -1, "uint32", 2**32 - 1),
+        ("int64", 2, "bool", True),
+    ],
+)
+def test_a_value_that_the_rollouts_dtype_cannot_hold(source, given, target, arrived):
+    rollout = Rollout({"w": np.array([1, arrived], target)}, {"w": "w"})
+    assert keys_by_rule(mismatch(rollout, {"w": np.array([1, given], source)})) == {"values-differ": {"w"}}
+    held = np.array([1, arrived], "float64" if np.isinf(arrived) else source)
+    assert snapshot.assert_synced(rollout, {"w": held}).ok
 
 
 def test_sampling_leaves_the_random_states_alone(moe):

@@ -11,7 +11,7 @@ import numpy as np
 
 from snapshot.core.manifest import Shape
 from snapshot.tensors.data import Array
-from snapshot.tensors.numbers import cast, has_nan, number_type, same_bits, widen
+from snapshot.tensors.numbers import cast, has_nan, number_type, overflowed, overflows, same_bits, widen
 
 Window = tuple[slice, slice]
 
@@ -86,16 +86,17 @@ class Received:
     def _agrees(self, window: Window, tile: Array, dtype: str) -> bool:
         found = self.bits[window].view(number_type(self.dtype))
         wanted = cast(tile, dtype, self.dtype)
-        if same_bits(found, wanted) and not (self.dtype == "float16" and np.isinf(wanted).any()):
+        if same_bits(found, wanted) and not overflowed(tile, wanted):
             return not has_nan(wanted, self.dtype)  # the same bits, but a transposed tile's lie in one run
         return not self._compare(window, tile, dtype)[2].any()  # 0.0 and -0.0 are one number
 
     def _compare(self, window: Window, tile: Array, dtype: str) -> tuple[Array, Array, Array]:
         """The numbers received, the numbers wanted, and where they disagree. NaN agrees with nothing."""
         found = widen(self.bits[window].view(number_type(self.dtype)))
-        wanted = widen(cast(tile, dtype, self.dtype))
-        if self.dtype == "float16":  # a value that overflows is not rounded, but lost
-            wanted = np.where(np.isinf(wanted), cast(tile, dtype, "float32"), wanted)
+        rounded = cast(tile, dtype, self.dtype)
+        wanted = widen(rounded)
+        if overflowed(tile, rounded):
+            wanted = np.where(overflows(tile, rounded), widen(tile), wanted)
         return found, wanted, found != wanted
 
 

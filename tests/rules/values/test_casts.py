@@ -63,6 +63,16 @@ def test_a_float32_head_is_the_trainers_widened(glm):
     assert rules_and_keys(report) == {"dtype-mismatch": {"lm_head.linear.weight"}}
 
 
+@pytest.mark.parametrize("key", [NORM, ROUTER], ids=["bfloat16", "float32"])
+def test_a_float64_value_that_overflows(glm, key):
+    sent = sync(glm, 1)
+    sent[0][key] = sent[0][key].copy()
+    glm.trainer[key] = glm.trainer[key].astype(np.float64)
+    glm.trainer[key].flat[0], sent[0][key].flat[0] = 1e300, np.inf
+    (finding,) = value_findings(check_values(glm.predict(), glm.trainer, sent))
+    assert (finding.rule, finding.keys) == ("values-differ", (key,))
+
+
 def test_a_value_that_overflows_float16(glm, master_weights):
     sent = {
         key: array.astype(np.float16) if array.dtype == BFLOAT16 else array for key, array in sync(glm, 1)[0].items()
