@@ -70,7 +70,9 @@ def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -
             else:
                 causes.add("not-checked", supply.gap.message, supply.key, supply.ranks)
                 doubted.add(supply.key)
-        elif is_quantized(supply.parameter.dtype) and not is_quantized(plan.trainer.stored(supply.names[0]).dtype):
+        elif is_quantized(supply.parameter.dtype) and not all(
+            is_quantized(plan.trainer.stored(name).dtype) for name in supply.names
+        ):
             if model_field(plan.manifest, "quantization_config"):
                 causes.add("sent-mismatch", _UNSCALED, supply.key, supply.ranks)
             else:

@@ -10,10 +10,12 @@ from snapshot.core.manifest import Shape
 from snapshot.sync.derived import Derivation, Scales
 from snapshot.sync.places import Place
 from snapshot.sync.trainer import Header, Trainer
+from snapshot.tensors.metadata import went_through_numpy
 from snapshot.tensors.stored import Shard, StoredTensor
 
 _USUAL_BLOCK = (128, 128)
 _FP8 = "float8_e4m3fn"
+_TAKEN_FOR_FP8 = "int8 weights with a `_scale_inv` are taken for float8, which numpy does not have"
 
 
 def join_parts(trainer: Trainer, places: Mapping[str, Place]) -> Trainer:
@@ -65,12 +67,13 @@ def has_fp8(trainer: Trainer) -> bool:
 def dequantize(trainer: Trainer, places: Mapping[str, Place], block: Shape | None) -> Trainer:
     """Each FP8 matrix with scales stands for their product, which has no dtype of its own."""
     headers, derived, ingredients = dict(trainer.headers), dict(trainer.derived), dict(trainer.ingredients)
+    notices = trainer.notices
     for name, place in places.items():
         codes = headers[name]
-        if trainer.for_loader and place.role.block is None:
+        if trainer.for_loader and (place.role.block is None or codes.dtype not in ("int8", _FP8)):
             continue
-        if codes.dtype == "int8" and f"{name}_scale_inv" in headers:  # numpy has no float8, so Paddle saves its bits
-            codes = codes._replace(dtype=_FP8)
+        if codes.dtype == "int8" and f"{name}_scale_inv" in headers and _may_have_lost_float8(trainer, name):
+            codes, notices = codes._replace(dtype=_FP8), [*trainer.notices, _TAKEN_FOR_FP8]
         if not _is_fp8(codes) or codes.shape is None:
             continue
         scale_name = next((own for own in (f"{name}_scale_inv", f"{name}_scale") if own in headers), None)
@@ -79,7 +82,15 @@ def dequantize(trainer: Trainer, places: Mapping[str, Place], block: Shape | Non
         ingredients |= {name: codes, scale_name: headers.pop(scale_name)}
         derived[name] = Derivation(name, _scales(name, codes.shape, scale_name, ingredients[scale_name], block))
         headers[name] = codes._replace(dtype=None)
-    return replace(trainer, headers=headers, derived=derived, ingredients=ingredients)
+    return replace(trainer, headers=headers, derived=derived, ingredients=ingredients, notices=notices)
+
+
+def _may_have_lost_float8(trainer: Trainer, name: str) -> bool:
+    """numpy has no float8, so Paddle hands over its bits as int8. A loader reads a file's int8 as what it says."""
+    tensor = (trainer.tensors or {}).get(name)
+    if tensor is None:
+        return trainer.framework is None
+    return went_through_numpy(tensor) and not (trainer.for_loader and isinstance(tensor, StoredTensor))
 
 
 def _is_fp8(header: Header) -> bool:

@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pytest
 from rules.planted.models import EXPERTS, Model, Variant, config_of, predict
+from trainers.published import Published, in_fp8
 
 import snapshot
 from support import keys_by_rule
@@ -87,6 +88,30 @@ def test_unquantized_weights_for_a_quantized_checkpoints_model(tmp_path):
     report = check(tmp_path, Variant("qwen3", "fp8"), allow_partial=True)
     assert report.exit_code == 1
     assert "model.layers.0.self_attn.o_proj.weight" in keys_by_rule(report)["sent-mismatch"]
+
+
+@pytest.mark.parametrize("part", ["q", "k", "v"])
+def test_one_unquantized_part_among_fp8_weights(tmp_path, part):
+    name = f"model.layers.0.self_attn.{part}_proj.weight"
+
+    def but_one(tensors):
+        stored = in_fp8(tensors, (128, 128))[0] | {name: tensors[name]}
+        del stored[f"{name}_scale_inv"]
+        return stored
+
+    report = check(tmp_path, Variant("qwen3", "fp8"), but_one)
+    assert keys_by_rule(report)["sent-mismatch"] == {"model.layers.0.self_attn.qkv_proj.weight"}
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("float8_e4m3fn", 0), ("int8", 2), ("float8_e5m2", 2)])
+def test_fp8_bits_in_a_file_under_another_dtype(tmp_path, dtype, code):
+    def in_a_file(tensors):
+        stored = in_fp8(tensors, (128, 128))[0]
+        bits = {name: array.view(dtype) if array.itemsize == 1 else array for name, array in stored.items()}
+        (tmp_path / "sent").mkdir()
+        return Published("qwen3", tmp_path / "sent").save(bits)
+
+    assert check(tmp_path, Variant("qwen3", "fp8"), in_a_file).exit_code == code
 
 
 def test_unquantized_weights_for_a_model_that_a_setting_quantizes(tmp_path):

@@ -42,7 +42,16 @@ def test_codes_that_came_through_numpy_as_int8(tmp_path):
     bits = {name: array.view("int8") if array.dtype == FLOAT8 else array for name, array in stored.items()}
     sent = model.sync(model.manifest(), values)
     assert exactly(converted(snapshot.plan(model.manifest(), bits))) == exactly(sent)
-    assert snapshot.check(model.manifest(), bits, sent, values=True, trainer_format="auto").ok
+    report = snapshot.check(model.manifest(), bits, sent, values=True, trainer_format="auto")
+    assert report.ok
+    assert "taken for float8" in " ".join(report.notices)
+
+
+def test_true_int8_codes_are_not_taken_for_fp8(tmp_path):
+    model = Published("qwen3", tmp_path)
+    stored, _ = in_fp8(model.tensors, (128, 128))
+    codes = {name: np.ones(array.shape, "int8") for name, array in stored.items() if array.dtype == FLOAT8}
+    assert snapshot.plan(model.manifest(), model.save(stored | codes)).report.exit_code == 2
 
 
 def test_load_weights_dequantizes_nothing(tmp_path):
