@@ -142,9 +142,19 @@ def _of_module(config: dict[str, Any], patterns: str, default: str, module: str,
     return None if value is None else float(value)
 
 
-def scalings_of(adapters: list[Adapter]) -> LiveScalings:
-    halves = ((adapter, _HALF.fullmatch(adapter.a)) for adapter in adapters)
-    return {(plain_name(adapter.module), half["adapter"]): adapter.scaling for adapter, half in halves if half}
+def kept_scalings(planned: list[Adapter], trainer: Trainer) -> LiveScalings:
+    """Of the planned adapters that the trainer holds with the same rank, since a scaling follows from the rank."""
+    ranks = {
+        _adapter_key(half): header.shape[0 if half["peft"] else -1]
+        for name, header in trainer.headers.items()
+        if header.shape and (half := _HALF.fullmatch(name)) and half["half"] == "A"
+    }
+    by_key = {_adapter_key(half): adapter for adapter in planned if (half := _HALF.fullmatch(adapter.a))}
+    return {key: adapter.scaling for key, adapter in by_key.items() if ranks.get(key) == adapter.rank}
+
+
+def _adapter_key(half: re.Match[str]) -> tuple[str, str | None]:
+    return plain_name(half["module"]), half["adapter"]
 
 
 def live_adapters(model: Any) -> dict[tuple[str, str | None], float]:

@@ -19,8 +19,8 @@ from snapshot.sync.adapters import (
     ScalingOf,
     configured_scaling,
     is_adapter_name,
+    kept_scalings,
     live_adapters,
-    scalings_of,
     set_aside_adapters,
 )
 from snapshot.sync.assembling import require_equal_replicas
@@ -126,11 +126,15 @@ def live_trainer(model: Any, planned: Trainer | None = None) -> Trainer:
     tensors = tensors_of(model)
     trainer = trainer_of(capture_model(tensors), tensors)
     if planned is not None:
-        trainer = replace(trainer, framework=planned.framework, origin=planned.origin, block=planned.block)
+        trainer.block = planned.block
+        shapes = {name: header.shape for name, header in trainer.headers.items()}
+        # Under other names or shapes, they may well be another framework's.
+        if all(shapes.get(name) == header.shape for name, header in planned.headers.items()):
+            trainer.framework, trainer.origin = planned.framework, planned.origin
     if framework := framework_of(next(iter(tensors.values()))):
         trainer = replace(trainer, framework=framework, origin=live_origin(framework))
     if any(map(is_adapter_name, tensors)):
-        trainer.scalings = live_adapters(model) or scalings_of(planned.adapters if planned else [])
+        trainer.scalings = live_adapters(model) or kept_scalings(planned.adapters if planned else [], trainer)
     return trainer
 
 

@@ -85,6 +85,15 @@ def test_an_adapter_goes_over_a_base_of_any_layout(glm, save_of, base, way):
     assert report.ok, str(report)
 
 
+def test_a_planned_scaling_is_not_kept_for_an_adapter_of_another_rank(qwen):
+    (same, _), (wider, _) = peft_adapter(qwen), peft_adapter(qwen, rank=lambda module: 16)
+    plan = snapshot.plan(qwen.manifest(), qwen.save(qwen.tensors | same, adapter_config=PEFT))
+
+    assert exactly(converted(plan, qwen.tensors | same)) == exactly(converted(plan))
+    with pytest.raises(snapshot.SnapshotError, match=r"scaling .* is unknown"):
+        plan.apply(qwen.tensors | wider, 0)
+
+
 def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkeypatch):
     import paddle
 
