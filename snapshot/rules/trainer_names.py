@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import combinations
 from typing import Any
 
@@ -180,10 +180,16 @@ def _layer(name: str) -> tuple[str, int] | None:
 
 
 def _in_other_layers(names: set[str], used: set[str]) -> set[str]:
-    layers = {name: layer for name in names if (layer := _layer(name))}
-    running = set(filter(None, map(_layer, used))) if layers else set()
+    layers = [(name, layer) for name in names for layer in _nested_layers(name)]
+    running = {layer for name in used for layer in _nested_layers(name)} if layers else set()
     stacks = {stack for stack, _ in running}
-    return {name for name, layer in layers.items() if layer[0] in stacks and layer not in running}
+    return {name for name, layer in layers if layer[0] in stacks and layer not in running}
+
+
+def _nested_layers(name: str) -> Iterator[tuple[Hashable, Hashable]]:
+    """Each numbered module that the name lies in, such as a layer and then an expert: its stack and its numbers."""
+    template, indices = split_indices(name)
+    return ((template[:depth], indices[:depth]) for depth in range(1, len(indices) + 1))
 
 
 def _partly_read(plan: Plan) -> Iterator[Finding]:
@@ -220,7 +226,11 @@ def _overwritten(plan: Plan) -> Iterator[Finding]:
 
 def are_one(plan: Plan, name: str, other: str) -> bool:
     trainer = plan.trainer
-    if name == other or other in trainer.ties.get(name, ()):
+    if name == other:
+        return True
+    if any(one in trainer.derived and trainer.derived[one].merges for one in (name, other)):
+        return False  # an adapter sets them apart, whatever their bases hold
+    if other in trainer.ties.get(name, ()) or name in trainer.ties.get(other, ()):
         return True
     # A checkpoint may store a tie twice, and only the values tell. Without them, the config has the word.
     tensors = trainer.tensors or {}

@@ -93,10 +93,9 @@ def join_trainer(ranks: Sequence[TrainerRank | None]) -> tuple[Trainer, dict[str
             for name, share in part.shares.items():
                 holders[name][share].append(rank)
             ties |= {name: ties.get(name, frozenset()).union(names) for name, names in part.ties.items()}
-    for part in filter(None, ranks):  # a tie must hold on every rank that has both names
+    for part in filter(None, ranks):  # a name's tie must hold on every rank that has the name
         for name in ties.keys() & part.shares.keys():
-            own = part.ties.get(name, (name,))
-            ties[name] = frozenset(one for one in ties[name] if one in own or one not in part.shares)
+            ties[name] = ties[name].intersection(part.ties.get(name, (name,)))
     if not holders:
         raise SnapshotError("no rank was given a trainer")
     headers, held = {}, {}

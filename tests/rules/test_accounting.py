@@ -103,13 +103,14 @@ def test_absent_experts_are_told_as_a_range(glm):
     assert "experts.{6..11}.down_proj" in str(snapshot.check(glm.predict(), trainer))
 
 
-def test_a_layer_that_shares_anothers_tensors_is_still_left_behind():
-    rollout = manifest_of(view({"model.layers.0.w": [32]}))
-    trainer = {"model.layers.0.w": VECTOR, "shared_layers.w": VECTOR}
+@pytest.mark.parametrize("stack", ["model.layers", "model.layers.0.experts"])
+def test_a_layer_that_shares_anothers_tensors_is_still_left_behind(stack):
+    rollout = manifest_of(view({f"{stack}.0.w": [32]}))
+    trainer = {f"{stack}.0.w": VECTOR, "shared_layers.w": VECTOR}
 
     assert snapshot.check(rollout, trainer).findings == []
-    deeper = snapshot.check(rollout, trainer | {"model.layers.1.w": VECTOR})
-    assert keys_by_rule(deeper) == {"left-behind": {"model.layers.1.w"}}
+    deeper = snapshot.check(rollout, trainer | {f"{stack}.1.w": VECTOR})
+    assert keys_by_rule(deeper) == {"left-behind": {f"{stack}.1.w"}}
 
 
 def test_a_tied_head_that_is_stored_once_comes_from_the_embedding(glm, tmp_path):

@@ -89,6 +89,8 @@ def test_a_tie_on_one_replica_does_not_excuse_the_others_head(ranks):
     assert ranks.call(rollouts, [tied, copied], baseline).ok
     assert isinstance(ranks.call(rollouts, [tied, apart], baseline), snapshot.MismatchError)
     assert isinstance(ranks.call(rollouts, [apart, tied], baseline), snapshot.MismatchError)
+    assert ranks.call(rollouts, [tied, {"lm_head.weight": embedding.copy()}], baseline).ok
+    assert isinstance(ranks.call(rollouts, [tied, {"lm_head.weight": embedding * 2}], baseline), snapshot.MismatchError)
 
 
 @pytest.mark.parametrize("shard", [1, 2])

@@ -156,6 +156,18 @@ def test_a_head_that_the_trainer_does_not_tie_is_left_behind(path):
             snapshot.plan(path, earlier).apply(apart, 0)
 
 
+@pytest.mark.parametrize("path", [QWEN2, FILES / "headless.json"], ids=["with a head's key", "without"])
+def test_an_adapter_on_a_copy_of_the_embedding_is_left_behind(path):
+    weights = weights_for(path)
+    words, hidden = weights[EMBEDDING].shape
+    weights["lm_head.weight"] = weights[EMBEDDING].copy()
+    weights["lm_head.lora_A.weight"] = np.ones((4, hidden), "float32")
+    weights["lm_head.lora_B.weight"] = np.ones((words, 4), "float32")
+
+    report = snapshot.plan(path, weights, settings={"trainer": {"lora_scaling": 1.0}}).report
+    assert "lm_head.weight" in keys_by_rule(report)["left-behind"]
+
+
 def test_a_live_trainers_own_head_is_held_against_the_tied_one():
     weights = weights_for(QWEN2)
     rollout, head = synced(QWEN2, weights), weights[EMBEDDING].copy()
