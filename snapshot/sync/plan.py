@@ -70,10 +70,12 @@ class Supply:
 
 
 def bits_gap(supply: Supply) -> Gap | None:
-    """Where a cast would take one side's bits for numbers."""
+    """Where a cast would take one side's bits for numbers, or drop a part of each number."""
     dtypes = {supply.parameter.dtype, *supply.source_dtypes}
     if len(set(map(is_wide_integer, dtypes))) > 1:
         return Gap("unknown layout", "one side holds a weight as integers, which may be bits or packed codes")
+    if len({(dtype or "").startswith("complex") for dtype in dtypes}) > 1:
+        return Gap("unknown layout", "only one side holds complex numbers")
     if len(dtypes) > 1 and all(map(is_quantized, dtypes)):
         return Gap("unknown layout", "the two sides hold codes of different types, which may be the same bits")
     return None

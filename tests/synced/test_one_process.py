@@ -144,6 +144,11 @@ def test_a_value_that_the_rollouts_dtype_cannot_hold(source, given, target, arri
     assert snapshot.assert_synced(rollout, {"w": held}).ok
 
 
+def test_a_real_tensor_does_not_stand_for_a_complex_one():
+    with cannot_tell("complex numbers"):
+        snapshot.assert_synced(Rollout({"w": np.ones(2, "float32")}, {"w": "w"}), {"w": np.full(2, 1 + 2j)})
+
+
 def test_sampling_leaves_the_random_states_alone(moe):
     before = random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
     snapshot.assert_synced(sync(moe, 1)[0], moe.export, moe.predict(1), sample=0.5)
