@@ -67,13 +67,13 @@ def has_fp8(trainer: Trainer) -> bool:
 def dequantize(trainer: Trainer, places: Mapping[str, Place], block: Shape | None) -> Trainer:
     """Each FP8 matrix with scales stands for their product, which has no dtype of its own."""
     headers, derived, ingredients = dict(trainer.headers), dict(trainer.derived), dict(trainer.ingredients)
-    notices = trainer.notices
+    took_int8 = False
     for name, place in places.items():
         codes = headers[name]
         if trainer.for_loader and (place.role.block is None or codes.dtype not in ("int8", _FP8)):
             continue
         if codes.dtype == "int8" and f"{name}_scale_inv" in headers and _may_have_lost_float8(trainer, name):
-            codes, notices = codes._replace(dtype=_FP8), [*trainer.notices, _TAKEN_FOR_FP8]
+            codes, took_int8 = codes._replace(dtype=_FP8), True
         if not _is_fp8(codes) or codes.shape is None:
             continue
         scale_name = next((own for own in (f"{name}_scale_inv", f"{name}_scale") if own in headers), None)
@@ -82,6 +82,7 @@ def dequantize(trainer: Trainer, places: Mapping[str, Place], block: Shape | Non
         ingredients |= {name: codes, scale_name: headers.pop(scale_name)}
         derived[name] = Derivation(name, _scales(name, codes.shape, scale_name, ingredients[scale_name], block))
         headers[name] = codes._replace(dtype=None)
+    notices = [*trainer.notices, _TAKEN_FOR_FP8] if took_int8 else trainer.notices
     return replace(trainer, headers=headers, derived=derived, ingredients=ingredients, notices=notices)
 
 

@@ -87,15 +87,10 @@ def _share(name: str, weight: Any, parameter: Parameter) -> Share:
 def join_trainer(ranks: Sequence[TrainerRank | None]) -> tuple[Trainer, dict[str, list[Held]]]:
     """The whole tensors' headers, and who holds which box of each."""
     holders: dict[str, dict[Share, list[int]]] = defaultdict(lambda: defaultdict(list))
-    ties: dict[str, frozenset[str]] = {}
     for rank, part in enumerate(ranks):
         if part is not None:
             for name, share in part.shares.items():
                 holders[name][share].append(rank)
-            ties |= {name: ties.get(name, frozenset()).union(names) for name, names in part.ties.items()}
-    for part in filter(None, ranks):  # a name's tie must hold on every rank that has the name
-        for name in ties.keys() & part.shares.keys():
-            ties[name] = ties[name].intersection(part.ties.get(name, (name,)))
     if not holders:
         raise SnapshotError("no rank was given a trainer")
     headers, held = {}, {}
@@ -107,6 +102,10 @@ def join_trainer(ranks: Sequence[TrainerRank | None]) -> tuple[Trainer, dict[str
             raise SnapshotError(str(error).replace("{}", name)) from None
         held[name] = [Held(share.box or (), tuple(where)) for share, where in holders[name].items()]
     parts = [part for part in ranks if part is not None]
+    ties = {name: frozenset(names) for part in parts for name, names in part.ties.items()}
+    for part in parts:  # a name's tie must hold on every rank that has the name
+        for name in ties.keys() & part.shares.keys():
+            ties[name] = ties[name].intersection(part.ties.get(name, (name,)))
     scalings = {layer: scaling for part in parts for layer, scaling in part.scalings.items()}
     if unlike := [layer[0] for part in parts for layer, own in part.scalings.items() if own != scalings[layer]]:
         raise SnapshotError(f"the trainer's ranks disagree on the scaling of {unlike[0]}, or on whether it is merged")

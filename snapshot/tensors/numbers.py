@@ -29,7 +29,7 @@ def cast(bits: Array, source: str, target: str) -> Array:
     return values.astype(number_type(target), copy=False)
 
 
-def overflows(given: Array, values: Array) -> Array:
+def where_overflowed(given: Array, values: Array) -> Array:
     """Where the cast from `given` to `values` did not round a number, but lost it: to infinity, or by wrapping."""
     if values.dtype.kind in "biu":
         return np.asarray(widen(values) != widen(given))
@@ -42,7 +42,7 @@ def overflowed(given: Array, values: Array) -> bool:
     infinity = _INFINITY.get(values.dtype.name)
     if infinity is not None and not _has_bits_above(values, infinity - 1):
         return False
-    return bool(overflows(given, values).any())
+    return bool(where_overflowed(given, values).any())
 
 
 def widen(values: Array) -> Array:

@@ -125,14 +125,14 @@ def live_trainer(model: Any, planned: Trainer | None = None) -> Trainer:
     """What bare tensors cannot tell is as it was `planned`: their framework, FP8 block and adapters' scalings."""
     tensors = tensors_of(model)
     trainer = trainer_of(capture_model(tensors), tensors)
-    if planned is not None:
-        trainer.block = planned.block
+    trainer.block = planned.block if planned else None
+    if framework := framework_of(next(iter(tensors.values()))):
+        trainer.framework, trainer.origin = framework, live_origin(framework)
+    elif planned:
         shapes = {name: header.shape for name, header in trainer.headers.items()}
         # Under other names or shapes, they may well be another framework's.
         if all(shapes.get(name) == header.shape for name, header in planned.headers.items()):
             trainer.framework, trainer.origin = planned.framework, planned.origin
-    if framework := framework_of(next(iter(tensors.values()))):
-        trainer = replace(trainer, framework=framework, origin=live_origin(framework))
     if any(map(is_adapter_name, tensors)):
         trainer.scalings = live_adapters(model) or kept_scalings(planned.adapters if planned else [], trainer)
     return trainer

@@ -11,7 +11,7 @@ import numpy as np
 
 from snapshot.core.manifest import Shape
 from snapshot.tensors.data import Array
-from snapshot.tensors.numbers import cast, has_nan, number_type, overflowed, overflows, same_bits, widen
+from snapshot.tensors.numbers import cast, has_nan, number_type, overflowed, same_bits, where_overflowed, widen
 
 Window = tuple[slice, slice]
 
@@ -96,7 +96,7 @@ class Received:
         rounded = cast(tile, dtype, self.dtype)
         wanted = widen(rounded)
         if overflowed(tile, rounded):
-            wanted = np.where(overflows(tile, rounded), widen(tile), wanted)
+            wanted = np.where(where_overflowed(tile, rounded), widen(tile), wanted)
         return found, wanted, found != wanted
 
 
