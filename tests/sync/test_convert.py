@@ -274,9 +274,12 @@ def test_bits_that_are_stored_as_integers_are_not_cast(tiny, convert):
         list(plan.apply(tiny.export | {DOWN: tiny.export[DOWN].view(np.int16)}, 0))
 
 
-@pytest.mark.parametrize(("dtype", "value"), [("float16", 1e5), ("bfloat16", 3.4e38)])
-def test_a_value_beyond_the_dtype_is_not_written_as_infinity(tiny, convert, dtype, value):
-    tiny.export[DOWN] = tiny.export[DOWN].astype(np.float32)
+@pytest.mark.parametrize(
+    ("source", "dtype", "value"),
+    [("bfloat16", "float16", 1e5), ("float32", "float16", 1e5), ("float32", "bfloat16", 3.4e38)],
+)
+def test_a_value_beyond_the_dtype_is_not_written_as_infinity(tiny, convert, source, dtype, value):
+    tiny.export[DOWN] = tiny.export[DOWN].astype(source)
     tiny.export[DOWN][0, 0] = value
     resave(tiny, tiny.export)
     with pytest.raises(snapshot.SnapshotError, match=f"3.down_proj.weight has values beyond {dtype}"):
