@@ -108,8 +108,8 @@ def check(
     """Is the mapping right? See `.ok` and `.findings`; `str()` is the text report.
 
     `trainer` is a source or a live model. `sent` is a path, or tensors by rollout name: a mapping or a model, or a
-    list of them by rank. Without a `trainer_format`, such as "auto", the mapping's names are taken literally.
-    `adapter` is a LoRA checkpoint to merge into the trainer's weights.
+    list of them by rank. Without a `trainer_format`, the mapping's names are taken literally; with `values` it
+    defaults to "auto". `adapter` is a LoRA checkpoint to merge into the trainer's weights.
     """
     from snapshot.workflows.check import run_check
     from snapshot.workflows.sources import as_source

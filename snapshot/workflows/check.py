@@ -62,12 +62,13 @@ def run_check(
         _require_strategy(strategy, manifest, sent)
     plan = loaded = None
     if trainer is not None:
-        plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format, adapter)
+        trainer_format = trainer_format or settings.trainer.format or ("auto" if values else None)
+        plan = plan_for(manifest, trainer, settings, trainer_format, adapter)
     if strategy == LOAD_WEIGHTS:
         loaded = _plan_of_loader(manifest, sent, settings)
     outcomes = {"mapping entries": check_mapping(manifest, loaded or plan, settings)}
     if plan is not None:
-        outcomes |= against_trainer(plan, settings)
+        outcomes |= against_trainer(plan, settings, already_cast=values)
     if loaded is not None:
         outcomes |= check_as_loaded(loaded, settings.families)
     elif sent is not None:
@@ -129,8 +130,11 @@ def check_mapping(manifest: Manifest, plan: Plan | None, settings: Settings) -> 
     return outcome
 
 
-def against_trainer(plan: Plan, settings: Settings) -> dict[str, Outcome]:
+def against_trainer(plan: Plan, settings: Settings, *, already_cast: bool = False) -> dict[str, Outcome]:
+    """`already_cast` is for a sync whose result is compared, which needs no warning that it must cast."""
     names, shapes = check_names(plan, settings.trainer), check_shapes(plan)
+    if already_cast:
+        shapes.findings = [finding for finding in shapes.findings if finding.rule != "dtype-mismatch"]
     advise(plan, settings, names, shapes)
     return {"trainer names": names, "trainer shapes": shapes}
 

@@ -155,11 +155,10 @@ def _prepare(of_ranks: Sequence[_Layouts], exchange: Exchange) -> _Prepared:
 
 
 def _judge_layouts(plan: Plan, rollout: Rollout, settings: Settings) -> dict[str, Outcome]:
-    outcomes = {"mapping entries": check_mapping(rollout.manifest, plan, settings), **against_trainer(plan, settings)}
-    # What a sync must do is no news to one that has run.
+    outcomes = {"mapping entries": check_mapping(rollout.manifest, plan, settings)}
+    outcomes |= against_trainer(plan, settings, already_cast=True)
     shapes = outcomes["trainer shapes"]
-    shapes.findings = [finding for finding in shapes.findings if finding.rule != "dtype-mismatch"]
-    shapes.conversions = {}
+    shapes.conversions = {}  # the sync has already made them
     if rollout.layout.compared or rollout.layout.undecided:
         return {"layout": rollout.layout, **outcomes}
     shapes.notices += rollout.layout.notices

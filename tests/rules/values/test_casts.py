@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from rules.values.reference_sync import sync
-from rules.values.tiny_models import BFLOAT16, check_values, rules_and_keys
+from rules.values.tiny_models import BFLOAT16, check_values
 
 NORM = "model.norm.weight"
 ROUTER = "model.layers.1.mlp.gate.weight"
@@ -34,7 +34,6 @@ def test_paddles_cast_is_the_expected_one(glm, master_weights, dtype):
     report = check_values(glm.predict(dtype=dtype), glm.trainer, [sent])
     assert report.ok, str(report)
     assert not value_findings(report)
-    assert NORM in rules_and_keys(report)["dtype-mismatch"]
 
 
 def test_a_cast_that_truncates(glm, master_weights):
@@ -60,7 +59,7 @@ def test_a_float32_head_is_the_trainers_widened(glm):
         tensors["lm_head.linear.weight"] = tensors["lm_head.linear.weight"].astype(np.float32)
     report = check_values(glm.predict(2, lm_head_fp32=True), glm.trainer, sent)
     assert report.ok, str(report)
-    assert rules_and_keys(report) == {"dtype-mismatch": {"lm_head.linear.weight"}}
+    assert not report.findings
 
 
 @pytest.mark.parametrize("key", [NORM, ROUTER], ids=["bfloat16", "float32"])

@@ -30,7 +30,7 @@ def test_a_trainer_that_holds_its_linears_as_out_in(glm):
     trainer = {key: array.T.copy() if key.endswith("proj.weight") else array for key, array in glm.trainer.items()}
     manifest, sent = glm.predict(2), sync(glm, 2)
     assert check_values(manifest, trainer, sent, orientation="out_in").ok
-    undeclared = rules_and_keys(check_values(manifest, trainer, sent))
+    undeclared = rules_and_keys(check_values(manifest, trainer, sent, format="paddleformers"))
     assert "model.layers.0.self_attn.o_proj.weight" in undeclared["transposed"]  # square, so only values show it
     assert "model.layers.0.mlp.down_proj.weight" in undeclared["shape-mismatch"]
 
