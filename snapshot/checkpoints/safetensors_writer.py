@@ -1,11 +1,10 @@
-"""Safetensors files written one tensor at a time. They take their names together, once all of them are whole."""
+"""Safetensors files written one tensor at a time."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -29,12 +28,8 @@ class SafetensorsWriter:
         self.path = path
         self._unwritten = dict(table)
         self._header, self._starts = _header(path, table)
-        self._temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
-        with _writing(path):
-            if path.exists() and not path.is_file():
-                raise SnapshotError(f"{path}: cannot be written: it is not a regular file")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._temporary.open("xb")
+        with writing(path):
+            self._file = path.open("wb")
 
     def write(self, key: str, array: Array) -> None:
         """The tensor, or its next run along the first axis, in a true number dtype such as `ml_dtypes.bfloat16`."""
@@ -46,62 +41,35 @@ class SafetensorsWriter:
             raise SnapshotError(f"{self.path}: {key} came as {array.dtype} {array.shape}, and not as {dtype} {shape}")
         if is_run:
             self._unwritten[key] = (shape[0] - len(array), *shape[1:]), dtype
-        with _writing(self.path):
+        with writing(self.path):
             self._file.seek(self._starts[key])
             self._starts[key] += self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def _finish(self) -> None:
         if self._unwritten:
             raise SnapshotError(f"{self.path}: {next(iter(self._unwritten))} is in the header, but was not written")
-        with _writing(self.path), self._file as file:
+        with writing(self.path), self._file as file:
             file.seek(0)
             file.write(self._header)  # last, so that what a kill leaves behind does not open
             file.flush()
             os.fsync(file.fileno())
-            if self.path.exists():
-                shutil.copymode(self.path, self._temporary)
 
-    def _discard(self) -> None:
+    def _close(self) -> None:
         with suppress(OSError):  # closing flushes, which fails again on a full disk
             self._file.close()
-        self._temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def writing_safetensors(tables: Mapping[Path, Table]) -> Iterator[list[SafetensorsWriter]]:
-    """A writer for each path. After a failure, the files that were there before are as they were."""
+    """A writer for each path. The files are whole, and on the disk, once the block has ended without an error."""
     with ExitStack() as cleanup:
         writers = []
         for path, table in tables.items():
             writers.append(SafetensorsWriter(path, table))
-            cleanup.callback(writers[-1]._discard)
+            cleanup.callback(writers[-1]._close)
         yield writers
         for writer in writers:
             writer._finish()
-        _rename_together(writers)
-
-
-def _rename_together(writers: list[SafetensorsWriter]) -> None:
-    """Each old file keeps a second name until the last rename, so that it can be put back."""
-    with ExitStack() as second_names, ExitStack() as undo:
-        for writer in writers:
-            path, old = writer.path, writer._temporary.with_suffix(".old")
-            existed = os.path.lexists(path)
-            second_names.callback(old.unlink, missing_ok=True)
-            with suppress(OSError):  # some file systems have no hard links
-                os.link(path, old, follow_symlinks=False)
-            with _writing(path):
-                os.replace(writer._temporary, path)
-            undo.callback(_put_back, path, old if existed else None)
-        undo.pop_all()
-
-
-def _put_back(path: Path, old: Path | None) -> None:
-    with suppress(OSError):
-        if old is not None and os.path.lexists(old):
-            os.replace(old, path)
-        else:
-            path.unlink()  # a missing file stops a receiver; a mixture of old and new would not
 
 
 def _header(path: Path, table: Table) -> tuple[bytes, dict[str, int]]:
@@ -122,7 +90,7 @@ def _header(path: Path, table: Table) -> tuple[bytes, dict[str, int]]:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

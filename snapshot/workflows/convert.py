@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -9,15 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from snapshot.checkpoints.contents import some
+from snapshot.checkpoints.rank_folder import files_matching, publishing
 from snapshot.checkpoints.safetensors_writer import writing_safetensors
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
+from snapshot.formats.manifest_writer import to_json
+from snapshot.launch.processes import cleanup_on_sigterm
 from snapshot.sync.applying import SourceReader, parts_of, stored_forms
-from snapshot.tensors.stored import StoredTensor
+from snapshot.sync.plan import Plan
+from snapshot.tensors.stored import StoredFile, StoredTensor
 from snapshot.workflows.plan import SyncPlan
 from snapshot.workflows.trainers import tensors_of_trainer
 
 _GPU_ID = re.compile(r"[0-9]{1,4}")
+_FOREIGN_FILE = re.compile(r"model_state\.tp(0[0-9]+|[0-9]+\.[0-9]+\.part[0-9]+)\.pdparams")
 
 
 def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: str | None = None) -> list[Path]:
@@ -33,20 +39,31 @@ def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: st
     if plan.manifest.traces and gpus is not None:
         raise SnapshotError("--gpus names FastDeploy's files, and has no effect on those of this engine")
     name = "rank{rank}.safetensors" if plan.manifest.traces else "model_state.tp{rank}.{gpu}.pdparams"
-    paths = {rank: folder / name.format(rank=rank, gpu=gpu) for rank, gpu in gpu_of.items()}
+    names = {rank: name.format(rank=rank, gpu=gpu) for rank, gpu in gpu_of.items()}
+    pattern = re.compile(name.replace(".", r"\.").format(rank="[0-9]+", gpu="[0-9]+"))
     checkpoint = set(_files_of([*tensors.values(), *plan.trainer.beside.values()]))
-    _refuse_inputs(paths.values(), {checked.report.source_file, *checkpoint})
-    _refuse_older_parts(paths.values())
-    reader = SourceReader(plan, tensors)
+    _refuse_inputs(files_matching(folder, pattern), {checked.report.source_file, *(file.path for file in checkpoint)})
+    _refuse_other_senders_files(folder)
+    with cleanup_on_sigterm(), publishing(folder, names.values(), pattern, _step_id(plan, checkpoint)) as staging:
+        _write(plan, SourceReader(plan, tensors), {rank: staging / name for rank, name in names.items()})
+    if any(folder.samefile(file.path.parent) for file in checkpoint):
+        progress.notice("warning: the trainer's folder now holds two checkpoints, so --trainer must name the file")
+    return [folder / name for name in names.values()]
+
+
+def _write(plan: Plan, reader: SourceReader, paths: dict[int, Path]) -> None:
     with writing_safetensors({path: stored_forms(plan, rank) for rank, path in paths.items()}) as writers:
         writer_of = dict(zip(paths, writers, strict=True))
         for supply in progress.track(list(plan), "converting"):
             for rank, key, place, array in parts_of(plan, supply, [r for r in supply.ranks if r in paths], reader):
                 writer_of[rank].write(key, array if place is None else array[None])
-    _warn_of_older_files(folder.glob(name.format(rank="*", gpu="*")), paths.values())
-    if any(folder.samefile(file.parent) for file in checkpoint):
-        progress.notice("warning: the trainer's folder now holds two checkpoints, so --trainer must name the file")
-    return list(paths.values())
+
+
+def _step_id(plan: Plan, checkpoint: Iterable[StoredFile]) -> str:
+    """Equal for two runs that convert the same, unchanged files in the same way, whichever ranks they write."""
+    versions = sorted(file.version[1:] for file in checkpoint)  # without the device, which each node numbers itself
+    inputs = (versions, to_json(plan.manifest), plan.format.name, plan.trainer.derived)
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
 def _gpu_ids(text: str | None, ranks: list[int], count: int) -> dict[int, int]:
@@ -65,24 +82,20 @@ def _gpu_ids(text: str | None, ranks: list[int], count: int) -> dict[int, int]:
     raise SnapshotError(f"--gpus has {len(words)} id(s); give one for each of the {count} rank(s){either}")
 
 
-def _files_of(tensors: Iterable[Any]) -> Iterator[Path]:
+def _files_of(tensors: Iterable[Any]) -> Iterator[StoredFile]:
     for tensor in tensors:
         if isinstance(tensor, StoredTensor):
-            yield from (extent.path for extent in tensor.extents)
+            yield from (extent.file for extent in tensor.extents)
             yield from _files_of(shard.tensor for shard in tensor.shards)
 
 
 def _refuse_inputs(paths: Iterable[Path], inputs: Collection[Path | None]) -> None:
     for path in filter(os.path.exists, paths):
         if any(given and os.path.exists(given) and path.samefile(given) for given in inputs):
-            raise SnapshotError(f"{path} is an input, and would be overwritten; choose another folder with -o")
+            raise SnapshotError(f"{path} is an input, and would be replaced; choose another folder with -o")
 
 
-def _refuse_older_parts(paths: Iterable[Path]) -> None:
-    if parts := sorted(part.name for path in paths for part in path.parent.glob(f"{path.stem}.part*.pdparams")):
-        raise SnapshotError(f"the receiver would load these older parts, not the new files; remove {some(parts)}")
-
-
-def _warn_of_older_files(found: Iterable[Path], written: Collection[Path]) -> None:
-    if older := sorted({path.name for path in found} - {path.name for path in written}):
-        progress.notice(f"warning: the folder also holds {some(older)}, which this run did not write")
+def _refuse_other_senders_files(folder: Path) -> None:
+    """The receiver prefers parts to a rank's file, and falls back on the name without a rank if that is missing."""
+    if foreign := [path.name for path in files_matching(folder, _FOREIGN_FILE)]:
+        raise SnapshotError(f"the receiver could load these older files, not the new files; remove {some(foreign)}")

@@ -35,7 +35,7 @@ def convert(tiny, monkeypatch, capsys):
 
 
 def written(tiny):
-    return {path.name: path.read_bytes() for path in sorted((tiny.folder / "out").glob("*"))}
+    return {path.name: path.read_bytes() for path in sorted((tiny.folder / "out").glob("[!.]*"))}
 
 
 def loaded(tiny, size):
@@ -235,14 +235,13 @@ def test_a_trainer_without_values_is_refused(tiny, convert):
         convert(trainer=tiny.folder / "trainer.json")
 
 
-def test_older_files_are_named(tiny, convert):
+@pytest.mark.parametrize("name", ["model_state.tp1.1.part0.pdparams", "model_state.tp01.pdparams"])
+def test_other_files_that_the_receiver_could_load_are_refused(tiny, convert, name):
     (tiny.folder / "out").mkdir()
-    for name in ("tp1.1.part0", "tp2.2"):
-        (tiny.folder / "out" / f"model_state.{name}.pdparams").touch()
-    with pytest.raises(snapshot.SnapshotError, match=r"not the new files; remove model_state.tp1.1.part0.pdparams"):
-        convert()
-    assert not set(FILES) & set(written(tiny))
-    assert "also holds model_state.tp1.1.part0.pdparams, model_state.tp2.2.pdparams" in convert("--rank", 0)[2]
+    (tiny.folder / "out" / name).touch()
+    with pytest.raises(snapshot.SnapshotError, match=f"not the new files; remove {name}"):
+        convert("--rank", 0)
+    assert list(written(tiny)) == [name]
 
 
 def test_an_output_that_is_a_file(tiny):

@@ -59,7 +59,7 @@ def test_the_commands_plan_convert_and_check(tmp_path):
     results = [run("plan", *given), run("convert", *given, "-o", tmp_path / "out")]
     results.append(run("check", *given, "--sent", tmp_path / "out", "--values"))
 
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["rank0.safetensors", "rank1.safetensors"]
+    assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == ["rank0.safetensors", "rank1.safetensors"]
     for result in results:
         said = " ".join((result.stdout + result.stderr).split())
         assert result.returncode == 0 and "vLLM's CPU platform" in said and "FastDeploy" not in said, said
