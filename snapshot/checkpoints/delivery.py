@@ -165,13 +165,14 @@ def _one_file(path: Path, ranks: int) -> _RankFiles:
     notices = [f"{path.name} is one part of a rank's files; give the folder for all"] if named and named["part"] else []
     if ranks == 1:
         return {0: [path]}, notices
-    if named:
-        return {int(named["rank"]): [path]}, notices
+    if with_rank := named or _PLAIN.fullmatch(path.name):
+        return {int(with_rank["rank"]): [path]}, notices
     if older:
         placed = _place_by_gpu(path.parent, {int(older["gpu"]): path.name}, list(range(ranks)))
         return {rank: [path] for rank in placed}, [_assumption(placed)]
     raise SnapshotError(
-        f"{path}: the manifest has {ranks} ranks, and this name does not say which it is for: {_NAMINGS}"
+        f"{path}: the manifest has {ranks} ranks, and this name does not say which it is for: {_NAMINGS}, "
+        "or for vLLM rank<N>.safetensors"
     )
 
 

@@ -66,6 +66,19 @@ def test_the_commands_plan_convert_and_check(tmp_path):
     assert "no finding" in results[-1].stdout
 
 
+def test_one_ranks_file_is_checked_as_that_rank(tmp_path):
+    weights = weights_for(GLM)
+    for rank in (0, 1):
+        save_file(synced(GLM, weights)[1], tmp_path / f"rank{rank}.safetensors")
+
+    def exit_code(name, **options):
+        return snapshot.check(GLM, trainer=weights, sent=tmp_path / name, values=True, **options).exit_code
+
+    assert exit_code("rank1.safetensors", allow_partial=True) == 0
+    assert exit_code("rank1.safetensors") == 2
+    assert exit_code("rank0.safetensors", allow_partial=True) == 1
+
+
 def test_it_is_the_cpu_platforms_layout_without_its_notes_too(tmp_path):
     stored = json.loads(GLM.read_text())
     del stored["provenance"]["notes"]
