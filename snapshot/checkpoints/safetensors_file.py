@@ -13,13 +13,16 @@ from snapshot.tensors.stored import Extent, StoredFile, StoredTensor
 
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{0,31}")
-# Each code's name in Paddle, and its size. The format keeps growing, so another code is kept, in lower case.
+# Each code's name in Paddle or torch, and its size. The format keeps growing, so another code is kept, in lower case.
 DTYPES = {
     "BOOL": ("bool", 1),
     "U8": ("uint8", 1),
     "I8": ("int8", 1),
     "F8_E4M3": ("float8_e4m3fn", 1),
     "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
     "I16": ("int16", 2),
     "U16": ("bfloat16", 2),  # Paddle has no uint16: it is what bfloat16 becomes on its way through numpy
     "F16": ("float16", 2),
@@ -91,6 +94,8 @@ def _tensor(file: StoredFile, key: str, entry: Any, data_start: int, through_num
     if type(start) is not int or type(end) is not int or not 0 <= start <= end < 1 << 63:
         raise damaged("has no valid data_offsets")
     dtype, item_size = DTYPES.get(code) or (code.lower(), None)
+    if code == "F4" and shape and shape[-1] % 2 == 0:  # the file counts 4-bit values, and torch counts pairs of them
+        dtype, item_size, shape = "float4_e2m1fn_x2", 1, [*shape[:-1], shape[-1] // 2]
     if item_size and end - start != math.prod(shape) * item_size:
         raise damaged(f"has {end - start:,} bytes, which do not fit {dtype} {shape}")
     extent = Extent(file, data_start + start, end - start)

@@ -165,8 +165,22 @@ def test_a_huge_header_is_not_read(tmp_path):
         open_checkpoint(path)
 
 
+@pytest.mark.parametrize(
+    ("code", "length", "dtype"),
+    [
+        ("F8_E8M0", 2, "float8_e8m0fnu"),
+        ("F8_E4M3FNUZ", 2, "float8_e4m3fnuz"),
+        ("F8_E5M2FNUZ", 2, "float8_e5m2fnuz"),
+        ("F4", 1, "float4_e2m1fn_x2"),
+    ],
+)
+def test_the_narrow_floats_have_torchs_names_and_shapes(tmp_path, code, length, dtype):
+    path = write_raw(tmp_path / "m.safetensors", {"a": entry(0, length, code)}, length)
+    assert checkpoint_manifest(path).parameters["a"][:2] == ((length,), dtype)
+
+
 def test_a_new_dtype_has_a_shape_but_no_digest(tmp_path):
-    path = write_raw(tmp_path / "m.safetensors", {"a": entry(0, 1, "F4")}, 1)
-    assert checkpoint_manifest(path).parameters["a"][:2] == ((2,), "f4")
-    with pytest.raises(SnapshotError, match="dtype f4 cannot be read"):
+    path = write_raw(tmp_path / "m.safetensors", {"a": entry(0, 1, "I4")}, 1)
+    assert checkpoint_manifest(path).parameters["a"][:2] == ((2,), "i4")
+    with pytest.raises(SnapshotError, match="dtype i4 cannot be read"):
         checkpoint_manifest(path, digests=True)
