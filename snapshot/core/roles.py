@@ -50,6 +50,7 @@ class Role:
     divided: bool = False  # each rank holds the whole tensor times 1/size: a bias that is added before the all-reduce
     tower: bool = False  # of a vision tower, whose qkv is three blocks in every trainer
     trainer_out_in: bool = False  # PaddleFormers holds it as [out, in], unlike its linears
+    split_replicas: int = 1  # above 1, it is split over the ranks of this many data-parallel replicas, not of one
 
 
 _VOCABULARY_MULTIPLE = 64
@@ -79,9 +80,14 @@ def section_spans(role: Role, section: int, groups: int) -> list[range]:
     return [range(start, start + widths[section]) for start in starts]
 
 
+def shard_count(role: Role, size: int) -> int:
+    """The number of ranks that the split axis is divided over, at tensor-parallel size `size`."""
+    return 1 if role.split_axis is None else size * role.split_replicas
+
+
 def shares(role: Role, size: int, rank: int) -> list[range]:
     """The run of each section that a rank holds. What lies past the vocabulary's end is padding."""
-    size = 1 if role.split_axis is None else size
+    size = shard_count(role, size)
     rank %= size
     widths = [length // size for length in ((role.padded_to,) if role.padded_to else sections(role))]
     runs = [range(rank * width, (rank + 1) * width) for width in widths]
@@ -123,7 +129,7 @@ def rank_shape(role: Role, size: int) -> Shape:
 def placement(role: Role, size: int) -> str:
     if role.expert_parallel_size > 1:
         return split_on(0)
-    if size == 1 or role.split_axis is None:
+    if role.split_axis is None or shard_count(role, size) == 1:
         return REPLICATED
     axis = 1 - role.split_axis if role.transposed else role.split_axis
     if role.kind == "scale" and role.block is None and axis == 1:  # one scale for each output, and inputs are split

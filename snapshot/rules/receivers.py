@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from snapshot.core.findings import Finding
 
 LOAD_WEIGHTS = "load_weights"
 _SHARED_FOLDER = "shared_ipc_meta"
+_NAME_IN_2025 = re.compile(r"model_state\.tp0[0-9]+\.pdparams")
 
 
 class Receiver(NamedTuple):
@@ -36,6 +38,15 @@ def unreadable_files(delivered: Delivery, *, strategy_given: bool) -> Iterator[F
     for (message, some_can_open), keys_by_rank in ranks_by_cause.items():
         keys, ranks = tuple(set().union(*keys_by_rank.values())), tuple(sorted(keys_by_rank))
         yield Finding("unreadable-by-receiver", keys, message, ranks, lenient=some_can_open and not strategy_given)
+
+
+def old_receiver_notices(delivered: Delivery) -> Iterator[str]:
+    """A notice, not a warning: no one set of files suits the receivers of both years, and 2026's is the default."""
+    if any(
+        "safetensors" in checkpoint.containers or not _NAME_IN_2025.fullmatch(checkpoint.files[0].path.name)
+        for _, checkpoint in delivered.checkpoints
+    ):
+        yield "2025's ipc_snapshot cannot open these files: it takes only pickles named model_state.tp0<gpu>.pdparams"
 
 
 def _obstacle(checkpoint: Checkpoint, strategy_given: bool) -> tuple[str, bool] | None:

@@ -11,7 +11,7 @@ from snapshot.core.findings import Causes, Outcome
 from snapshot.core.manifest import Manifest, Parameter, Shape, View, names_in
 from snapshot.core.patterns import show_ids
 from snapshot.engines.fastdeploy.predictor import known_twins
-from snapshot.rules.receivers import RECEIVERS, UNKNOWN_RECEIVER, Receiver, unreadable_files
+from snapshot.rules.receivers import RECEIVERS, UNKNOWN_RECEIVER, Receiver, old_receiver_notices, unreadable_files
 from snapshot.tensors.metadata import dtype_of, is_lazy, number_name, shape_of, went_through_numpy
 from snapshot.tensors.stored import StoredTensor
 
@@ -57,6 +57,7 @@ def check_sent(manifest: Manifest, delivered: Delivery, strategy: str | None = N
     findings = check.causes.findings()
     if receiver.opens_files and manifest.provenance.engine != "vllm":
         findings += unreadable_files(delivered, strategy_given=strategy is not None)
+        check.notices |= dict.fromkeys(old_receiver_notices(delivered))
     return Outcome(findings, len(check.compared), notices=list(check.notices))
 
 

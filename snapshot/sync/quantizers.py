@@ -12,7 +12,6 @@ from snapshot.tensors.numbers import cast, number_type
 
 FP8 = "float8_e4m3fn"
 FP8_LARGEST = 448.0
-FP8_SMALLEST_RANGE = 1e-4  # FastDeploy takes a block's largest magnitude to be at least this
 
 BITS = {"wint8": 8, "wint4": 4}
 ARCHS = (75, 80, 86, 89, 90)  # the GPUs that share one packing
@@ -76,18 +75,20 @@ def _paddle(method: str) -> Any:
 
 
 def _block_wise_fp8(matrix: Array, block: tuple[int, int]) -> tuple[Array, Array]:
-    """Each block is scaled so that its largest magnitude becomes FP8's largest."""
+    """Each block is scaled so that its largest magnitude becomes FP8's largest, in the steps of 2026's FastDeploy."""
     height, width = block
     starts = np.arange(0, matrix.shape[1], width)
     codes = np.empty(matrix.shape, number_type(FP8))
-    ranges = np.empty((-(-len(matrix) // height), len(starts)), np.float32)
+    factors = np.empty((-(-len(matrix) // height), len(starts)), np.float32)
     for index, top in enumerate(range(0, len(matrix), height)):
         band = matrix[top : top + height].astype(np.float32)
-        ranges[index] = np.maximum(np.maximum.reduceat(np.abs(band).max(axis=0), starts), FP8_SMALLEST_RANGE)
-        _require_finite(ranges[index])
-        band *= (FP8_LARGEST / ranges[index]).repeat(width)[: matrix.shape[1]]
+        largest = np.maximum.reduceat(np.abs(band).max(axis=0), starts)
+        _require_finite(largest)
+        with np.errstate(divide="ignore", over="ignore"):
+            factors[index] = np.where(largest == 0, 1, np.minimum(FP8_LARGEST / largest, np.finfo(np.float32).max))
+        band *= factors[index].repeat(width)[: matrix.shape[1]]
         codes[top : top + height] = band
-    return codes, ranges / FP8_LARGEST
+    return codes, 1 / factors
 
 
 def _require_finite(values: Array) -> None:

@@ -18,6 +18,7 @@ from snapshot.core.roles import (
     experts_of,
     section_spans,
     sections,
+    shard_count,
     shares,
     unquantized_shape,
 )
@@ -80,7 +81,7 @@ class CutRoute(Route):
     @property
     def size(self) -> int:
         """The number of ranks that share the tensor, so 1 when it is not split."""
-        return 1 if self.role.split_axis is None else self.tensor_parallel_size
+        return shard_count(self.role, self.tensor_parallel_size)
 
     @property
     def transposes(self) -> bool:
@@ -102,7 +103,7 @@ class CutRoute(Route):
         """The same for each section."""
         if not self.role.whole_shape:
             return [[range(1)]]
-        held = shares(self.role, self.size, rank)
+        held = shares(self.role, self.tensor_parallel_size, rank)
         return [self.locate(section, share) for section, share in enumerate(held)] if self.role.fused else [held]
 
     def locate(self, section: int, span: range) -> Spans:

@@ -16,8 +16,9 @@ TEXT = {
     "num_key_value_heads": 2,
     "head_dim": 10,
     "vocab_size": 1000,
+    "hidden_act": "silu",
 }
-QWEN_MOE = {"num_experts": 12, "moe_intermediate_size": 56, "decoder_sparse_step": 1}
+QWEN_MOE = {"num_experts": 12, "moe_intermediate_size": 56, "decoder_sparse_step": 1, "num_experts_per_tok": 2}
 TOWER = {"depth": 2, "hidden_size": 32, "num_heads": 8, "patch_size": 7}
 QWEN_TOWER = {**TOWER, "intermediate_size": 72, "out_hidden_size": 48, "temporal_patch_size": 2}
 QWEN3_TOWER = {
@@ -45,6 +46,10 @@ SMALL = {
             "first_k_dense_replace": 1,
             "n_routed_experts": 12,
             "n_shared_experts": 1,
+            "num_experts_per_tok": 2,
+            "n_group": 1,
+            "topk_group": 1,
+            "routed_scaling_factor": 1.0,
             "moe_intermediate_size": 56,
         },
     ),
@@ -56,6 +61,7 @@ SMALL = {
             "moe_intermediate_size": 56,
             "moe_layer_start_index": 1,
             "moe_use_aux_free": True,
+            "moe_k": 2,
         },
     ),
     "ernie_vl": (
@@ -66,6 +72,7 @@ SMALL = {
             "moe_intermediate_size": [56, 24],
             "moe_layer_start_index": [1, 1],
             "moe_use_aux_free": True,
+            "moe_k": 2,
             "spatial_conv_size": 2,
             "temporal_conv_size": 3,
             "vision_config": {**TOWER, "embed_dim": 32, "mlp_ratio": 2.5, "in_channels": 3},

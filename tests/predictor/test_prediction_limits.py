@@ -85,7 +85,9 @@ def test_bad_config(models, family, config, message):
         ("qwen3", 1, {}, {"quantization": "w4a8"}, "only for wint8, wint4, block_wise_fp8"),
         ("qwen3", 1, {}, {"quantization": "{oops"}, 'quantization is "{oops"'),
         ("qwen3", 1, {}, {"dynamic_load_weight": False}, "can be predicted only for true"),
-        ("glm", 2, {}, {**EXPERT_PARALLEL, "splitwise_role": "prefill"}, 'only for "mixed"'),
+        ("glm", 2, {}, {**EXPERT_PARALLEL, "graph_optimization_config": "{oops"}, "is not JSON"),
+        ("qwen3", 2, {}, EXPERT_PARALLEL, "enable_expert_parallel for a model without experts"),
+        ("qwen3_vl_moe", 4, {}, {**EXPERT_PARALLEL, "data_parallel_size": 3}, "world size 12 does not divide 8"),
         ("glm", 1, {"num_nextn_predict_layers": 0}, MTP, 'config.json: "num_nextn_predict_layers" is 0'),
         ("glm", 1, {}, {"speculative_method": "mtp"}, 'settings: "num_nextn_predict_layers" is 0'),
         ("ernie_vl", 1, {}, {"trainer_degree": 9}, "only 8 text experts"),
@@ -150,6 +152,17 @@ def test_a_note_appears_only_where_it_applies(models, family, config, settings, 
     _, note = models.predict(family, 2, config, **settings).provenance.notes
     assert words in note
     assert len(models.predict(family, 2).provenance.notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "field"),
+    [("qwen2", "hidden_act"), ("glm", "n_group"), ("ernie", "moe_k"), ("qwen3_moe", "num_experts_per_tok")],
+)
+def test_a_field_that_fastdeploy_needs_though_it_changes_no_shape(models, family, field):
+    with pytest.raises(SnapshotError, match=f'lacks "{field}", without which FastDeploy cannot build'):
+        models.predict(family, 2, {field: ..., "transformers_version": "4.55.0"})
+    only_dimensions = models.predict(family, 2, {field: ...})
+    assert f'lacks "{field}"' in only_dimensions.provenance.notes[-1]
 
 
 def test_the_cheap_check_leaves_what_is_in_doubt_to_fastdeploy(models):

@@ -59,6 +59,9 @@ def test_ernie_vl_fails_on_a_null_and_has_lost_its_biases_too(models):
         with pytest.raises(SnapshotError, match=r'"head_dim" is null, on which FastDeploy fails\. Delete the field'):
             refuse(Recipe(config, SIZE))
     del config["head_dim"]
+    with pytest.raises(SnapshotError, match='lacks "hidden_act"'):
+        predict(Recipe(config, SIZE))
+    config["hidden_act"] = "silu"
     assert 'add "moe_use_aux_free": true' in notes(config)
     config["moe_use_aux_free"] = True
     assert predict(Recipe(config, SIZE)) == predict(Recipe(models.example("ernie-4.5-vl-28b-a3b"), SIZE))

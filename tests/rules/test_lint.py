@@ -32,6 +32,8 @@ def test_upstreams_baselines(name, expected):
 @pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "examples" / "models").iterdir()))
 @pytest.mark.parametrize("settings", [{}, {"quantization": "wint8"}, {"enable_expert_parallel": True}])
 def test_no_error_on_what_fastdeploy_does_on_purpose(name, settings):
+    if name in ("qwen2.5-7b", "qwen2.5-vl-7b", "qwen3-8b", "qwen3-vl-4b") and "enable_expert_parallel" in settings:
+        settings = {"data_parallel_size": 2}  # these have no experts
     report = snapshot.check(snapshot.capture_path(example(name), "predict", 2, **settings))
     assert keys_by_rule(report).keys() <= {"dangling-mapping"}
 

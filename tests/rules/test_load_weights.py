@@ -11,6 +11,9 @@ from trainers.published import Published, in_fp8
 import snapshot
 from support import keys_by_rule
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+TIED = {"vocab_size": 128, "tie_word_embeddings": True}
+
 
 def renamed(pattern, replacement):
     return lambda tensors: {re.sub(pattern, replacement, name): array for name, array in tensors.items()}
@@ -119,11 +122,62 @@ def test_unquantized_weights_for_a_model_that_a_setting_quantizes(tmp_path):
     assert check(tmp_path, Variant("qwen3", "wint8"), allow_partial=True).ok
 
 
+def loaded(folder, variant, sent, settings=None, **fields):
+    config = {name: value for name, value in (config_of(variant) | fields).items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(config))
+    manifest = snapshot.capture_path(folder, "predict", variant.size, **settings or {})
+    return snapshot.check(manifest, sent=sent, strategy="load_weights")
+
+
+def with_vocabulary(variant, size):
+    sent = Model(variant, 0).export
+    return sent | {name: np.resize(sent[name], (size, sent[name].shape[1])) for name in (EMBEDDING, HEAD)}
+
+
 def test_a_head_of_its_own_where_the_config_ties_it(tmp_path):
-    sent = Model(variant := Variant("qwen3"), 0).export
-    (tmp_path / "config.json").write_text(json.dumps(config_of(variant) | {"tie_word_embeddings": True}))
-    manifest = snapshot.capture_path(tmp_path, "predict", 2)
-    report = snapshot.check(manifest, sent=sent, strategy="load_weights")
-    assert keys_by_rule(report) == {"left-behind": {"lm_head.weight"}}
-    sent["lm_head.weight"] = sent["model.embed_tokens.weight"].copy()
-    assert snapshot.check(manifest, sent=sent, strategy="load_weights").ok
+    sent = with_vocabulary(variant := Variant("qwen3"), 128)
+    assert keys_by_rule(loaded(tmp_path, variant, sent, **TIED)) == {"left-behind": {HEAD}}
+    sent[HEAD] = sent[EMBEDDING].copy()
+    assert loaded(tmp_path, variant, sent, **TIED).ok
+
+
+@pytest.mark.parametrize(("family", "copies"), [("qwen2", True), ("qwen3_moe", False), ("glm4_moe", False)])
+def test_only_some_loaders_fill_a_tied_head_from_the_embedding(tmp_path, family, copies):
+    sent = with_vocabulary(variant := Variant(family), 128)
+    del sent[HEAD]
+    expected = {} if copies else {"never-sent": {"lm_head.linear.weight"}}
+    assert keys_by_rule(loaded(tmp_path, variant, sent, **TIED)) == expected
+    assert loaded(tmp_path, variant, sent | {HEAD: sent[EMBEDDING].copy()}, **TIED).ok
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "tied", "rejected"), [(100, False, None), (101, False, HEAD), (100, True, EMBEDDING)]
+)
+def test_the_loader_pads_only_the_embedding(tmp_path, vocabulary, tied, rejected):
+    sent = with_vocabulary(variant := Variant("qwen3"), vocabulary)
+    if tied:
+        del sent[HEAD]
+    report = loaded(tmp_path, variant, sent, vocab_size=vocabulary, tie_word_embeddings=tied)
+    assert keys_by_rule(report) == ({"rejected-by-loader": {rejected}} if rejected else {})
+
+
+def test_qwen2_takes_the_root_model_only_from_a_hugging_face_checkpoint(tmp_path):
+    published = Model(variant := Variant("qwen2"), 0).export
+    sent = {name: array if name == EMBEDDING else array.T for name, array in published.items()}
+    paddle_format = {"torch_dtype": None, "dtype": "bfloat16"}
+    assert keys_by_rule(loaded(tmp_path, variant, sent, **paddle_format)) == {
+        "unknown-to-rollout": sent.keys() - {HEAD}
+    }
+    assert loaded(tmp_path, variant, renamed(r"^model\.", "qwen2.")(sent), **paddle_format).ok
+
+
+def test_the_loader_cannot_slice_a_tower_for_more_ranks_than_a_replica_has(tmp_path):
+    sent = stacked((0, 2, 1))(Model(variant := Variant("qwen3_vl_moe"), 0).export)
+    assert loaded(tmp_path, variant, sent, {"enable_expert_parallel": True}).ok
+    found = keys_by_rule(loaded(tmp_path, variant, sent, {"enable_expert_parallel": True, "data_parallel_size": 2}))
+    assert "visual.blocks.0.attn.qkv.weight" in found["rejected-by-loader"]
+
+
+def test_sequence_parallel_moe_is_not_vouched_for(tmp_path):
+    sent = Model(variant := Variant("qwen3_moe"), 0).export
+    assert loaded(tmp_path, variant, sent, {"enable_expert_parallel": True, "splitwise_role": "prefill"}).exit_code == 2

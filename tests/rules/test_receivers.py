@@ -42,6 +42,16 @@ def test_which_files_the_receiver_opens(tmp_path, file, safetensors, without_str
         assert report.ok == (level != "error")
 
 
+@pytest.mark.parametrize(
+    ("name", "safetensors", "opens"),
+    [("tp00", False, True), ("tp00", True, False), ("tp0.0", False, False), ("tp0.0", True, False)],
+)
+def test_a_notice_says_when_the_receiver_of_2025_cannot_open_the_files(tmp_path, name, safetensors, opens):
+    paddle.save({"w": paddle.ones([2])}, str(tmp_path / f"model_state.{name}.pdparams"), safetensors=safetensors)
+    assert ("2025's ipc_snapshot cannot open" not in str(snapshot.check(ROLLOUT, sent=tmp_path))) == opens
+    assert "2025" not in str(snapshot.check(ROLLOUT, sent=tmp_path, strategy="ipc"))
+
+
 def test_the_receivers_own_call_fails_on_a_pickle_and_so_does_the_command(tmp_path):
     paddle.save({"w": paddle.ones([2])}, path := str(tmp_path / "model_state.tp0.0.pdparams"))
     with pytest.raises(SafetensorError):

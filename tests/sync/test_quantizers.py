@@ -56,11 +56,20 @@ def test_fp8_is_that_of_the_independent_sender():
     wanted = in_fp8({"proj.weight": matrix.T}, (8, 12))
     codes, scales = quantize(matrix, "block_wise_fp8", (8, 12), "float32")
     assert (codes.dtype, scales.dtype) == (FLOAT8, np.float32)
+    wanted["proj.weight_scale_inv"][0, 0] = 1  # what FastDeploy gives a block of zeros
     np.testing.assert_allclose(scales, wanted["proj.weight_scale_inv"], rtol=1e-6)
     # One multiplies where the other divides, which can tip a tie.
     steps = np.abs(codes.view(np.uint8).astype(int) - wanted["proj.weight"].view(np.uint8))
     assert steps.max() <= 1
     assert steps.mean() < 0.02
+
+
+@pytest.mark.parametrize("largest", [2.0**-20, 2.0**-125])
+def test_a_small_fp8_block_has_no_floor_under_its_scale(largest):
+    matrix = np.full((16, 64), largest, np.float32)
+    codes, scales = quantize(matrix, "block_wise_fp8", (16, 64), "float32")
+    np.testing.assert_allclose(codes.astype(np.float64) * scales, matrix, rtol=1e-6)
+    assert not wrong_places(codes, scales, "block_wise_fp8", matrix)
 
 
 @methods

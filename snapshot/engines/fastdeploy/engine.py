@@ -85,6 +85,8 @@ def _arguments(recipe: Recipe, folder: str, accepted: Mapping[str, inspect.Param
         arguments |= {"speculative_method": "mtp", "num_nextn_predict_layers": 1}
         if getattr(accepted.get("speculative_model_name_or_path"), "default", None) == "":
             arguments["speculative_model_name_or_path"] = folder
+    if "max_num_batched_tokens" in accepted:  # off a GPU, FastDeploy refuses its own default before it builds a layer
+        arguments["max_num_batched_tokens"] = given.get("max_model_len", arguments["max_model_len"])
     if "enable_mm" not in accepted:  # later releases take it from the architecture
         given.pop("enable_mm", None)
     if "load_choices" not in accepted and given.get("load_choices") == "default":  # earlier ones have no other loader

@@ -50,6 +50,8 @@ def recipe_of(fd_config: Any, parameters: Mapping[str, Parameter], trainer_degre
             1,
         ),
         "lm_head_fp32": (configured(fd_config, "model_config.lm_head_fp32"), False),
+        "moe_gate_fp32": (_moe_gate_fp32(fd_config, parameters), True),
+        **_sequence_parallel_settings(fd_config),
         "load_choices": (loader_of(fd_config), "default_v1"),
         "trainer_degree": (trainer_degree, None),
     }
@@ -60,6 +62,24 @@ def recipe_of(fd_config: Any, parameters: Mapping[str, Parameter], trainer_degre
 def loader_of(fd_config: Any) -> str | None:
     loader = configured(fd_config, "load_config.load_choices")
     return None if loader is None else str(getattr(loader, "value", loader))
+
+
+def _moe_gate_fp32(fd_config: Any, parameters: Mapping[str, Parameter]) -> Any:
+    """Some releases and families keep routers in float32 whatever the setting says, so a router has the last word."""
+    if any(key.endswith(".gate.weight") and item.dtype == "float32" for key, item in parameters.items()):
+        return True
+    return configured(fd_config, "model_config.moe_gate_fp32")
+
+
+def _sequence_parallel_settings(fd_config: Any) -> dict[str, tuple[Any, Any]]:
+    """The two settings that turn sequence-parallel MoE on, with their defaults. Otherwise they change no layout."""
+    if configured(fd_config, "parallel_config.use_sequence_parallel_moe") is not True:
+        return {}
+    graphs_off = configured(fd_config, "graph_opt_config.use_cudagraph") is False
+    return {
+        "splitwise_role": (configured(fd_config, "scheduler_config.splitwise_role"), "mixed"),
+        "graph_optimization_config": ({"use_cudagraph": False} if graphs_off else None, None),
+    }
 
 
 def _model_config(fd_config: Any) -> dict[str, Any] | None:

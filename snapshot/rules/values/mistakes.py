@@ -196,7 +196,7 @@ def _wrong_spans(route: CutRoute, rank: int) -> Iterator[tuple[Mistake, Spans]]:
         if fused is None:
             yield _PADDED_LATE, [share]
         else:
-            yield _ONE_PIECE, within(replace(route, tensor_parallel_size=1).spans(0), share)
+            yield _ONE_PIECE, within(replace(route, role=replace(route.role, split_axis=None)).spans(0), share)
 
 
 def _wrong_qkv(route: CutRoute, qkv: QKV, rank: int) -> Iterator[tuple[Mistake, Spans]]:

@@ -6,11 +6,12 @@ import numpy as np
 
 from snapshot.core.errors import SnapshotError
 from snapshot.rules.values.received import Received, Window
-from snapshot.sync.quantizers import BITS, FP8, FP8_LARGEST, FP8_SMALLEST_RANGE, TILE_INPUTS, why_not_packed
+from snapshot.sync.quantizers import BITS, FP8, FP8_LARGEST, TILE_INPUTS, why_not_packed
 from snapshot.tensors.data import Array
 from snapshot.tensors.numbers import cast, number_type
 
 _BFLOAT16_ROUNDING = 2.0**-8  # the most that it changes a value, as a part of the value
+FP8_SMALLEST_RANGE = 1e-4  # 2025's FastDeploy takes a block's largest magnitude to be at least this
 
 _VALUES = np.arange(256, dtype=np.uint8).view(number_type(FP8)).astype(np.float32)
 _IS_NORMAL = np.abs(_VALUES) >= 2.0**-6

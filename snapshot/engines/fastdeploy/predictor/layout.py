@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Recipe, TrainingNames
-from snapshot.core.roles import QKV, GateUp, Role, padded_vocabulary
+from snapshot.core.manifest import Parameter, Recipe, TrainingNames
+from snapshot.core.roles import QKV, GateUp, Role, padded_vocabulary, rank_shape
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS_IN_MODEL, MAX_LAYERS, Config, is_torch_format
-from snapshot.engines.fastdeploy.predictor.options import Options, forces_old_loader, forces_torch_format
+from snapshot.engines.fastdeploy.predictor.options import (
+    Options,
+    forces_float32_routers,
+    forces_old_loader,
+    forces_torch_format,
+)
 from snapshot.engines.fastdeploy.predictor.quantization import choose_scheme
 
 Names = dict[str, TrainingNames]
+Captured = Mapping[str, Parameter]
 
 
 class Loader(NamedTuple):
@@ -24,6 +31,8 @@ class Loader(NamedTuple):
     tower_root: str = ""  # and for what may stand before a tower's own name
     fused_experts: bool = False  # it takes an expert's gate and up as one tensor
     stacked_experts: bool = False  # it takes `experts.gate_up_proj` and `experts.down_proj`, as [experts, in, out]
+    paddle_text_root: str = ""  # replaces `text_root` when the config marks a Paddle checkpoint
+    copies_tied_head: bool = True  # with tied embeddings, it fills the head from the embedding
 
 
 class Family(NamedTuple):
@@ -35,14 +44,19 @@ class Family(NamedTuple):
     draft_modules: tuple[str, ...] = ()  # the modules of its draft layer for speculative decoding, if it builds one
     spellings: tuple[tuple[str, str], ...] = ()  # a field that FastDeploy needs, and what transformers saves instead
     loader: Loader = Loader()
+    run_fields: tuple[str, ...] = ()  # config fields that change no shape, but that its constructors read
+    first_moe_layer: str = "moe_layer_start_index"  # the config field from whose layer on MoE is sequence-parallel
+    whole_shared_experts: bool = False  # sequence-parallel MoE leaves its shared experts whole, as well as o_proj
 
 
 class Layout:
     """One model while its family describes it. Each block adds its tensors under a prefix."""
 
-    def __init__(self, recipe: Recipe, family: Family, captured: Collection[str] = ()) -> None:
+    def __init__(self, recipe: Recipe, family: Family, captured: Captured | None = None) -> None:
         self.family = family
-        self.captured = captured  # the keys of the manifest to describe, which may be of an older FastDeploy
+        self.captured = (
+            captured or {}
+        )  # the parameters of the manifest to describe, which may be of an older FastDeploy
         self.roles: dict[str, Role] = {}
         self.older_keys: dict[str, str] = {}  # what an older FastDeploy calls a key -> the key
         self.layer_names: dict[str, str] = {}  # a part of a key -> what stands for it in FastDeploy's name of the layer
@@ -51,6 +65,8 @@ class Layout:
         self.options = options = checked(dict(recipe.settings), Options, "settings")
         self.size = options.tensor_parallel_size
         self.expert_parallel_size = recipe.ranks if options.enable_expert_parallel else 1
+        self.replicas = recipe.replicas
+        self._float32_routers = options.moe_gate_fp32 or forces_float32_routers(recipe.environment)
         self.hidden = config.integer("hidden_size")
         self.layers = _layer_count(config)
         # Torch-format matrices are created as [out, in], and only the v1 loader turns them back.
@@ -71,6 +87,22 @@ class Layout:
             name = name.replace(part, spelled)
         method = self._scheme.method_for(name.split(".")[:-1], role)
         self.roles.update(self._scheme.store(key, role, method) if method else {key: role})
+
+    def add_sequence_parallel(self, key: str, role: Role, *, applies: bool = True) -> None:
+        """A matrix that is split as `role` says, unless sequence-parallel MoE keeps it whole on each rank.
+
+        FastDeploy's version and the device have a say in that too, so a captured shape outweighs the settings.
+        """
+        if self.expert_parallel_size > 1 and self.size > 1:
+            self.add_matrix(key, replace(role, split_axis=None))
+            if key in self.captured and (shape := self.captured[key].shape):
+                if math.prod(shape) == math.prod(rank_shape(self.roles[key], self.size)):
+                    return
+            elif applies and self.options.sequence_parallel_moe:
+                layer = int(key.partition(".layers.")[2].partition(".")[0])
+                if layer >= self.config.integer(self.family.first_moe_layer, 0, least=0):
+                    return
+        self.add_matrix(key, role)
 
     def described(self) -> dict[str, Role]:
         return self.roles | {older: self.roles[key] for older, key in self.older_keys.items()}
@@ -107,25 +139,32 @@ class Layout:
         if bias:
             self.add(f"{layer}.self_attn.qkv_proj.bias", Role("plain", (width,), split_axis=0, fused=qkv))
         inputs = hidden if square else heads * qkv.head_dim
-        self.add_matrix(f"{layer}.self_attn.o_proj.weight", Role("linear", (inputs, hidden), split_axis=0))
+        self.add_sequence_parallel(f"{layer}.self_attn.o_proj.weight", Role("linear", (inputs, hidden), split_axis=0))
         for name in ("q_norm", "k_norm") if qk_norm else ():
             self.norm(f"{layer}.self_attn.qk_norm.{name}", qkv.head_dim)
             self.older_keys[f"{layer}.self_attn.{name}.weight"] = f"{layer}.self_attn.qk_norm.{name}.weight"
         self.norm(f"{layer}.input_layernorm")
         self.norm(f"{layer}.post_attention_layernorm")
 
-    def mlp(self, prefix: str, width: int | None = None) -> None:
-        hidden, width = self.hidden, width or self.config.integer("intermediate_size")
-        up_gate = Role("linear", (hidden, 2 * width), split_axis=1, fused=GateUp())
-        self.add_matrix(f"{prefix}.up_gate_proj.weight", up_gate)
-        self.add_matrix(f"{prefix}.down_proj.weight", Role("linear", (width, hidden), split_axis=0))
+    def mlp(self, prefix: str) -> None:
+        for key, role in self._mlp_roles(prefix, self.config.integer("intermediate_size")).items():
+            self.add_matrix(key, role)
 
     def shared_experts(self, prefix: str, count: int, width: int) -> None:
         if count:
-            self.mlp(f"{prefix}.shared_experts", count * width)
+            for key, role in self._mlp_roles(f"{prefix}.shared_experts", count * width).items():
+                self.add_sequence_parallel(key, role, applies=self.family.whole_shared_experts)
 
-    def router(self, count: int) -> Role:
-        return Role("router", (self.hidden, count), dtype="float32")
+    def _mlp_roles(self, prefix: str, width: int) -> dict[str, Role]:
+        return {
+            f"{prefix}.up_gate_proj.weight": Role("linear", (self.hidden, 2 * width), split_axis=1, fused=GateUp()),
+            f"{prefix}.down_proj.weight": Role("linear", (width, self.hidden), split_axis=0),
+        }
+
+    def router(self, count: int, *, always_float32: bool = False) -> Role:
+        return Role(
+            "router", (self.hidden, count), dtype="float32" if always_float32 or self._float32_routers else None
+        )
 
     def routed_experts(self, prefix: str, count: int, width: int) -> None:
         """Two stacks. Expert parallelism gives each rank whole experts; otherwise each rank has a slice of all."""
@@ -149,6 +188,8 @@ class Tower:
         self.config = layout.config.section("vision_config")
         self._layout = layout
         self._root = root
+        # Paddle's parallel layers are split over fleet's group, which is every rank. At size 1 they are not used.
+        self._replicas = layout.replicas if layout.size > 1 else 1
         if layout.options.dtype != "bfloat16":
             layout.notes.append(
                 f"The vision dtype, {layout.options.dtype}, is unconfirmed: FastDeploy asks Paddle for a cast to "
@@ -171,11 +212,11 @@ class Tower:
             self.tensor(f"{name}.bias", outputs)
 
     def column(self, name: str, inputs: int, outputs: int, fused: QKV | None = None) -> None:
-        self._add(f"{name}.weight", Role("linear", (inputs, outputs), split_axis=1, fused=fused))
-        self._add(f"{name}.bias", Role("plain", (outputs,), split_axis=0, fused=fused))
+        self._add(f"{name}.weight", Role("linear", (inputs, outputs), 1, fused, split_replicas=self._replicas))
+        self._add(f"{name}.bias", Role("plain", (outputs,), 0, fused, split_replicas=self._replicas))
 
     def row(self, name: str, inputs: int, outputs: int) -> None:
-        self._add(f"{name}.weight", Role("linear", (inputs, outputs), split_axis=0))
+        self._add(f"{name}.weight", Role("linear", (inputs, outputs), 0, split_replicas=self._replicas))
         self.tensor(f"{name}.bias", outputs)
 
     def fused_mlp(self, name: str, width: int, inner: int) -> None:

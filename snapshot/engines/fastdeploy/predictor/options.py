@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal
@@ -23,27 +24,25 @@ _INERT: dict[Any, str] = {
     "max_model_len max_num_batched_tokens max_num_seqs pad_token_id speculative_max_draft_token_num total_block_num",
     int | None: "engine_pid ori_vocab_size",
     float: "gpu_memory_utilization kv_cache_ratio",
-    str: "guided_decoding_backend load_strategy speculative_model_quantization splitwise_role",
+    str: "guided_decoding_backend load_strategy speculative_model_quantization",
     str | int: "device_ids engine_worker_queue_port",
     str | None: "speculative_model_name_or_path",
-    dict | str | None: "early_stop_config graph_optimization_config routing_replay_config",
+    dict | str | None: "early_stop_config routing_replay_config",
 }
 _INERT_TYPES = {name: kind for kind, names in _INERT.items() for name in names.split()}
 # Arguments whose other values lead to layouts that are not modelled.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "dynamic_load_weight": (True,),
     "eplb_config": (None, {}),
-    "moe_gate_fp32": (True,),
     "plas_attention_config": (None,),
 }
-# With expert and tensor parallelism together, other values of these can turn sequence-parallel MoE on.
-_SEQUENCE_PARALLEL_OFF = {"graph_optimization_config": (None,), "splitwise_role": ("mixed",)}
 # These choose kernels, pack values, or act only without dynamic loading or on methods that are refused anyway.
 _INERT_VARIABLES = (
-    *("FD_ATTENTION_BACKEND", "FD_ENABLE_RL", "FD_MOE_MXFP4_BACKEND", "FD_NVFP4_LOAD_BLOCKSCALE_LEAVE"),
+    *("FD_ATTENTION_BACKEND", "FD_MOE_MXFP4_BACKEND", "FD_NVFP4_LOAD_BLOCKSCALE_LEAVE"),
     *("FD_USE_DEEP_GEMM", "FD_USE_MACHETE", "FLAGS_weight_only_linear_arch"),
 )
 _TORCH_FORMAT, _MOE_BACKEND, _BLACKWELL = "FD_FOR_TORCH_MODEL_FORMAT", "FD_MOE_BACKEND", "FD_USE_BLACKWELL_GEMM"
+_RL = "FD_ENABLE_RL"
 
 
 class Options(Struct, frozen=True):
@@ -54,6 +53,9 @@ class Options(Struct, frozen=True):
     enable_expert_parallel: bool = False
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     lm_head_fp32: bool = False
+    moe_gate_fp32: bool = True
+    splitwise_role: Literal["mixed", "prefill", "decode"] = "mixed"
+    graph_optimization_config: dict[str, Any] | str | None = None
     load_choices: Literal["default_v1", "default"] = "default_v1"
     quantization: Any = None  # judged with the config, which overrides it
     enable_speculative_decoding: bool = False
@@ -65,18 +67,28 @@ class Options(Struct, frozen=True):
     def mtp(self) -> bool:
         return (self.speculative_method or ("mtp" if self.enable_speculative_decoding else None)) == "mtp"
 
+    @property
+    def sequence_parallel_moe(self) -> bool:
+        """Whether expert and tensor parallelism together would use it. CUDA graphs turn it off, except in prefill."""
+        graphs = self.graph_optimization_config or {}
+        try:
+            graphs = json.loads(graphs) if isinstance(graphs, str) else graphs
+        except ValueError as error:
+            raise SnapshotError(f"settings: graph_optimization_config is not JSON: {error}") from error
+        table = checked(graphs, dict[str, Any], "settings: graph_optimization_config")
+        return self.splitwise_role == "prefill" or not table.get("use_cudagraph", True)
+
 
 def refuse_unmodelled(recipe: Recipe) -> None:
     """Refuse a setting that FastDeploy does not have, and a setting or variable whose effect is not modelled."""
-    options, known = checked(dict(recipe.settings), Options, "settings"), Options.__struct_fields__
+    checked(dict(recipe.settings), Options, "settings")
+    known = Options.__struct_fields__
     if recipe.ranks > MAX_RANKS:
         raise SnapshotError(f"the settings ask for {recipe.ranks:,} ranks, and the limit is {MAX_RANKS:,}")
-    both = options.enable_expert_parallel and options.tensor_parallel_size > 1
-    fixed = _FIXED | _SEQUENCE_PARALLEL_OFF if both else _FIXED
     for name, value in recipe.settings.items():
-        if name in fixed:
-            if not any(type(value) is type(choice) and value == choice for choice in fixed[name]):
-                only = " or ".join(map(shown, fixed[name]))
+        if name in _FIXED:
+            if not any(type(value) is type(choice) and value == choice for choice in _FIXED[name]):
+                only = " or ".join(map(shown, _FIXED[name]))
                 raise SnapshotError(f"setting {name} is {shown(value)}, but a layout can be predicted only for {only}")
         elif name in _INERT_TYPES:
             checked(value, _INERT_TYPES[name], f"settings: {name}")
@@ -84,12 +96,16 @@ def refuse_unmodelled(recipe: Recipe) -> None:
             close = get_close_matches(name, [*known, *_FIXED, *_INERT_TYPES], n=1)
             hint = f"did you mean {close[0]}?" if close else f"those that change a layout are {', '.join(known)}"
             raise SnapshotError(f"unknown setting {name!r} for the predict engine; {hint}")
-    if unknown := sorted(recipe.environment.keys() - {*_INERT_VARIABLES, _TORCH_FORMAT, _MOE_BACKEND, _BLACKWELL}):
+    if unknown := sorted(recipe.environment.keys() - {*_INERT_VARIABLES, _TORCH_FORMAT, _MOE_BACKEND, _BLACKWELL, _RL}):
         raise SnapshotError(f"the recipe sets {', '.join(unknown)}, whose effect on a layout cannot be predicted")
 
 
 def forces_torch_format(environment: Mapping[str, str]) -> bool:
     return _is_on(environment, _TORCH_FORMAT)
+
+
+def forces_float32_routers(environment: Mapping[str, str]) -> bool:
+    return _is_on(environment, _RL)
 
 
 def forces_old_loader(environment: Mapping[str, str]) -> bool:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 from snapshot.core.manifest import UNCONFIRMED, Manifest, Parameter, Provenance, Recipe, View
 from snapshot.core.roles import Role, placement, rank_shape
 from snapshot.engines.fastdeploy.predictor.config import Config, shown
 from snapshot.engines.fastdeploy.predictor.families import family_of
-from snapshot.engines.fastdeploy.predictor.layout import Layout, Names
+from snapshot.engines.fastdeploy.predictor.layout import Captured, Layout, Names
 from snapshot.engines.fastdeploy.predictor.options import refuse_other_layouts, refuse_unmodelled
 from snapshot.engines.fastdeploy.predictor.refusals import (
     check_buildable,
     check_even_shares,
+    check_expert_parallelism,
     check_format,
     check_parallelism,
+    missing_run_fields,
     no_rl_class,
 )
 from snapshot.version import __version__
@@ -28,6 +30,7 @@ def predict(recipe: Recipe, families: Mapping[str, str] | None = None) -> Manife
     check_buildable(recipe, families)
     layout = _lay_out(recipe, families)
     check_format(recipe)
+    check_expert_parallelism(layout)
     parameters = {
         key: Parameter(rank_shape(role, layout.size), role.dtype, placement(role, layout.size), same_as=role.same_as)
         for key, role in layout.roles.items()
@@ -41,18 +44,20 @@ def predict(recipe: Recipe, families: Mapping[str, str] | None = None) -> Manife
     return Manifest([view] * recipe.ranks, ("shapes", "mapping", "ties"), provenance, recipe)
 
 
-def describe(recipe: Recipe, families: Mapping[str, str] | None = None, keys: Collection[str] = ()) -> dict[str, Role]:
+def describe(
+    recipe: Recipe, families: Mapping[str, str] | None = None, keys: Captured | None = None
+) -> dict[str, Role]:
     """What each parameter is. The manifest's `keys` show where it is of an older FastDeploy, which is described too."""
     return _lay_out(recipe, families, keys).described()
 
 
-def training_names(recipe: Recipe, families: Mapping[str, str] | None = None, keys: Collection[str] = ()) -> Names:
+def training_names(recipe: Recipe, families: Mapping[str, str] | None = None, keys: Captured | None = None) -> Names:
     """The family's own mapping, by which a description is found after its key was renamed."""
     layout = _lay_out(recipe, families, keys)
     return layout.family.mapping(layout)
 
 
-def _lay_out(recipe: Recipe, families: Mapping[str, str] | None, keys: Collection[str] = ()) -> Layout:
+def _lay_out(recipe: Recipe, families: Mapping[str, str] | None, keys: Captured | None = None) -> Layout:
     family = family_of(recipe, families)
     if family is None:
         raise no_rl_class(recipe.architecture)
@@ -72,15 +77,22 @@ def _notes(recipe: Recipe, layout: Layout, declared_as: str | None) -> Iterator[
         yield f"{recipe.architecture} is laid out as {declared_as} only because `families` declares it so."
     if any(role.block for role in layout.roles.values()):
         yield (
-            "The FP8 layout is that of GPUs before SM100. From SM100 (Blackwell) on, FastDeploy packs the scales of "
-            "linears, four to an int32, so capture on such a GPU with --engine fastdeploy."
+            "The FP8 layout is that of GPUs before SM100. From SM100 (Blackwell) on, FastDeploy packs the scales, "
+            "four to an int32, so capture on such a GPU with --engine fastdeploy."
         )
     size = layout.expert_parallel_size
-    if size > 1 and layout.size > 1:
+    if size > 1 and layout.size > 1 and not layout.options.sequence_parallel_moe:
         yield (
-            "Sequence-parallel MoE is taken to be off, as it is with CUDA graphs, the default. "
-            "Where it is on, o_proj and shared experts are not split."
+            "Sequence-parallel MoE is taken to be off, as it is with CUDA graphs, the default. If the server has it "
+            "on, give its splitwise_role or graph_optimization_config, since o_proj is then not split."
         )
+    if any(role.tower and role.split_replicas > 1 for role in layout.roles.values()):
+        yield (
+            f"FastDeploy splits the vision tower over all {recipe.ranks} ranks, but its attention reshapes by the "
+            "tensor-parallel size, so it may not run with data parallelism."
+        )
+    if missing := missing_run_fields(layout):
+        yield missing
     yield from dict.fromkeys(layout.notes)
     yield from _lost_in_saving(layout.config)
     if recipe.settings.get("expert_parallel_size", size) != size:

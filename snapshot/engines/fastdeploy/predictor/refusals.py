@@ -7,10 +7,11 @@ from typing import Any
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import MAX_RANKS, Recipe
-from snapshot.core.roles import QKV, Role, rank_shape
+from snapshot.core.roles import QKV, Role, rank_shape, shard_count
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import Config, is_torch_format, shown
 from snapshot.engines.fastdeploy.predictor.families import FAMILIES, WITHOUT_RL_CLASS, family_of
+from snapshot.engines.fastdeploy.predictor.layout import Layout
 from snapshot.engines.fastdeploy.predictor.options import RankCount
 
 _KV_HEADS = "num_key_value_heads"
@@ -53,6 +54,29 @@ def check_format(recipe: Recipe) -> None:
     is_torch_format(Config.of_model(recipe.config))
 
 
+def check_expert_parallelism(layout: Layout) -> None:
+    counts = ("moe_num_experts", "num_experts", "n_routed_experts")
+    if layout.expert_parallel_size > 1 and all(layout.config.get(name) is None for name in counts):
+        raise SnapshotError(
+            "FastDeploy fails on enable_expert_parallel for a model without experts; remove the setting"
+        )
+
+
+def missing_run_fields(layout: Layout) -> str | None:
+    """Refuse a saved config that lacks a field which changes no shape, but without which FastDeploy fails.
+
+    A config that no library saved may list only a model's dimensions. It has a layout, so this returns a note for it.
+    """
+    config = layout.config
+    missing = [name for name in ("hidden_act", *layout.family.run_fields) if name not in config]
+    if not missing:
+        return None
+    message = f"config.json lacks {', '.join(map(shown, missing))}, without which FastDeploy cannot build the model"
+    if "transformers_version" in config or "paddleformers_version" in config:
+        raise SnapshotError(f"{message}. Copy what it lacks from the model's published config")
+    return f"{message}. The layout is that of the complete config."
+
+
 def check_parallelism(recipe: Recipe, families: Mapping[str, str] | None = None) -> None:
     family = family_of(recipe, families)
     if family is None and recipe.architecture in WITHOUT_RL_CLASS:
@@ -92,14 +116,17 @@ def check_even_shares(roles: Mapping[str, Role], size: int) -> None:
             )
         if role.quantization == "wint4" and role.kind == "scale" and rank_shape(role, size)[-1] % 2:
             raise SnapshotError(f"config.json: wint4 packs outputs in pairs, but {role.weight_key} has an odd number")
-        if role.split_axis is None or isinstance(role.fused, QKV):
+        if role.split_axis is None or (isinstance(role.fused, QKV) and role.split_replicas == 1):
             continue
-        length = role.padded_to or role.whole_shape[role.split_axis] // (2 if role.fused else 1)
-        if length % size:
-            what = "padded vocabulary" if role.padded_to else "width"
-            raise SnapshotError(
-                f"config.json: tensor-parallel size {size} does not divide {length}, the {what} of {key}"
-            )
+        if isinstance(role.fused, QKV):
+            length, what = role.fused.heads, "number of heads"
+        elif role.padded_to:
+            length, what = role.padded_to, "padded vocabulary"
+        else:
+            length, what = role.whole_shape[role.split_axis] // (2 if role.fused else 1), "width"
+        if length % (shards := shard_count(role, size)):
+            divisor = "tensor-parallel size" if shards == size else "world size"
+            raise SnapshotError(f"config.json: {divisor} {shards} does not divide {length}, the {what} of {key}")
 
 
 def _fits(name: str, heads: Any, size: int) -> bool:

@@ -8,7 +8,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Recipe
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.families import ernie, glm, qwen
-from snapshot.engines.fastdeploy.predictor.layout import Family
+from snapshot.engines.fastdeploy.predictor.layout import Family, Loader, loads_torch_layout
 
 FAMILIES = ernie.FAMILIES | glm.FAMILIES | qwen.FAMILIES
 WITHOUT_RL_CLASS = ernie.WITHOUT_RL_CLASS
@@ -23,6 +23,17 @@ def family_of(recipe: Recipe, families: Mapping[str, str] | None = None) -> Fami
     check_families(families)
     architecture = recipe.architecture or ""
     return FAMILIES.get((families or {}).get(architecture, architecture))
+
+
+def loader_of(recipe: Recipe, families: Mapping[str, str] | None = None) -> Loader | None:
+    """What the `load_weights` of the model's family takes, for a checkpoint in the format that the config names."""
+    family = family_of(recipe, families)
+    if family is None:
+        return None
+    loader = family.loader
+    if loader.paddle_text_root and not loads_torch_layout(recipe):
+        return loader._replace(text_root=loader.paddle_text_root)
+    return loader
 
 
 def has_family(recipe: Recipe, families: Mapping[str, str] | None = None) -> bool:

@@ -34,7 +34,7 @@ def _tensors(layout: Layout) -> None:
             layout.mlp(mlp)
             continue
         width = config.integer("moe_intermediate_size")
-        layout.add_matrix(f"{mlp}.gate.weight", layout.router(experts))
+        layout.add_matrix(f"{mlp}.gate.weight", layout.router(experts, always_float32=True))
         layout.routed_experts(mlp, experts, width)
         layout.shared_experts(mlp, _shared_expert_count(config), width)
         if config.flag("moe_use_aux_free", False):
@@ -151,7 +151,8 @@ def _moe(layout: Layout, mlp: str, index: int, text: _Modality, image: _Modality
     for modality in (text, image):
         prefix = f"{mlp}.{modality.name}"
         if modality.start <= index <= modality.end:
-            layout.add(f"{prefix}.gate.weight", layout.router(modality.experts))  # [in, out] in any format
+            router = layout.router(modality.experts, always_float32=True)
+            layout.add(f"{prefix}.gate.weight", router)  # [in, out] in any format
             layout.routed_experts(prefix, modality.experts, modality.width)
         else:
             layout.mlp(prefix)
@@ -191,7 +192,7 @@ def is_ernie(architecture: str) -> bool:
 
 
 _LOADER = Loader(r"(model|ernie)\.", r"(ernie\.|model\.(?=resampler_model))?", fused_experts=True)
-_family = partial(Family, wint4_experts_only=True, loader=_LOADER)
+_family = partial(Family, wint4_experts_only=True, loader=_LOADER, run_fields=("moe_k",))
 FAMILIES = {
     "Ernie4_5_MoeForCausalLM": _family(_tensors, _mapping),
     "Ernie4_5_VLMoeForConditionalGeneration": _family(_vl_tensors, _vl_mapping, has_baseline=True),

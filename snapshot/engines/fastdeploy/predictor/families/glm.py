@@ -7,7 +7,7 @@ from dataclasses import replace
 from snapshot.core.errors import SnapshotError
 from snapshot.core.roles import Role
 from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS
-from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Names, complete, moe_names, unchanged
+from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Loader, Names, complete, moe_names, unchanged
 
 _BIAS = "gate.e_score_correction_bias"
 _BIAS_ALIAS = "experts.gate_correction_bias"
@@ -58,7 +58,9 @@ def _draft(layout: Layout, layer: str) -> None:
     )
     for name in ("enorm", "hnorm", "shared_head.norm"):
         layout.norm(f"{layer}.{name}")
-    layout.add(f"{layer}.eh_proj.linear.weight", Role("linear", (2 * layout.hidden, layout.hidden), split_axis=1))
+    # This is one of Paddle's parallel layers, so it is split over fleet's group, which is every rank.
+    projection = Role("linear", (2 * layout.hidden, layout.hidden), split_axis=1, split_replicas=layout.replicas)
+    layout.add(f"{layer}.eh_proj.linear.weight", projection)
     layout.layer_names[".mtp_block."] = "."
     _layer(layout, f"{layer}.mtp_block", moe=True)
 
@@ -78,5 +80,15 @@ def _moe_layers(layout: Layout) -> range:
     return range(layout.config.integer("first_k_dense_replace", least=0), layout.layers)
 
 
-_GLM = Family(_tensors, _mapping, has_baseline=True, twins=((_BIAS_ALIAS, _BIAS),), draft_modules=_DRAFT_MODULES)
+_GLM = Family(
+    _tensors,
+    _mapping,
+    has_baseline=True,
+    twins=((_BIAS_ALIAS, _BIAS),),
+    draft_modules=_DRAFT_MODULES,
+    loader=Loader(copies_tied_head=False),
+    run_fields=("num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor"),
+    first_moe_layer="first_k_dense_replace",
+    whole_shared_experts=True,
+)
 FAMILIES = {"Glm4MoeForCausalLM": _GLM}

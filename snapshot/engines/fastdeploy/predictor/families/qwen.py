@@ -108,14 +108,16 @@ def _patches(tower: Tower, width: int, channels: int) -> None:
 
 _EXPERTS = (("num_experts", "num_local_experts"),)
 _CHANNELS = (("vision_config.in_chans", "in_channels"),)
+_QWEN2 = Loader(r"(model|qwen2)\.", paddle_text_root=r"qwen2\.")
 _QWEN3_VL = Loader(r"model\.(language_model\.)?", r"(model\.)?")
+_moe_family = partial(Family, spellings=_EXPERTS, run_fields=("num_experts_per_tok",))
 FAMILIES = {
-    "Qwen2ForCausalLM": Family(_qwen2, partial(_dense_mapping, root="qwen2"), loader=Loader(r"(model|qwen2)\.")),
+    "Qwen2ForCausalLM": Family(_qwen2, partial(_dense_mapping, root="qwen2"), loader=_QWEN2),
     "Qwen2_5_VLForConditionalGeneration": Family(_qwen2_5_vl, _dense_mapping, spellings=_CHANNELS),
     "Qwen3ForCausalLM": Family(_qwen3, _dense_mapping),
-    "Qwen3MoeForCausalLM": Family(_qwen3_moe, _moe_mapping, spellings=_EXPERTS),
+    "Qwen3MoeForCausalLM": _moe_family(_qwen3_moe, _moe_mapping, loader=Loader(copies_tied_head=False)),
     "Qwen3VLForConditionalGeneration": Family(_qwen3_vl, _dense_mapping, has_baseline=True, loader=_QWEN3_VL),
-    "Qwen3VLMoeForConditionalGeneration": Family(
-        _qwen3_vl_moe, _moe_mapping, spellings=_EXPERTS, loader=_QWEN3_VL._replace(stacked_experts=True)
+    "Qwen3VLMoeForConditionalGeneration": _moe_family(
+        _qwen3_vl_moe, _moe_mapping, loader=_QWEN3_VL._replace(stacked_experts=True)
     ),
 }

@@ -8,13 +8,13 @@ from functools import partial
 from snapshot.core.manifest import Recipe
 from snapshot.core.roles import Role
 from snapshot.engines.fastdeploy.predictor.families.ernie import is_ernie
-from snapshot.engines.fastdeploy.predictor.layout import Family, Layout
+from snapshot.engines.fastdeploy.predictor.layout import Captured, Family, Layout
 from snapshot.engines.fastdeploy.predictor.options import refuse_other_layouts
 
 _HEAD = "lm_head.linear.weight"
 
 
-def describe_usual(recipe: Recipe, keys: Collection[str]) -> dict[str, Role]:
+def describe_usual(recipe: Recipe, keys: Captured) -> dict[str, Role]:
     """What those of a real capture's keys are that have the usual module names. The others get no description."""
     root = _root(keys)
     if root is None:
