@@ -96,6 +96,15 @@ def test_annotations_are_one_command_to_a_line(hostile_report):
     assert "50%250A,done" in lines[1]
 
 
+@pytest.mark.parametrize(("letter", "length"), [("a", 30), ("%", 30), ("\U00020000", 30), ("a", 5000)])
+def test_an_annotation_stays_under_the_runners_cap_and_says_that_it_is_cut(letter, length):
+    added = {f"{letter * length}{'x' * count}": [count] for count in range(1, 100)}
+    output = render(snapshot.diff(PLAIN, manifest_of(view({**PLAIN.parameters, **added}))), "github")
+    messages = [line.split("::", 2)[2] for line in output.split("\n")]
+    assert 2000 < max(len(message.encode("utf-16-le")) // 2 for message in messages) <= 4096
+    assert messages[1].endswith("(cut short; the job summary has the report)")
+
+
 @pytest.mark.parametrize("name", ["old.json", "old.txt"])
 def test_annotations_point_at_the_baselines_lines(files, name):
     snapshot.load(files / "old.json").save(files / "old.txt")
