@@ -171,20 +171,17 @@ def traced_views(stored: StoredTrace, views: Sequence[View], count: Callable[[in
     `count` is told how many names of what length are about to be made, and may refuse.
     """
 
+    _count_expansion(stored, len(views), count)
+
     @cache
     def expand(patterns: _Patterns) -> tuple[str, ...]:
-        return tuple(
-            chain.from_iterable(
-                _expand(text, count) for text in ([patterns] if isinstance(patterns, str) else patterns)
-            )
-        )
+        return tuple(chain.from_iterable(map(_expand, _each(patterns))))
 
     def spread(rows: Iterable[Any], field: str) -> list[list[tuple[Any, tuple[str, ...]]]]:
         found: list[list[tuple[Any, tuple[str, ...]]]] = [[] for _ in views]
         for row in rows:
             names = expand(getattr(row, field))
             for rank in _ranks(row.ranks, len(views)):
-                count(len(names), 0)
                 found[rank].append((row, names))
         return found
 
@@ -240,9 +237,40 @@ def traced_views(stored: StoredTrace, views: Sequence[View], count: Callable[[in
     return traced
 
 
-def _expand(pattern: str, count: Callable[[int, int], None]) -> Iterable[str]:
+def _count_expansion(stored: StoredTrace, ranks: int, count: Callable[[int, int], None]) -> None:
+    """Count what the trace stands for before making any of it, so that a file past the limit is refused at once."""
+
+    @cache  # equal patterns are expanded once, and shared
+    def size(patterns: _Patterns) -> int:
+        total = 0
+        for pattern in _each(patterns):
+            names = math.prod(count_ids(part[:-1]) for part in _BRACES.split(pattern)[1::2] if part != "{")
+            count(names, len(pattern))
+            total += names
+        return total
+
+    def on_ranks(row: _RowOfRanks, items: int) -> None:
+        count(items * len(_ranks(row.ranks, ranks)), 0)
+
+    for fed in stored.fed:
+        size(fed.name)
+    for copy in stored.copies:
+        target = _box(copy.target, (), copy.key)
+        experts = target[0][1] - target[0][0] if len(target) == 3 else 1  # a plan has a copy for each of a stack
+        on_ranks(copy, max(size(copy.key) * max(experts, 1), size(copy.name)))
+    key_rows: list[_ZeroRow | _KeyRow] = [*stored.zeroed, *stored.never_loaded, *stored.unclear_keys]
+    for key_row in key_rows:
+        on_ranks(key_row, size(key_row.key))
+    for name_row in (*stored.rejected, *stored.unclear_names):
+        on_ranks(name_row, size(name_row.name))
+
+
+def _each(patterns: _Patterns) -> tuple[str, ...]:
+    return (patterns,) if isinstance(patterns, str) else patterns
+
+
+def _expand(pattern: str) -> Iterable[str]:
     parts = _BRACES.split(pattern)
-    count(math.prod(count_ids(part[:-1]) for part in parts[1::2] if part != "{"), len(pattern))
     choices = [
         list(map(str, parse_ids(part[:-1]))) if position % 2 and part != "{" else [part]
         for position, part in enumerate(parts)
@@ -250,7 +278,7 @@ def _expand(pattern: str, count: Callable[[int, int], None]) -> Iterable[str]:
     return map("".join, product(*choices))
 
 
-def _ranks(text: str | None, size: int) -> Iterable[int]:
+def _ranks(text: str | None, size: int) -> Sequence[int]:
     if text is not None and (count_ids(text) > size or max(parse_ids(text)) >= size):
         raise ValueError(f"a row of the trace is on ranks {text}, but there are {size}")
     return range(size) if text is None else parse_ids(text)

@@ -1,6 +1,7 @@
 """What works from a stored trace, where vLLM is not installed."""
 
 import json
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -411,6 +412,24 @@ def test_a_predicting_gate_says_that_it_skips_a_vllm_baseline(tmp_path):
 def test_a_damaged_trace_is_refused(tmp_path, old, new, message):
     with pytest.raises(snapshot.SnapshotError, match=message):
         snapshot.load(edited(GLM, tmp_path, (old, new)))
+
+
+@pytest.mark.parametrize(("experts", "million_names"), [(4, 25), (10**12, 0)])
+def test_a_trace_past_the_limit_is_refused_before_it_fills_the_memory(tmp_path, experts, million_names):
+    stack, box = {"shape": [experts, 2, 2], "dtype": "bfloat16"}, f"0:{experts}, 0:2, 0:2"
+    fed = [{"name": name, **stack} for name in ("experts.w", *(f"a{n}.{{0..999999}}" for n in range(million_names)))]
+    copies = [{"key": "experts.w", "target": box, "name": "experts.w", "source": box}]
+    document = {"format_version": 2, "predicted": False, "ranks": 1, "holds": ["mapping", "shapes"]}
+    document |= {"provenance": {"engine": "vllm"}, "entries": [{"key": "experts.w", **stack}]}
+    document["trace"] = {"names_from": "trainer", "fed": fed, "copies": copies}
+    (tmp_path / "m.json").write_text(json.dumps(document))
+    tracemalloc.start()
+    try:
+        with pytest.raises(snapshot.SnapshotError, match="past the limit"):
+            snapshot.load(tmp_path / "m.json")
+        assert tracemalloc.get_traced_memory()[1] < 20_000_000
+    finally:
+        tracemalloc.stop()
 
 
 _NAMES = st.lists(st.sampled_from(["a", "{", "}", "{1}", "0", "1", "2", "07"]), min_size=1, max_size=4).map(".".join)
