@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snapshot.compare.causes import ContextChange, context_changes, find_causes
+from snapshot.compare.config_changes import with_config_changes
 from snapshot.compare.coverage import OTHER_RANKS, lacks
 from snapshot.compare.join import find_changes
 from snapshot.compare.sides import Side
@@ -35,6 +36,7 @@ class Comparison:
     takes_files: bool = False  # the old side is a rollout model for which snapshot files may be stored
     old_file: Path | None = None
     baseline: str | None = None  # the old side's name in the store, to which declarations may be scoped
+    config_moved: bool = False  # the capture's config has a new place, which is worth accepting without any change
     accept_command: str | None = None
     accept_all_command: str | None = None  # where that would accept this capture too
     error: str | None = None  # why there is no result
@@ -52,7 +54,7 @@ class Comparison:
 def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Comparison:
     shared = old.holds & new.holds
     before, after = Side(old, shared), Side(new, shared)
-    changes = with_slice_changes(find_changes(before, after), old, new)
+    changes = with_config_changes(with_slice_changes(find_changes(before, after), old, new), old, new)
     context = context_changes(old, new)
     notices = []
     not_in_old = lacks(old, new)

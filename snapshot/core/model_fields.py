@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 # Each row is one field. "|" separates the names that different libraries give it; the first one stated counts.
@@ -28,17 +28,20 @@ def config_field(config: Mapping[str, Any], name: str) -> Any:
 
 def contradictions(baseline_config: Mapping[str, Any], trainer_config: Mapping[str, Any]) -> list[str]:
     """One phrase for each field that the plan reads and that both configs state, with different values."""
-    baseline, trainer = _stated_fields(baseline_config), _stated_fields(trainer_config)
-    phrases = []
-    for field, (name, expected) in baseline.items():
-        trainer_name, actual = trainer.get(field, (name, expected))
-        if _comparable(name, actual) != _comparable(name, expected):
-            alias = "" if trainer_name == name else f" (as {trainer_name})"
-            phrases.append(
-                f"{name} is {json.dumps(expected)} in the baseline's config "
-                f"and {json.dumps(actual)} in the trainer's{alias}"
-            )
-    return phrases
+    return [
+        f"{name} is {json.dumps(expected)} in the baseline's config and {json.dumps(actual)} in the trainer's"
+        + ("" if trainer_name == name else f" (as {trainer_name})")
+        for name, trainer_name, expected, actual in differing_fields(baseline_config, trainer_config)
+    ]
+
+
+def differing_fields(first: Mapping[str, Any], second: Mapping[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
+    """For each field that both configs state with different values: its name in each, and then its value in each."""
+    others = _stated_fields(second)
+    for field, (name, value) in _stated_fields(first).items():
+        other_name, other_value = others.get(field, (name, value))
+        if _comparable(name, value) != _comparable(name, other_value):
+            yield name, other_name, value, other_value
 
 
 def _stated_fields(config: Mapping[str, Any]) -> dict[str, tuple[str, Any]]:
