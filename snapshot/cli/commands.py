@@ -38,7 +38,7 @@ def diff(
     new: Annotated[str | None, typer.Argument(metavar="NEW", help="The same; a fresh capture if left out.")] = None,
     engine: options.EngineOption = options.AUTO_ENGINE,
     model_path: Annotated[
-        Path | None, typer.Option("--model_path", metavar="DIR", help="Use this config, not the recorded one.")
+        Path | None, typer.Option("--model_path", metavar="DIR", help="Read the config here, not at its recorded path.")
     ] = None,
     fail_on: options.FailOnChanges = FailingChanges.any,
     allow_partial: options.AllowPartial = False,

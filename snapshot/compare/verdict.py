@@ -90,7 +90,7 @@ class JudgedDiff(Judged):
                 "to succeed without it"
             )
         exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
-        if undecided or not comparison.changes:
+        if undecided or not (comparison.changes or comparison.config_moved):
             comparison = replace(comparison, accept_command=None, accept_all_command=None)
         return JudgedComparison(comparison, exit_code, undecided, len(found) - len(comparison.changes))
 

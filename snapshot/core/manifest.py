@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from operator import attrgetter
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -87,6 +88,7 @@ class Recipe:
     config: Mapping[str, Any]  # config.json
     settings: Mapping[str, Any]  # always tensor_parallel_size; the rest only where the user gave them
     environment: Mapping[str, str] = field(default_factory=dict)  # the allow-listed variables that change layout
+    config_file: Path | None = field(default=None, compare=False)  # absolute here; stored relative to the project
 
     @property
     def architecture(self) -> str | None:

@@ -13,6 +13,7 @@ import msgspec
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, Recipe, TrainingNames, View
 from snapshot.core.patterns import count_ids, parse_ids
+from snapshot.core.project import project_root
 from snapshot.core.trace import CPU_LAYOUT
 from snapshot.core.validation import checked
 from snapshot.formats.model_config import from_stored
@@ -46,6 +47,7 @@ class _StoredRecipe(msgspec.Struct):
     config: dict[str, Any]
     settings: dict[str, Any]
     environment: dict[str, str] = {}
+    config_path: Annotated[str, msgspec.Meta(pattern=r"^[^/\x00][^\x00]*$")] | None = None  # from the project's root
 
 
 class _StoredProvenance(msgspec.Struct):
@@ -78,7 +80,8 @@ def from_sound_text(text: str, path: Path) -> Manifest | None:
     return _manifest(stored, path)
 
 
-def from_json(document: dict[str, Any], path: Path) -> Manifest:
+def from_json(document: dict[str, Any], path: Path, project: Path | None = None) -> Manifest:
+    """The config's path is taken to be relative to `project`, by default the current one."""
     _check_version(document["format_version"], path)
     where = f"{path}: not a valid manifest"
     try:
@@ -89,7 +92,7 @@ def from_json(document: dict[str, Any], path: Path) -> Manifest:
             if isinstance(entry, dict) and "key" in entry:
                 checked(entry, _StoredEntry, f"{where}: entry {entry['key']!r}")
         raise
-    return _manifest(stored, path)
+    return _manifest(stored, path, project)
 
 
 def _check_version(version: Any, path: Path) -> None:
@@ -102,7 +105,7 @@ def _check_version(version: Any, path: Path) -> None:
         )
 
 
-def _manifest(stored: _StoredManifest, path: Path) -> Manifest:
+def _manifest(stored: _StoredManifest, path: Path, project: Path | None = None) -> Manifest:
     try:
         if not 1 <= stored.ranks <= MAX_RANKS:
             raise ValueError(f'"ranks" is {stored.ranks}; the limits are 1 and {MAX_RANKS}')
@@ -122,7 +125,8 @@ def _manifest(stored: _StoredManifest, path: Path) -> Manifest:
         raise SnapshotError(f"{path}: the manifest is empty: it holds no tensors")
     source, recipe = stored.provenance, None
     if parts := source.recipe:
-        recipe = Recipe(from_stored(parts.config, path), from_stored(parts.settings, path), parts.environment)
+        file = (project or project_root()) / parts.config_path if parts.config_path else None
+        recipe = Recipe(from_stored(parts.config, path), from_stored(parts.settings, path), parts.environment, file)
     notes = tuple(map(str, source.notes))
     if source.engine == "vllm" and CPU_LAYOUT not in notes:  # it is true of the file, whatever became of its notes
         notes = (CPU_LAYOUT, *notes)

@@ -5,18 +5,23 @@ from __future__ import annotations
 import json
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from snapshot.core.manifest import Manifest, Parameter, TrainingNames, View
 from snapshot.core.patterns import format_ids, split_indices
+from snapshot.core.project import path_in_project, project_root
 from snapshot.formats.model_config import without_local_paths
 from snapshot.formats.stored_trace import trace_json
 
 
-def to_json(manifest: Manifest) -> str:
-    """Format 1, unless there is a trace. That takes format 2, where it stands in place of the training names."""
+def to_json(manifest: Manifest, project: Path | None = None) -> str:
+    """Format 1, unless there is a trace. That takes format 2, where it stands in place of the training names.
+
+    The config's path is written relative to `project`, by default the current one.
+    """
     trace = f'  "trace": {trace_json(manifest.traces)},\n' if manifest.traces else ""
-    provenance = json.dumps(_provenance(manifest), indent=2, sort_keys=True)
+    provenance = json.dumps(_provenance(manifest, project), indent=2, sort_keys=True)
     entries = ",\n".join(f"    {json.dumps(entry)}" for entry in _entries(manifest))
     return (
         "{\n"
@@ -31,7 +36,7 @@ def to_json(manifest: Manifest) -> str:
     )
 
 
-def _provenance(manifest: Manifest) -> dict[str, Any]:
+def _provenance(manifest: Manifest, project: Path | None) -> dict[str, Any]:
     provenance = manifest.provenance
     result: dict[str, Any] = {"engine": provenance.engine, "versions": dict(provenance.versions)}
     if provenance.notes:
@@ -44,6 +49,8 @@ def _provenance(manifest: Manifest) -> dict[str, Any]:
             "settings": without_local_paths(dict(recipe.settings)),
             "environment": dict(recipe.environment),
         }
+        if recipe.config_file and (path := path_in_project(recipe.config_file, project or project_root())):
+            result["recipe"]["config_path"] = path
     return result
 
 

@@ -12,6 +12,7 @@ from itertools import chain
 from snapshot.core.manifest import Manifest, Parameter, View
 from snapshot.core.patterns import fold, natural_key
 from snapshot.core.progress import one_line
+from snapshot.core.project import path_in_project, project_root
 from snapshot.report.document import Document, comparison_section
 from snapshot.report.text import Line, align, lines_before_verdict
 from snapshot.store.accepting import Acceptance
@@ -53,6 +54,8 @@ def _facts(manifest: Manifest) -> list[tuple[str, str]]:
     recipe = manifest.recipe
     engine = "predicted from the config; no model was built" if manifest.predicted else provenance.engine
     facts = [("model", recipe.architecture or "unknown" if recipe else "not recorded"), ("engine", engine)]
+    if recipe and recipe.config_file and (path := path_in_project(recipe.config_file, project_root())):
+        facts.append(("config", path))
     tables = {"versions": provenance.versions}
     if recipe:
         tables |= {"settings": recipe.settings, "environment": recipe.environment}

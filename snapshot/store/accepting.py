@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +38,10 @@ def accept_version(
     _require_reason(reason)
     if baseline.folder.resolve().parent != baseline.root.resolve():
         raise SnapshotError(f"{baseline.folder} is a link that leaves {baseline.root}; nothing is written there")
+    recipe = manifest.recipe
+    if base is None and recipe and recipe.config_file and not os.path.isfile(recipe.config_file):
+        manifest = manifest.with_recipe(replace(recipe, config_file=None))  # it was captured in another project
+    config_path = baseline.config_path(manifest)
     with _locked(baseline):
         current = baseline.read() if baseline.exists() else None
         if base is not None and (current is None or current.entry.sha256 != base):
@@ -56,7 +61,8 @@ def accept_version(
             gains = losses(current.manifest, manifest)
             # Plans follow the recipe, and the same shapes can stand for other numbers of heads.
             other_recipe = recipes_differ(current.manifest, manifest)
-            if manifest == current.manifest and not (lost or gains or other_recipe):
+            moved = config_path != baseline.config_path(current.manifest)
+            if manifest == current.manifest and not (lost or gains or other_recipe or moved):
                 return Acceptance(current.entry, False, None)
             names = [f"{baseline.name}@{current.entry.version + step}" for step in (0, 1)]
             comparison = compare(current.manifest, manifest, old_name=names[0], new_name=names[1])
@@ -64,6 +70,8 @@ def accept_version(
             parts += [f"{verb} {', '.join(what)}" for verb, what in (("gains", gains), ("loses", lost)) if what]
             if other_recipe and not comparison.changes:
                 parts.append("another recipe")
+            if moved:
+                parts.append(f"the config is read from {config_path or 'the stored copy'} from now on")
             summary = "; ".join(parts)
         return Acceptance(_write_version(baseline, current, manifest, reason.strip(), summary), True, comparison)
 
@@ -118,7 +126,7 @@ def _write_version(
     baseline: Baseline, current: Version | None, manifest: Manifest, reason: str, summary: str
 ) -> LogEntry:
     entries = baseline.log() if current else []
-    text = to_json(manifest)
+    text = to_json(manifest, baseline.project)
     entry = LogEntry(
         version=len(entries) + 1,
         date=datetime.date.today().isoformat(),

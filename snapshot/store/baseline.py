@@ -19,6 +19,7 @@ import msgspec
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import parse_json, read_text, refuse_conflict_markers, write_atomically
 from snapshot.core.manifest import Manifest
+from snapshot.core.project import path_in_project, project_of_store
 from snapshot.core.validation import checked
 from snapshot.formats.manifest_reader import from_json
 
@@ -59,6 +60,15 @@ class Baseline:
     @property
     def folder(self) -> Path:
         return self.root / self.name
+
+    @property
+    def project(self) -> Path:
+        return project_of_store(self.root)
+
+    def config_path(self, manifest: Manifest) -> str | None:
+        """The path that this baseline would record for the manifest's config: None unless it is in the project."""
+        file = manifest.recipe and manifest.recipe.config_file
+        return path_in_project(file, self.project) if file else None
 
     @property
     def log_file(self) -> Path:
@@ -109,7 +119,7 @@ class Baseline:
         is_current = version == len(entries)
         file = self.current_file if is_current else self.earlier_file(version)
         document = read_document(file)
-        manifest = from_json(document, file)
+        manifest = from_json(document, file, self.project)
         if fingerprint(document) != entries[version - 1].sha256:
             raise SnapshotError(
                 f"{file} is not the version {version} that the log records: it was edited, or git merged two "

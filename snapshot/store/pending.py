@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
+from snapshot.compare.causes import recipes_differ
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import write_atomically
 from snapshot.core.manifest import Manifest
@@ -32,7 +33,8 @@ def leave_pending(baseline: Baseline, capture: Manifest, base: str) -> Path:
     """Store the capture as a manifest with one more field: the fingerprint of the version it was compared with."""
     file = pending_file(baseline)
     write_atomically(file.parent / ".gitignore", "*\n")
-    write_atomically(file, to_json(capture).replace("{\n", f'{{\n  "compared_with": {json.dumps(base)},\n', 1))
+    text = to_json(capture, baseline.project)
+    write_atomically(file, text.replace("{\n", f'{{\n  "compared_with": {json.dumps(base)},\n', 1))
     return file
 
 
@@ -47,16 +49,17 @@ def read_pending(baseline: Baseline) -> tuple[Manifest, str]:
     document = read_document(file)
     if not isinstance(document.get("compared_with"), str):
         raise SnapshotError(f"{file} was not left by `snapshot diff`; to accept it all the same, name it as the SOURCE")
-    return from_json(document, file), document["compared_with"]
+    return from_json(document, file, baseline.project), document["compared_with"]
 
 
-def real_capture_waits(baseline: Baseline, base: str) -> bool:
+def real_capture_waits(baseline: Baseline, current: Manifest, base: str) -> bool:
     """True when a capture that took real hardware, such as CI's artifact, can still be accepted."""
     try:
         capture, compared_with = read_pending(baseline)
     except SnapshotError:
         return False
-    return compared_with == base and not capture.predicted
+    only_moves_config = capture == current and not recipes_differ(current, capture)
+    return compared_with == base and not capture.predicted and not only_moves_config
 
 
 def discard_pending(baseline: Baseline) -> None:

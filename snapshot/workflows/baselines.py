@@ -69,13 +69,27 @@ def with_accept_commands(
     """Without `source`, the capture is waiting. `default_root` is the store that a command need not name."""
     if old.baseline is None:
         return comparison
-    root = old.baseline.root
-    options = [] if root == default_root else ["--baselines_dir", _path_word(str(root))]
+    options = _store_options(old.baseline, default_root)
     loses = bool(losses(new, old.manifest))
     words = [old.baseline.name, *([_path_word(source)] if source else []), *options, *["--allow_partial"] * loses]
     # A loss needs consent for that baseline, which a command for all of them would give too widely.
     together = None if source or loses else _accept_command(["--all", *options])
     return replace(comparison, accept_command=_accept_command(words), accept_all_command=together)
+
+
+def how_to_locate_config(old: Source, engine: str, default_root: Path) -> str:
+    """The commands that compare with a config in another place, and make a stored baseline record that place."""
+    options = _store_options(old.baseline, default_root) if old.baseline else []
+    name = old.baseline.name if old.baseline else _path_word(old.name)
+    words = [name, *options, *(() if engine == "auto" else ("--engine", engine)), "--model_path", "DIR"]
+    commands = [" ".join(["snapshot", "diff", *map(_quoted, words)])]
+    if old.baseline:
+        commands.append(_accept_command([name, *options]))
+    return " and then ".join(f"`{command}`" for command in commands)
+
+
+def _store_options(baseline: Baseline, default_root: Path) -> list[str]:
+    return [] if baseline.root == default_root else ["--baselines_dir", _path_word(str(baseline.root))]
 
 
 def _accept_command(words: list[str]) -> str:

@@ -39,7 +39,7 @@ def model_folder(config: Path) -> Path | None:
 
 def make_recipe(config: Path, settings: Mapping[str, Any]) -> Recipe:
     given = {name: value for name, value in settings.items() if value is not None}
-    recipe = Recipe(read_config(config), given, layout_environment())
+    recipe = Recipe(read_config(config), given, layout_environment(), config.absolute())
     check_recipe(recipe)
     given.setdefault("tensor_parallel_size", max(1, launcher_size() // recipe.replicas))
     return recipe

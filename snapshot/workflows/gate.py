@@ -19,11 +19,15 @@ from snapshot.formats.model_config import find_config, read_config
 from snapshot.report.reports import DiffReport
 from snapshot.store.baseline import matching, stored_baselines, stray_sources
 from snapshot.store.pending import discard_pending, leave_pending, real_capture_waits, waiting
-from snapshot.workflows.baselines import with_accept_commands
+from snapshot.workflows.baselines import how_to_locate_config, with_accept_commands
 from snapshot.workflows.capture import build, make_recipe, model_folder
 from snapshot.workflows.sources import Source, open_baseline, open_source, other_baselines, stands_for_several
 
 _NO_RECIPE = "it has no recipe to capture it again, as an imported text file or a table of digests has none"
+_STORED_COPY = (
+    "built from the stored copy of the config, so an edit of the model's config.json is not seen. To change that, "
+    "give `snapshot diff` a --model_path inside the project that holds the baseline, and accept the capture"
+)
 
 
 def run_diff(
@@ -42,8 +46,15 @@ def run_diff(
     root = settings.baselines_dir
 
     def against_capture(source: Source) -> Comparison:
-        capture = _capture_again(source, engine, model_path, timeout, settings)
-        return compare_capture(source, capture, default_root, settings)
+        config = find_config(model_path) if model_path else _config_file(source.manifest)
+        if config and not os.path.isfile(config):
+            raise SnapshotError(
+                f"the config of {source.name}, {os.path.relpath(config)}, is gone. Restore it, or point at its new "
+                f"folder with {how_to_locate_config(source, engine, default_root)}"
+            )
+        capture = _capture_again(source, engine, config, timeout, settings)
+        comparison = compare_capture(source, capture, default_root, settings)
+        return comparison if config else replace(comparison, notices=[_STORED_COPY, *comparison.notices])
 
     if old is None or (new is None and stands_for_several(old)):
         comparisons = _compare_store(root, old, against_capture, model_path, engine)
@@ -94,11 +105,18 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path, settings
     comparison = _compare(old, capture, "capture", settings or Settings())
     if old.baseline is None:
         return comparison
-    if capture.predicted and real_capture_waits(old.baseline, old.fingerprint):
+    if capture.predicted and real_capture_waits(old.baseline, old.manifest, old.fingerprint):
         kept = f"a real capture is waiting for `snapshot accept {old.baseline.name}`, and was left as it is"
         return replace(comparison, notices=[*comparison.notices, kept])
+    old_path, new_path = map(old.baseline.config_path, (old.manifest, capture))
+    if old_path != new_path and (new_path or _config_is_gone(old.manifest)):
+        moved = f"once accepted, the baseline's config is read from {new_path or 'its stored copy'}"
+        comparison = replace(comparison, config_moved=True, notices=[*comparison.notices, moved])
+        if not comparison.changes and old.manifest.recipe and capture.recipe:
+            # Only the path is to be accepted, so a prediction does not cost the baseline its real capture.
+            capture = old.manifest.with_recipe(replace(old.manifest.recipe, config_file=capture.recipe.config_file))
     try:
-        if not comparison.changes:
+        if not (comparison.changes or comparison.config_moved):
             discard_pending(old.baseline)
             return comparison
         progress.notice(f"the capture is kept at {leave_pending(old.baseline, capture, old.fingerprint)}")
@@ -108,13 +126,22 @@ def compare_capture(old: Source, capture: Manifest, default_root: Path, settings
     return with_accept_commands(comparison, old, capture, default_root)
 
 
+def _config_file(manifest: Manifest) -> Path | None:
+    return manifest.recipe.config_file if manifest.recipe else None
+
+
+def _config_is_gone(manifest: Manifest) -> bool:
+    file = _config_file(manifest)
+    return file is not None and not os.path.isfile(file)
+
+
 def _capture_again(
-    old: Source, requested: str, model_path: Path | None, timeout: float | None, settings: Settings
+    old: Source, requested: str, config: Path | None, timeout: float | None, settings: Settings
 ) -> Manifest:
+    """Without a `config` file, the model is built from the copy in the recipe."""
     recorded = old.manifest.recipe
-    config = find_config(model_path) if model_path else None
     if config is not None and recorded is not None:
-        recipe = replace(recorded, config=read_config(config))
+        recipe = replace(recorded, config=read_config(config), config_file=config.absolute())
     elif config is not None:
         progress.notice(
             f"{old.name} records no settings, so the defaults apply; `capture --baseline_path` takes others"

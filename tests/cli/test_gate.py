@@ -16,10 +16,10 @@ without_fastdeploy = pytest.mark.skipif(find_spec("fastdeploy") is not None, rea
 
 
 @pytest.fixture(autouse=True)
-def _project(tmp_path, monkeypatch):
-    """A store with one baseline, whose model folder is gone."""
+def _project(tmp_path, tmp_path_factory, monkeypatch):
+    """A store with one baseline, whose model folder was outside the project and is gone."""
     monkeypatch.chdir(tmp_path)
-    folder = edited_example("qwen3-8b", tmp_path / "model")
+    folder = edited_example("qwen3-8b", tmp_path_factory.mktemp("model"))
     snapshot.accept("qwen", snapshot.capture_path(folder, "predict", 2, quantization="wint8"), reason="first")
     shutil.rmtree(folder)
 

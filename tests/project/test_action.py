@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import snapshot
-from support import ROOT, example
+from support import ROOT, edited_example, example
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 
@@ -56,6 +56,13 @@ def test_the_step_ends_with_the_commands_exit_code(project, name, exit_code):
     inputs = {"engine": "predict", "baselines_dir": "my baselines", "allow_partial": "true"}
     assert run_step("Compare", project, name=name, **inputs)[0].returncode == exit_code
     assert not (project / "ran").exists()
+
+
+def test_the_step_sees_an_edit_of_the_models_config(tmp_path):
+    manifest = snapshot.capture_path(edited_example("qwen3-8b", tmp_path / "model"), "predict")
+    snapshot.accept("qwen", manifest, reason="first", baselines_dir=tmp_path / "baselines")
+    edited_example("qwen3-8b", tmp_path / "model", num_hidden_layers=4)
+    assert run_step("Compare", tmp_path, engine="predict")[1]["exit_code"] == "1"
 
 
 def test_a_pattern_names_several_baselines(project):
