@@ -1,4 +1,4 @@
-"""What many tests need: small manifests, the command, and the outside reference data."""
+"""What many tests need: small manifests, the command, and the example models."""
 
 import json
 import os
@@ -6,20 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from snapshot.core.manifest import Manifest, Parameter, Provenance, View
 
 ROOT = Path(__file__).resolve().parent.parent
-REFERENCE_DATA = ROOT.parent / "shared" / "data"
-
-
-def reference(*parts):
-    """A path in the outside reference data. Skips the test when that data is not beside the checkout."""
-    path = REFERENCE_DATA.joinpath(*parts)
-    if not path.exists():
-        pytest.skip(f"the reference data is absent: ../shared/data/{'/'.join(parts)}")
-    return path
 
 
 def view(tensors, mapping=None):

@@ -8,10 +8,11 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from upstream import upstream_baseline
 
 import snapshot
 from snapshot.cli.app import parse_command
-from support import edited_example, example, reference, run
+from support import edited_example, example, run
 
 QWEN = ("--model_path", example("qwen3-8b"))
 PREDICT = ("--engine", "predict")
@@ -36,11 +37,11 @@ def test_a_prediction_is_no_gate_and_no_text_file_unless_asked_for(tmp_path):
     assert run("diff", "b.txt", "m.json", *PREDICT, cwd=tmp_path).returncode == 0
 
 
-@pytest.mark.parametrize(("baseline", "exit_code"), [("ernie-vl-after.txt", 0), ("ernie-vl-before.txt", 1)])
-def test_upstreams_flags_and_baselines(baseline, exit_code):
+@pytest.mark.parametrize(("baseline", "exit_code"), [("ernie-vl-after", 0), ("ernie-vl-before", 1)])
+def test_upstreams_flags_and_baselines(tmp_path, baseline, exit_code):
     result = run(
-        *("capture", "--model_path", reference("configs", "ERNIE-4.5-VL-28B-A3B"), *PREDICT),
-        *("--baseline_path", reference("upstream", baseline)),
+        *("capture", "--model_path", example("ernie-4.5-vl-28b-a3b"), *PREDICT),
+        *("--baseline_path", upstream_baseline(baseline, tmp_path)),
         *("--quantization", "wint8", "--enable_mm", "--tensor_parallel_size", 2),
     )
     assert result.returncode == exit_code

@@ -3,10 +3,11 @@
 from collections import Counter
 
 import pytest
+from upstream import upstream_baseline
 
 import snapshot
 from snapshot.core.manifest import Parameter
-from support import changes_of, example, manifest_of, reference, view
+from support import changes_of, example, manifest_of, view
 
 LAYERS = range(4)
 
@@ -38,8 +39,8 @@ def rewritten(manifest, rewrite):
     return manifest_of(view(parameters, mapping), holds=manifest.holds)
 
 
-def test_real_history_of_ernie_vl():
-    before, after = (reference("upstream", f"ernie-vl-{when}.txt") for when in ("before", "after"))
+def test_real_history_of_ernie_vl(tmp_path):
+    before, after = (upstream_baseline(f"ernie-vl-{when}", tmp_path) for when in ("before", "after"))
     report = snapshot.diff(before, after)
     assert kinds(report) == {"merged": 27, "renamed": 1}
     assert kinds(snapshot.diff(after, before)) == {"split": 27, "renamed": 1}
@@ -47,8 +48,8 @@ def test_real_history_of_ernie_vl():
     assert len(str(report).splitlines()) < 20
 
 
-def test_real_history_of_glm():
-    report = snapshot.diff(reference("upstream", "glm-4.5-air.txt"), reference("upstream", "glm-4.5-air-mtp.txt"))
+def test_real_history_of_glm(tmp_path):
+    report = snapshot.diff(upstream_baseline("glm-4.5-air", tmp_path), upstream_baseline("glm-4.5-air-mtp", tmp_path))
     assert kinds(report).keys() == {"added"}
 
 
@@ -64,14 +65,14 @@ REFACTORS = {
 
 @pytest.mark.parametrize("source", ["text", "predicted"])
 @pytest.mark.parametrize("refactor", REFACTORS)
-def test_every_key_of_a_large_refactor_is_paired_on_one_screen(refactor, source):
+def test_every_key_of_a_large_refactor_is_paired_on_one_screen(tmp_path, refactor, source):
     def rewrite(key):
         for old, new in REFACTORS[refactor]:
             key = key.replace(old, new)
         return key
 
     if source == "text":
-        old = snapshot.load(reference("upstream", "ernie-vl-after.txt"))
+        old = snapshot.load(upstream_baseline("ernie-vl-after", tmp_path))
     else:
         old = snapshot.capture_path(example("ernie-4.5-vl-28b-a3b"), "predict", quantization="wint8", enable_mm=True)
     expected = {key: rewrite(key) for key in {*old.parameters, *old.mapping} if rewrite(key) != key}
@@ -188,7 +189,7 @@ def test_without_shapes_words_put_into_a_segment_are_only_a_hint():
 
 
 def test_a_prefix_change_on_keys_and_training_names_fits_one_screen(tmp_path):
-    old = reference("upstream", "ernie-vl-after.txt")
+    old = upstream_baseline("ernie-vl-after", tmp_path)
     (tmp_path / "new.txt").write_text(old.read_text().replace("ernie.", "model."))
     report = snapshot.diff(old, tmp_path / "new.txt")
     assert kinds(report).keys() == {"renamed", "remapped"}

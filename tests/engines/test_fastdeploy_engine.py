@@ -28,7 +28,7 @@ def test_each_era_is_built_with_the_arguments_that_it_takes(site, era):
         "max_model_len": 32768,
         "dynamic_load_weight": True,
         "load_strategy": "ipc_snapshot" if era == "old" else "meta",
-        **({} if era == "old" else {"local_rank": 0}),
+        **({} if era == "old" else {"local_rank": 0, "max_num_batched_tokens": 32768}),
     }
     document = json.loads(result.stdout)  # so the stand-in's chatter is not there
     assert document["predicted"] is False

@@ -5,11 +5,12 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from upstream import upstream_baseline
 
 import snapshot
 from snapshot.core.manifest import Parameter, View
 from snapshot.core.patterns import count_ids, format_ids, parse_ids
-from support import edited_example, example, manifest_of, reference, view
+from support import edited_example, example, manifest_of, view
 
 UPSTREAM = ["glm-4.5-air", "glm-4.5-air-mtp", "ernie-vl-before", "ernie-vl-after", "qwen3-vl-4b"]
 
@@ -44,7 +45,7 @@ def test_ranges_keep_every_id_and_their_order(ids):
 
 @pytest.mark.parametrize("name", UPSTREAM)
 def test_upstreams_text_survives_json_byte_for_byte(tmp_path, name):
-    original = reference("upstream", f"{name}.txt")
+    original = upstream_baseline(name, tmp_path)
     snapshot.load(original).save(tmp_path / "m.json")
     snapshot.load(tmp_path / "m.json").save(tmp_path / "m.txt")
     assert (tmp_path / "m.txt").read_bytes() == b"".join(sorted(original.read_bytes().splitlines(keepends=True)))

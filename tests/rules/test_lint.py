@@ -1,10 +1,11 @@
 """The rules that need the manifest alone."""
 
 import pytest
+from upstream import upstream_baseline
 
 import snapshot
 from snapshot.core.manifest import Parameter
-from support import ROOT, example, keys_by_rule, manifest_of, reference, view
+from support import ROOT, example, keys_by_rule, manifest_of, view
 
 
 def experts(ids, layer=0, part="up"):
@@ -24,8 +25,8 @@ def check(mapping, unmapped=()):
         ("ernie-vl-after", {"dangling-mapping": 4}),
     ],
 )
-def test_upstreams_baselines(name, expected):
-    found = keys_by_rule(snapshot.check(reference("upstream", f"{name}.txt")))
+def test_upstreams_baselines(tmp_path, name, expected):
+    found = keys_by_rule(snapshot.check(upstream_baseline(name, tmp_path)))
     assert {rule: len(keys) for rule, keys in found.items()} == expected
 
 
@@ -88,8 +89,8 @@ def test_lists_that_exchange_a_name():
     assert check({"layers.0.up": up, "layers.0.down": down}) == {"expert-gap": {"layers.0.up", "layers.0.down"}}
 
 
-def test_a_sync_that_follows_glms_text_baseline_passes():
-    manifest = snapshot.load(reference("upstream", "glm-4.5-air.txt"))
+def test_a_sync_that_follows_glms_text_baseline_passes(tmp_path):
+    manifest = snapshot.load(upstream_baseline("glm-4.5-air", tmp_path))
     assert snapshot.check(manifest, sent=dict.fromkeys(manifest.mapping, Parameter((1,), "int8"))).ok
 
 

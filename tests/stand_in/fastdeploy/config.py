@@ -15,6 +15,8 @@ def initialize(given):
         raise ValueError("unknown quantization method None")
     if given["speculative_method"] and given["speculative_model_name_or_path"] == "":
         raise FileNotFoundError("the draft model's folder cannot be listed")
+    if ERA != "old" and given["max_num_batched_tokens"] < given["max_model_len"]:  # FastDeploy asks this off a GPU
+        raise AssertionError("max_num_batched_tokens should be larger than or equal to max_model_len")
     folder, size = given["model_name_or_path"], given["tensor_parallel_size"]
     rank = given.get("local_rank", 0)  # fleet is not asked
     replicas = given.get("data_parallel_size", 1)

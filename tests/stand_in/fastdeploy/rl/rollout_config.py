@@ -21,6 +21,7 @@ _MID = _OLD | {
     "load_strategy": "meta",
     "quantization": None,
     "local_rank": 0,
+    "max_num_batched_tokens": 2048,
     "data_parallel_size": 1,
     "num_nextn_predict_layers": 0,
 }
