@@ -48,18 +48,19 @@ def capture_path(
     from snapshot.workflows import capture
     from snapshot.workflows.sources import as_source
 
-    to_trace = None if trainer is None else as_source(trainer, Path("baselines"), "trainer").manifest
+    store = _settings(None, None, trainer).baselines_dir
+    to_trace = None if trainer is None else as_source(trainer, store, "trainer").manifest
     settings["tensor_parallel_size"] = tensor_parallel_size
     return capture.capture_path(model_path, engine, settings, timeout=timeout, trainer=to_trace, families=families)
 
 
-def load(source: PathLike, *, baselines_dir: PathLike = "baselines") -> Manifest:
+def load(source: PathLike, *, baselines_dir: PathLike | None = None) -> Manifest:
     """Read a manifest, an upstream baseline.txt, a checkpoint, a table of MD5s, or a stored `NAME[@VERSION]`."""
     from snapshot.workflows.sources import open_source
 
     if not isinstance(source, str | os.PathLike):
         raise SnapshotError(f"a source is a path or a baseline's name, not {type(source).__name__}")
-    return open_source(source, user_path(baselines_dir, "baselines_dir")).manifest
+    return open_source(source, _settings(None, baselines_dir, source).baselines_dir).manifest
 
 
 def diff(
@@ -73,13 +74,14 @@ def diff(
 ) -> DiffReport:
     """What changed from `old` to `new`. See `.ok` and `.changes`; `str()` is the text report.
 
-    `settings` is a pyproject.toml, or a mapping shaped like its `[tool.snapshot]` table.
+    `settings` is a pyproject.toml, or a mapping shaped like its `[tool.snapshot]` table. In every call, a baseline
+    that is taken by name brings the project's settings: a mapping adds to them, and a file replaces them.
     """
     from snapshot.report.reports import DiffReport
     from snapshot.workflows.gate import compare_sources
     from snapshot.workflows.sources import as_source
 
-    given = _settings(settings, baselines_dir)
+    given = _settings(settings, baselines_dir, old, new)
     sides = as_source(old, given.baselines_dir, "old"), as_source(new, given.baselines_dir, "new")
     comparison = compare_sources(*sides, default_root=Path("baselines"), settings=given)
     return DiffReport(
@@ -114,7 +116,7 @@ def check(
     from snapshot.workflows.check import run_check
     from snapshot.workflows.sources import as_source
 
-    given = _settings(settings, baselines_dir)
+    given = _settings(settings, baselines_dir, manifest, trainer)
     source = as_source(manifest, given.baselines_dir, "manifest")
     return run_check(
         source,
@@ -146,7 +148,7 @@ def plan(
     from snapshot.workflows.plan import make_sync_plan
     from snapshot.workflows.sources import as_source
 
-    given = _settings(settings, baselines_dir)
+    given = _settings(settings, baselines_dir, manifest, trainer)
     return make_sync_plan(as_source(manifest, given.baselines_dir, "manifest"), trainer, given, trainer_format, adapter)
 
 
@@ -156,14 +158,16 @@ def accept(
     reason: str,
     *,
     allow_partial: bool = False,
-    baselines_dir: PathLike = "baselines",
+    baselines_dir: PathLike | None = None,
 ) -> int:
     """Make `manifest` the current version of the stored baseline `name`, and return that version's number."""
+    from snapshot.core.settings import find_settings
     from snapshot.store.accepting import accept_version
     from snapshot.store.baseline import Baseline
     from snapshot.workflows.sources import as_source
 
-    baseline = Baseline(user_path(baselines_dir, "baselines_dir"), name)
+    store = find_settings().baselines_dir if baselines_dir is None else user_path(baselines_dir, "baselines_dir")
+    baseline = Baseline(store, name)
     accepted = as_source(manifest, baseline.root, "manifest").manifest
     return accept_version(baseline, accepted, reason, allow_partial=allow_partial).entry.version
 
@@ -190,7 +194,7 @@ def assert_matches(
     report = guard_report(
         model,
         baseline,
-        lambda: _settings(settings, baselines_dir),
+        lambda: _settings(settings, baselines_dir, baseline),
         trainer_degree=trainer_degree,
         group=group,
         fail_on=fail_on,
@@ -224,7 +228,7 @@ def assert_synced(
         rollout_model,
         trainer,
         baseline,
-        lambda: _settings(settings, baselines_dir),
+        lambda: _settings(settings, baselines_dir, baseline),
         group=group,
         sample=sample,
         allow_partial=allow_partial,
@@ -243,10 +247,7 @@ def _require_pass(report: DiffReport | CheckReport) -> None:
         raise SnapshotError(str(report))
 
 
-def _settings(settings: SettingsSource, baselines_dir: PathLike | None) -> Settings:
-    from dataclasses import replace
+def _settings(settings: SettingsSource, baselines_dir: PathLike | None, *sources: Any) -> Settings:
+    from snapshot.workflows.sources import library_settings
 
-    from snapshot.core.settings import read_settings
-
-    given = read_settings(settings)
-    return given if baselines_dir is None else replace(given, baselines_dir=user_path(baselines_dir, "baselines_dir"))
+    return library_settings(settings, baselines_dir, *sources)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -77,8 +76,7 @@ BaselinesDir = Annotated[
 
 def project_settings(baselines_dir: Path | None) -> tuple[Settings, Path]:
     """The settings in force, and the store that a command without --baselines_dir would use."""
-    found = find_settings()
-    return found if baselines_dir is None else replace(found, baselines_dir=baselines_dir), found.baselines_dir
+    return find_settings(baselines_dir), find_settings().baselines_dir
 
 
 def print_report(report: Judged, output_format: Format) -> int:

@@ -19,6 +19,8 @@ LEVELS: dict[str, Level] = {
     "expert-gap": "error",
     "layer-mismatch": "error",
     "crossed-names": "error",
+    "missing-on-rank": "error",
+    "config-mismatch": "error",
     "missing-in-trainer": "error",
     "shape-mismatch": "error",
     "left-behind": "error",

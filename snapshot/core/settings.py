@@ -91,6 +91,7 @@ class Conventions(_Scoped, frozen=True):
     head_orientation: Orientation | None = None
     router_orientation: Orientation | None = None
     lora_scaling: Annotated[float, Meta(gt=0)] | None = None
+    lora_merged: bool | None = None  # whether the base weights of a state dict already contain its adapters
     rewrites: tuple[Rewrite, ...] = ()
 
     def trainer_name(self, name: str) -> str:
@@ -129,6 +130,16 @@ class Settings:
             layout=tuple(one for one in self.layout if one.holds_for(name)),
         )
 
+    def extended(self, more: Settings) -> Settings:
+        """With `more` after these, so that its values win. An entry that both have counts once."""
+        return replace(
+            self,
+            known=tuple(one for one in self.known if one not in more.known) + more.known,
+            trainers=tuple(one for one in self.trainers if one not in more.trainers) + more.trainers,
+            layout=tuple(one for one in self.layout if one not in more.layout) + more.layout,
+            families={**self.families, **more.families},
+        )
+
     @property
     def trainer(self) -> Conventions:
         """The trainer tables as one: a later value replaces an earlier one, and rewrites follow each other."""
@@ -149,9 +160,18 @@ def read_settings(source: SettingsSource) -> Settings:
     return _parse(_read_table(path), f"{path}: [tool.snapshot]", path.parent)
 
 
-def find_settings() -> Settings:
-    """Settings from the nearest pyproject.toml at or above the working directory, within the repository."""
-    here = Path.cwd()
+def find_settings(baselines_dir: Path | None = None) -> Settings:
+    """The working directory's settings. If it has none, those of the project that holds `baselines_dir`."""
+    settings = _nearest_settings(Path.cwd())
+    if baselines_dir is None:
+        return settings
+    if settings == Settings():
+        settings = _nearest_settings(Path(os.path.abspath(baselines_dir)))
+    return replace(settings, baselines_dir=baselines_dir)
+
+
+def _nearest_settings(here: Path) -> Settings:
+    """From the nearest pyproject.toml at or above the folder, within the repository."""
     for folder in (here, *here.parents):
         if (folder / "pyproject.toml").is_file():
             return read_settings(os.path.relpath(folder / "pyproject.toml"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
@@ -13,10 +14,28 @@ from snapshot.rules.crossed_names import check_crossed
 from snapshot.rules.expert_lists import check_expert_lists
 from snapshot.sync.plan import QUANTIZATION_SCALE
 
+_OWN_EXPERT = re.compile(r"experts?\.\d+\.")
+
 
 def lint(manifest: Manifest, families: Mapping[str, str] | None = None) -> Outcome:
     findings = [*_dangling(manifest), *_unmapped(manifest), *check_expert_lists(manifest), *_other_layers(manifest)]
     return Outcome([*findings, *check_crossed(manifest, families)], compared=len(manifest.mapping))
+
+
+def missing_on_ranks(manifest: Manifest) -> list[Finding]:
+    """The ranks of one pipeline stage hold the same keys, apart from experts that have a key each."""
+    recipe, count = manifest.recipe, len(manifest.views)
+    stages = recipe.settings.get("pipeline_parallel_size", 1) if recipe else 1
+    size = recipe.settings.get("tensor_parallel_size", 1) if recipe else 1
+    causes = Causes()
+    for key, variants in manifest.variants.items():
+        holders = {rank for variant in variants for rank in variant.ranks}
+        if len(holders) < count and not _OWN_EXPERT.search(key):
+            own_stages = {rank // size % stages for rank in holders}
+            peers = {rank for rank in range(count) if rank // size % stages in own_stages}
+            if lacking := peers - holders:
+                causes.add("missing-on-rank", "the rank lacks a tensor that the other ranks hold", key, lacking)
+    return causes.findings()
 
 
 def _dangling(manifest: Manifest) -> list[Finding]:

@@ -19,6 +19,7 @@ _SKIPPED = "the rollout model has no such key, so the receiver skips it silently
 _LIKELY_TWIN = "not sent. In GLM it is a second name of a tensor that is sent, which this manifest cannot confirm"
 _REFUSED_BY_RSYNC = "the rollout model has no such key, and later versions of rsync raise on that"
 _UNSENT_BY_RSYNC = "not sent. Earlier versions of rsync raise on that, even for a second name; later ones keep the old"
+_STRIDED = "it is a strided view, and an IPC handle carries no strides, so it arrives scrambled; send .contiguous()"
 _UNSENT = "not sent, so the rollout model keeps what it had, or stays empty"
 
 
@@ -127,6 +128,8 @@ class _SentCheck:
             self.add(
                 "not-checked", "its shape and dtype fit, but it is lazy or cleared, and holds no values", key, rank
             )
+        elif self.receiver is RECEIVERS["ipc"] and hasattr(tensor, "is_contiguous") and not tensor.is_contiguous():
+            self.add("sent-mismatch", _STRIDED, key, rank)
 
     def _check_unknown(self, rank: int, view: View, sent: Mapping[str, Any], unknown: list[str]) -> None:
         held = {key: sent[key] for key in view.parameters if key in sent}

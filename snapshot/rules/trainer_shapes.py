@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from snapshot.core.findings import Causes, Outcome
-from snapshot.sync.fitting import is_quantized
+from snapshot.sync.fitting import is_quantized, is_wide_integer
 from snapshot.sync.plan import Plan, Supply
 from snapshot.tensors.metadata import number_name
 
@@ -41,9 +41,24 @@ def check_shapes(plan: Plan) -> Outcome:
         outcome.undecided.append(f"the trainer is not whole: of {len(keys)} tensor(s) it holds only a rank's part")
     if bare := _codes_without_scales(plan):
         outcome.undecided.append(f"{len(bare)} quantized tensor(s) of the trainer have no scales, such as {min(bare)}")
+    if integers := [supply.names[0] for supply in plan if _integers_for_floats(supply)]:
+        outcome.undecided.append(
+            f"the trainer holds {len(integers)} weight(s) as integers, such as {min(integers)}. Give floating-point "
+            'weights; if int8 stands for FP8, view it as float8 or state quant_method "fp8" in the trainer\'s config'
+        )
     if keys := unjudged.get("unknown layout"):
         outcome.partial.append(f"the shapes of {len(keys)} tensor(s) could not be judged")
     return outcome
+
+
+def _integers_for_floats(supply: Supply) -> bool:
+    """An integer buffer is fine where the rollout model holds integers too."""
+    target = supply.parameter.dtype
+    if supply.gap is None or target is None or is_wide_integer(target):
+        return False
+    return any(
+        is_wide_integer(source) or (source in ("int8", "uint8") and source != target) for source in supply.source_dtypes
+    )
 
 
 def _codes_without_scales(plan: Plan) -> set[str]:
@@ -57,7 +72,7 @@ def _codes_without_scales(plan: Plan) -> set[str]:
 
 def conversions_of(plan: Plan, supply: Supply) -> Iterator[str]:
     """What a sync must do to the trainer's tensors for this key."""
-    if supply.route is None:
+    if supply.route is None or _integers_for_floats(supply):
         return
     derived = [plan.trainer.derived.get(name) for name in supply.names] if plan.trainer.derived else []
     if any(one and one.scales for one in derived):

@@ -12,8 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from snapshot.core.errors import SnapshotError
+from snapshot.core.settings import Conventions
 from snapshot.sync.spellings import plain_name
-from snapshot.sync.trainer import Adapter, Trainer
+from snapshot.sync.trainer import Adapter, LiveScalings, ScalingOf, Trainer
 
 # Paddle's `X.lora_A`; peft's `X.lora_A.weight`, which in a live model has the adapter's name in between.
 _HALF = re.compile(r"(?P<module>.+)\.lora_(?P<half>[AB])(?P<peft>(?:\.(?P<adapter>[^.]+))?\.weight)?")
@@ -37,17 +38,12 @@ _SWITCHES = (
 )
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # the others take their start out of the base
 
-# Given an adapter's module as the trainer names it, its name in peft, and its rank. None is for unknown.
-ScalingOf = Callable[[str, str | None, int], float | None]
-# By a module's plain name and an adapter's name in peft. An adapter that is merged or switched off has 0.
-LiveScalings = Mapping[tuple[str, str | None], float]
-
 
 def is_adapter_name(name: str) -> bool:
     return ".lora_" in name and _HALF.fullmatch(name) is not None
 
 
-def set_aside_adapters(trainer: Trainer, known: LiveScalings | ScalingOf | None, declared: float | None) -> Trainer:
+def set_aside_adapters(trainer: Trainer, known: LiveScalings | ScalingOf | None, declared: Conventions) -> Trainer:
     """The trainer with its adapters taken out of its headers. The plan merges each into its base tensor."""
     halves: dict[tuple[str, str | None, bool], dict[str, str]] = {}
     for name in trainer.headers:
@@ -68,14 +64,24 @@ def set_aside_adapters(trainer: Trainer, known: LiveScalings | ScalingOf | None,
             continue
         rank = _rank(trainer, pair["A"], pair["B"], out_in)
         scaling = known(module, adapter, rank) if callable(known) else (known or {}).get((plain_name(module), adapter))
-        if scaling is None and declared is None:
+        is_live = scaling is not None and not callable(known)
+        if declared.lora_merged and not is_live:
+            scaling = 0.0
+        if scaling is None and declared.lora_scaling is None:
             raise SnapshotError(
                 f"the scaling of the LoRA adapter on {module} is unknown, so the merged weight is too. Give the live "
                 "model, or keep lora_config.json or adapter_config.json beside the adapter, or "
                 "declare lora_scaling in [tool.snapshot.trainer]"
             )
+        # No model's state dict has the names of peft's adapter file, so the user has put that file over its base.
+        is_adapter_file = out_in and adapter is None
+        if declared.lora_merged is None and not is_live and not is_adapter_file:
+            raise SnapshotError(
+                f"the trainer's tensors do not show whether the LoRA adapter on {module} is already merged into its "
+                "base. Give the live model, or declare lora_merged = false (or true) in [tool.snapshot.trainer]"
+            )
         ingredients |= {name: headers.pop(name) for name in pair.values()}
-        scaling = declared if scaling is None else scaling
+        scaling = declared.lora_scaling if scaling is None else scaling
         adapters.append(Adapter(module, pair["A"], pair["B"], rank, scaling or 0.0, out_in))
     doubts = [f"{len(lone)} LoRA tensor(s) lack their other half, such as {name}" for name in lone[:1]]
     return replace(trainer, headers=headers, ingredients=ingredients, adapters=adapters, doubts=trainer.doubts + doubts)
@@ -142,19 +148,10 @@ def _of_module(config: dict[str, Any], patterns: str, default: str, module: str,
     return None if value is None else float(value)
 
 
-def kept_scalings(planned: list[Adapter], trainer: Trainer) -> LiveScalings:
-    """Of the planned adapters that the trainer holds with the same rank, since a scaling follows from the rank."""
-    ranks = {
-        _adapter_key(half): header.shape[0 if half["peft"] else -1]
-        for name, header in trainer.headers.items()
-        if header.shape and (half := _HALF.fullmatch(name)) and half["half"] == "A"
-    }
-    by_key = {_adapter_key(half): adapter for adapter in planned if (half := _HALF.fullmatch(adapter.a))}
-    return {key: adapter.scaling for key, adapter in by_key.items() if ranks.get(key) == adapter.rank}
-
-
-def _adapter_key(half: re.Match[str]) -> tuple[str, str | None]:
-    return plain_name(half["module"]), half["adapter"]
+def kept_scalings(planned: list[Adapter]) -> ScalingOf:
+    """The planned scaling, for an adapter of the same rank. That it was merged then says nothing about now."""
+    scalings = {(plain_name(adapter.module), adapter.rank): adapter.scaling for adapter in planned if adapter.scaling}
+    return lambda module, adapter, rank: scalings.get((plain_name(module), rank))
 
 
 def live_adapters(model: Any) -> dict[tuple[str, str | None], float]:

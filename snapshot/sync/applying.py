@@ -20,7 +20,7 @@ from snapshot.sync.quantizers import FP8, quantize
 from snapshot.sync.routes import Route
 from snapshot.tensors.data import Array, read_array
 from snapshot.tensors.metadata import dtype_of, number_name
-from snapshot.tensors.numbers import cast, number_type, overflowed
+from snapshot.tensors.numbers import all_finite, cast, number_type, overflowed
 
 _TILE = (1024, 256)
 
@@ -38,10 +38,19 @@ class SourceReader:
         """In the target box's shape and in a true number dtype. It is a view where it can be, so never write to it."""
         if derivation := self._trainer.derived.get(copy.name):
             return as_target(derivation.values(copy.source, self.read), copy)
-        return self.stored_values(copy)
+        return as_target(self.read(copy.name, copy.source), copy)
+
+    def finite_values(self, copy: Copy) -> Array:
+        return self._finite(self.values(copy), copy)
 
     def stored_values(self, copy: Copy) -> Array:
-        return as_target(self.read(copy.name, copy.source), copy)
+        return self._finite(as_target(self.read(copy.name, copy.source), copy), copy)
+
+    def _finite(self, values: Array, copy: Copy) -> Array:
+        """What was sent to a loader is only replayed, so that the comparison can report it."""
+        if not self._trainer.for_loader and not all_finite(values):
+            raise SnapshotError(f"the trainer's {copy.name} holds NaN or infinity. Has the training diverged?")
+        return values
 
     def read(self, name: str, box: Box) -> Array:
         """A box of a tensor as it is stored. Every read of a copy goes through here."""
@@ -158,7 +167,7 @@ def parts_of(plan: Plan, supply: Supply, ranks: Sequence[int], reader: SourceRea
     for place, rank in product(places, ranks):
         own = copies[rank, place]
         if role is None or role.quantization is None or role.scale_key is None:
-            array = _filled(route.shape, route.stacked, _stored_dtype(supply), own, reader.values)
+            array = _filled(route.shape, route.stacked, _stored_dtype(supply), own, reader.finite_values)
             yield Part(rank, supply.key, place, array)
             continue
         try:

@@ -9,7 +9,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
 from snapshot.sync.derived import Derivation, Scales
 from snapshot.sync.places import Place
-from snapshot.sync.trainer import Header, Trainer
+from snapshot.sync.trainer import Header, Trainer, declares_fp8
 from snapshot.tensors.metadata import went_through_numpy
 from snapshot.tensors.stored import Shard, StoredTensor
 
@@ -88,6 +88,8 @@ def dequantize(trainer: Trainer, places: Mapping[str, Place], block: Shape | Non
 
 def _may_have_lost_float8(trainer: Trainer, name: str) -> bool:
     """numpy has no float8, so Paddle hands over its bits as int8. A loader reads a file's int8 as what it says."""
+    if not (trainer.for_loader or declares_fp8(trainer.config)):
+        return False  # true int8 weights look the same
     tensor = (trainer.tensors or {}).get(name)
     if tensor is None:
         return trainer.framework is None

@@ -50,7 +50,7 @@ def merge_adapters(trainer: Trainer, places: Mapping[str, Place], qkv_order: str
         shown = ", ".join(f"{scaling:g}" for scaling in scalings)
         notices.append(f"{len(merges)} tensor(s) are taken with their LoRA adapters merged, at a scaling of {shown}")
     if idle := sum(not adapter.scaling for adapter in trainer.adapters):
-        notices.append(f"{idle} LoRA adapter(s) add nothing: the model says that they are merged or switched off")
+        notices.append(f"{idle} LoRA adapter(s) add nothing, because they are already merged or are switched off")
     return replace(
         trainer,
         derived=derived,

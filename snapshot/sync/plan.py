@@ -116,7 +116,7 @@ def make_plan(manifest: Manifest, trainer: Trainer, settings: Settings, trainer_
         places = places_of(finder, manifest, description.roles, sample=False)
         trainer = join_parts(trainer, places) if trainer.parts.keys() & places.keys() else trainer
         if dequantizes:
-            block = trainer.block or fp8_block(manifest.recipe and manifest.recipe.config)
+            block = fp8_block(trainer.config) or fp8_block(manifest.recipe and manifest.recipe.config)
             trainer = dequantize(trainer, places, block)
         trainer = merge_adapters(trainer, places, settings.trainer.qkv_order)
     return _Planner(manifest, trainer, description, finder).plan()

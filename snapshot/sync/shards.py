@@ -12,8 +12,8 @@ from snapshot.core.copies import Box, Copy, box_shape, common_box, overlap, show
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Parameter, Shape
 from snapshot.engines.live import capture_model, tensors_of
-from snapshot.sync.adapters import LiveScalings, is_adapter_name, live_adapters
-from snapshot.sync.trainer import Header, Trainer, framework_of, is_split, live_origin
+from snapshot.sync.adapters import is_adapter_name, live_adapters
+from snapshot.sync.trainer import Header, LiveScalings, Trainer, framework_of, is_split, live_config, live_origin
 
 _NOT_WHOLE = "the trainer is not whole"
 
@@ -33,6 +33,7 @@ class TrainerRank(NamedTuple):
     ties: dict[str, tuple[str, ...]]
     scalings: LiveScalings  # of its LoRA layers
     framework: str | None
+    config: dict[str, Any]
 
 
 class Held(NamedTuple):
@@ -52,7 +53,7 @@ def read_trainer(trainer: Any) -> tuple[TrainerRank, dict[str, Any]]:
     shares = {name: _share(name, weights[name], parameter) for name, parameter in view.parameters.items()}
     ties = {name: tuple(sorted(names)) for name, names in sorted(view.ties().items())}
     scalings = live_adapters(model) if any(map(is_adapter_name, shares)) else {}
-    return TrainerRank(shares, ties, scalings, framework_of(next(iter(tensors.values())))), tensors
+    return TrainerRank(shares, ties, scalings, framework_of(next(iter(tensors.values()))), live_config(model)), tensors
 
 
 def _unwrapped(model: Any) -> Any:
@@ -110,7 +111,9 @@ def join_trainer(ranks: Sequence[TrainerRank | None]) -> tuple[Trainer, dict[str
     if unlike := [layer[0] for part in parts for layer, own in part.scalings.items() if own != scalings[layer]]:
         raise SnapshotError(f"the trainer's ranks disagree on the scaling of {unlike[0]}, or on whether it is merged")
     framework = parts[0].framework
-    return Trainer(headers, ties, framework=framework, origin=live_origin(framework), scalings=scalings), held
+    trainer = Trainer(headers, ties, framework=framework, origin=live_origin(framework), scalings=scalings)
+    trainer.config = next((part.config for part in parts if part.config), {})
+    return trainer, held
 
 
 def _header(shares: tuple[Share, ...]) -> Header:

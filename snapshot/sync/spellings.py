@@ -54,8 +54,13 @@ class Found(NamedTuple):
 
 def plain_name(name: str) -> str:
     """The same for every trainer's name of one tensor."""
-    root = _ROOTS.match(name)
-    return _SPELLING.sub(lambda match: _RESPELLED[match[0]], name[root.end() if root else 0 :])
+    return _SPELLING.sub(lambda match: _RESPELLED[match[0]], split_root(name)[1])
+
+
+def split_root(name: str) -> tuple[str, str]:
+    """The wrappers and the model's own prefix, such as `model.`, and the rest."""
+    end = root.end() if (root := _ROOTS.match(name)) else 0
+    return name[:end], name[end:]
 
 
 def has_ernie_root(name: str) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,11 @@ from snapshot.core.manifest import REPLICATED, Manifest, Parameter, Shape, split
 from snapshot.sync.derived import Derivation
 from snapshot.tensors.metadata import is_torch
 from snapshot.tensors.stored import StoredTensor
+
+# Given an adapter's module as the trainer names it, its name in peft, and its rank. None is for unknown.
+ScalingOf = Callable[[str, str | None, int], float | None]
+# By a module's plain name and an adapter's name in peft. An adapter that is merged or switched off has 0.
+LiveScalings = Mapping[tuple[str, str | None], float]
 
 
 class Header(NamedTuple):
@@ -43,11 +49,11 @@ class Trainer:
     origin: str = ""  # how they tell, in the words of a report
     for_loader: bool = False  # it goes to the engine's own loader, which knows no wrappers and dequantizes nothing
     folder: Path | None = None  # of a checkpoint
-    block: Shape | None = None  # of FP8 scales, where its config says
+    config: Mapping[str, Any] = field(default_factory=dict)  # its own config.json, or a live model's `config`
     # What the plan has yet to put together: the parts in a tensor-parallel trainer's files, and the adapters.
     parts: Mapping[str, tuple[StoredTensor, ...]] = field(default_factory=dict)
     adapters: list[Adapter] = field(default_factory=list)
-    scalings: Mapping[tuple[str, str | None], float] = field(default_factory=dict)  # that live ranks have told of
+    scalings: LiveScalings | ScalingOf = field(default_factory=dict)  # from the live model, or from an earlier plan
     # The names whose values are computed, and the headers of what they are computed from, as that is stored.
     derived: Mapping[str, Derivation] = field(default_factory=dict)
     ingredients: Mapping[str, Header] = field(default_factory=dict)
@@ -75,6 +81,21 @@ def live_origin(framework: str | None) -> str:
     return f"its tensors are {'Paddle' if framework == 'paddle' else framework}'s" if framework else ""
 
 
+def live_config(model: Any) -> dict[str, Any]:
+    """A live model's `config` as plain JSON values, looking through data-parallel wrappers. Empty if it has none."""
+    while model is not None and not hasattr(model, "config"):
+        model = getattr(model, "module", getattr(model, "_layers", None))
+    config: Any = getattr(model, "config", {})
+    if not isinstance(config, Mapping):
+        config = config.to_dict() if hasattr(config, "to_dict") else getattr(config, "__dict__", {})
+    return dict(json.loads(json.dumps(dict(config), default=str, skipkeys=True)))
+
+
+def declares_fp8(config: Mapping[str, Any]) -> bool:
+    quantization = config.get("quantization_config")
+    return isinstance(quantization, Mapping) and quantization.get("quant_method") == "fp8"
+
+
 def fp8_block(config: Any) -> Shape | None:
     """The block size that a config.json states."""
     quantization = config.get("quantization_config") if isinstance(config, Mapping) else None
@@ -99,6 +120,7 @@ def trainer_of(manifest: Manifest, tensors: Mapping[str, Any] | None = None) -> 
     if manifest.predicted:
         notices.insert(0, "the trainer given is itself a predicted rollout layout, not a training model")
     trainer = Trainer(headers, manifest.union.ties(), tensors, "shapes" in manifest.holds, notices, manifest.predicted)
+    trainer.config = manifest.recipe.config if manifest.recipe else {}
     if manifest.provenance.engine == "paddleformers":
         trainer.framework, trainer.origin = "paddle", "PaddleFormers built it"
     return trainer

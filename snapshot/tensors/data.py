@@ -56,7 +56,8 @@ def read_box(tensor: Any, box: Box) -> Array:
         return np.empty(box_shape(box), dtype)
     if isinstance(tensor, StoredTensor):
         return _read_shards(tensor, box, dtype) if tensor.shards else _read_stored(tensor, box, dtype)
-    if box_shape(box) != shape and hasattr(tensor, "__getitem__") and not (is_lazy(tensor) or in_host_memory(tensor)):
+    can_slice = hasattr(tensor, "__getitem__") and not isinstance(tensor, tuple)  # a named tuple has no values
+    if box_shape(box) != shape and can_slice and not (is_lazy(tensor) or in_host_memory(tensor)):
         return read_array(local_part(tensor)[slices(box)])
     return _cut(read_array(tensor), box)
 

@@ -60,11 +60,11 @@ def same_bits(one: Array, other: Array) -> bool:
     return bool((one.view(bits) == other.view(bits)).all())
 
 
-def has_nan(values: Array, dtype: str) -> bool:
-    infinity = _INFINITY.get(dtype)
+def all_finite(values: Array) -> bool:
+    infinity = _INFINITY.get(values.dtype.name)
     if infinity is None:
-        return bool(np.isnan(values).any())
-    return _has_bits_above(values, infinity)
+        return bool(np.isfinite(values).all())
+    return not _has_bits_above(values, infinity - 1)
 
 
 def _has_bits_above(values: Array, limit: int) -> bool:

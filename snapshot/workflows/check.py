@@ -11,14 +11,15 @@ from typing import Any
 from snapshot.checkpoints.delivery import open_sent
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
-from snapshot.core.findings import Outcome
+from snapshot.core.findings import Finding, Outcome
 from snapshot.core.manifest import Manifest
+from snapshot.core.model_fields import contradictions
 from snapshot.core.settings import Conventions, Settings
 from snapshot.core.verdict import Judged
 from snapshot.engines.fastdeploy.predictor import loads_torch_layout
 from snapshot.report.reports import CheckReport
 from snapshot.rules.expert_lists import with_whole_lists
-from snapshot.rules.lint import lint
+from snapshot.rules.lint import lint, missing_on_ranks
 from snapshot.rules.load_weights import check_as_loaded
 from snapshot.rules.loader import check_loader
 from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
@@ -76,10 +77,14 @@ def run_check(
         from_files = isinstance(sent, str | os.PathLike)
         outcomes["sent tensors"] = check_delivery(manifest, delivered, strategy, from_files=from_files)
     if values and plan is not None:
-        from snapshot.rules.values.checking import check_values  # it needs numpy
+        from snapshot.rules.values.checking import check_values  # these need numpy
+        from snapshot.sync.zeros import zero_weights
 
         arrived = _after_loading(loaded) if loaded is not None else delivered
-        outcomes["values"] = check_values(plan, tensors_of_trainer(plan, "--values"), arrived)
+        tensors = tensors_of_trainer(plan, "--values", allow_zeros=True)
+        outcomes["values"] = check_values(plan, tensors, arrived)
+        if reason := zero_weights(plan, tensors):
+            outcomes["values"].undecided.append(reason)
     stages = {"the trainer (--trainer)": trainer is not None, "a sync (--sent)": sent is not None, "values": values}
     left_out = ", ".join(stage for stage, asked in stages.items() if not asked)
     return CheckReport(
@@ -125,6 +130,7 @@ def require_mapping(source: Source) -> None:
 
 def check_mapping(manifest: Manifest, plan: Plan | None, settings: Settings) -> Outcome:
     outcome = check_loader(manifest, plan) if manifest.traces else lint(manifest, settings.families)
+    outcome.findings += missing_on_ranks(manifest)
     if not any(manifest.mapping.get(key) and 0 not in (one.shape or ()) for key, one in manifest.parameters.items()):
         outcome.undecided.append("every rollout tensor is empty or has no training name, so nothing was compared")
     return outcome
@@ -136,6 +142,10 @@ def against_trainer(plan: Plan, settings: Settings, *, already_cast: bool = Fals
     if already_cast:
         shapes.findings = [finding for finding in shapes.findings if finding.rule != "dtype-mismatch"]
     advise(plan, settings, names, shapes)
+    if recipe := plan.manifest.recipe:
+        for phrase in contradictions(recipe.config, plan.trainer.config):
+            message = f"{phrase}. Capture the baseline from the config of the model that is trained"
+            shapes.findings.append(Finding("config-mismatch", (phrase.split()[0],), message))
     return {"trainer names": names, "trainer shapes": shapes}
 
 
@@ -157,5 +167,5 @@ def _plan_of_loader(manifest: Manifest, sent: Any, settings: Settings) -> Plan:
 def _after_loading(loaded: Plan) -> dict[int, Mapping[str, Any]]:
     from snapshot.sync.applying import Converted  # it needs numpy
 
-    tensors = tensors_of_trainer(loaded, "--values")
+    tensors = tensors_of_trainer(loaded, "--values", allow_zeros=True)
     return {rank: Converted(loaded, tensors, rank) for rank in range(len(loaded.manifest.views))}

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import user_path
 from snapshot.core.manifest import Manifest
+from snapshot.core.settings import Settings, SettingsSource, find_settings, read_settings
 from snapshot.formats.digest_table import from_table, is_digest_table
 from snapshot.formats.loading import is_checkpoint, load_file
 from snapshot.store.baseline import LOG_FILE, NAME, Baseline, is_pattern, stored_baselines
@@ -42,6 +44,21 @@ def as_source(value: Any, baselines_dir: Path, name: str) -> Source:
     from snapshot.engines.live import capture_model
 
     return Source(name, capture_model(value))
+
+
+def library_settings(settings: SettingsSource, baselines_dir: Any, *sources: Any) -> Settings:
+    """The settings of a library call. A baseline that it takes by name brings the project's, as in the commands."""
+    given = read_settings(settings)
+    store = None if baselines_dir is None else user_path(baselines_dir, "baselines_dir")
+    if store is None and isinstance(settings, Mapping) and settings.get("baselines_dir"):
+        store = given.baselines_dir
+    words = [word for word in sources if isinstance(word, str) and _STORED.fullmatch(word) and not os.path.isfile(word)]
+    if words and (settings is None or isinstance(settings, Mapping)):
+        project = find_settings(store)
+        for word in words:
+            if not os.path.exists(word) or Baseline(project.baselines_dir, word.partition("@")[0]).exists():
+                return project.extended(given)
+    return given if store is None else replace(given, baselines_dir=store)
 
 
 def open_source(source: str | os.PathLike[str], baselines_dir: Path) -> Source:

@@ -23,6 +23,7 @@ from snapshot.rules.values.across_ranks import SpreadCheck
 from snapshot.rules.values.by_digest import RowSample
 from snapshot.sync.plan import Plan
 from snapshot.sync.shards import TrainerRank, join_trainer, read_trainer
+from snapshot.sync.zeros import require_nonzero_weights
 from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
 from snapshot.workflows.rollouts import Rollout, RolloutRank, join_rollouts, read_rollouts
 from snapshot.workflows.sources import Source, as_source
@@ -95,6 +96,7 @@ def synced_report(
         _turns[key] = turn + (step > 1)
 
         rollouts = prepared.rollout.tensors(exchange.rank, [held for _, held in models])
+        require_nonzero_weights(prepared.check.plan, tensors)
         values = prepared.check.run(exchange, tensors, rollouts, RowSample(step, turn))
         return _report(prepared, {"values": values}, allow_partial=allow_partial)
 
@@ -135,8 +137,14 @@ def _prepare(of_ranks: Sequence[_Layouts], exchange: Exchange) -> _Prepared:
     _require_same(
         "baseline", [one.baseline and (one.baseline.manifest, one.baseline.manifest.recipe) for one in of_ranks]
     )
-    _require_same("settings or trainer_format", [(one.settings, one.trainer_format) for one in of_ranks])
-    baseline, first = next((one.baseline for one in of_ranks if one.baseline), None), of_ranks[0]
+    first = next((one for one in of_ranks if one.baseline), of_ranks[0])
+    baseline = first.baseline
+    # A rank that names no baseline has not read the project's settings, so it only must not differ from them.
+    settings_of_ranks = [
+        one.settings if one.baseline or not baseline else first.settings.extended(one.settings) for one in of_ranks
+    ]
+    formats = [one.trainer_format for one in of_ranks]
+    _require_same("settings or trainer_format", list(zip(settings_of_ranks, formats, strict=True)))
     name = f"rollout model against {baseline.name}" if baseline else "rollout model"
     settings = first.settings.for_baseline(baseline.baseline_name if baseline else None)
 

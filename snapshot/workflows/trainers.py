@@ -8,15 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from snapshot.checkpoints import Checkpoint, manifest_of, read_checkpoint
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import parse_json, read_text, user_path
 from snapshot.core.manifest import Manifest, names_in
-from snapshot.core.settings import Settings
+from snapshot.core.settings import Conventions, Settings
 from snapshot.engines.live import capture_model, tensors_of
+from snapshot.sync.adapter_targets import require_targets
 from snapshot.sync.adapters import (
-    LiveScalings,
-    ScalingOf,
     configured_scaling,
     is_adapter_name,
     kept_scalings,
@@ -29,7 +30,7 @@ from snapshot.sync.merging import merge_adapters
 from snapshot.sync.plan import Plan, make_plan
 from snapshot.sync.spellings import plain_name
 from snapshot.sync.traced import traced_plan
-from snapshot.sync.trainer import Trainer, fp8_block, framework_of, live_origin, trainer_of
+from snapshot.sync.trainer import Trainer, framework_of, live_config, live_origin, trainer_of
 from snapshot.workflows.sources import checkpoint_path, open_source
 
 _LORA_CONFIGS = ("lora_config.json", "adapter_config.json")
@@ -63,22 +64,24 @@ def _plan(manifest: Manifest, opened: Trainer, settings: Settings, trainer_forma
 
 def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> Trainer:
     """`given` is a checkpoint, any other source, a manifest, or a live model. `adapter` is a checkpoint or tensors."""
-    trainer = _open(given, settings)
+    trainer, declared = _open(given, settings), settings.trainer
     holds_adapters = any(map(is_adapter_name, trainer.headers))
     if holds_adapters and all(map(is_adapter_name, trainer.headers)):
         raise SnapshotError("the trainer holds only LoRA adapters: give it as --adapter, and its base as --trainer")
     if adapter is None:
         if not holds_adapters and trainer.folder and os.path.isdir(user_path(given, "the trainer")):
             _require_no_adapter_files(trainer.folder)
-        return _with_scalings(trainer, settings) if holds_adapters else set_aside_adapters(trainer, None, None)
+        return _with_scalings(trainer, declared) if holds_adapters else set_aside_adapters(trainer, None, declared)
     if holds_adapters:
         raise SnapshotError("the trainer holds LoRA adapters of its own, so --adapter cannot go over it")
-    base = set_aside_adapters(trainer, None, None)
+    if declared.lora_merged:
+        raise SnapshotError("lora_merged = true says that the trainer is already merged, so it takes no --adapter")
+    base = set_aside_adapters(trainer, None, declared)
     if _is_path(adapter):
         found = _from_files(read_checkpoint(user_path(adapter, "--adapter")))
     else:
         found = live_trainer(adapter)
-    own = _with_scalings(found, settings)
+    own = _with_scalings(found, structs.replace(declared, lora_merged=False), base)
     if not own.adapters:
         raise SnapshotError("--adapter holds no LoRA adapter: no tensors are called lora_A and lora_B")
     if own.headers:
@@ -96,12 +99,16 @@ def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> Trainer
     )
 
 
-def tensors_of_trainer(plan: Plan, needed_by: str) -> Any:
+def tensors_of_trainer(plan: Plan, needed_by: str, *, allow_zeros: bool = False) -> Any:
     if plan.trainer.tensors is None:
         raise SnapshotError(
             f"{needed_by} needs the trainer's tensors, and a manifest has none: give a checkpoint or the model"
         )
     require_equal_replicas(plan.trainer)
+    if not allow_zeros:
+        from snapshot.sync.zeros import require_nonzero_weights  # it needs numpy
+
+        require_nonzero_weights(plan, plan.trainer.tensors)
     return plan.trainer.tensors
 
 
@@ -122,10 +129,10 @@ def _open(given: Any, settings: Settings) -> Trainer:
 
 
 def live_trainer(model: Any, planned: Trainer | None = None) -> Trainer:
-    """What bare tensors cannot tell is as it was `planned`: their framework, FP8 block and adapters' scalings."""
+    """What bare tensors cannot tell is as it was `planned`: their framework, config and adapters' scalings."""
     tensors = tensors_of(model)
     trainer = trainer_of(capture_model(tensors), tensors)
-    trainer.block = planned.block if planned else None
+    trainer.config = live_config(model) or (planned.config if planned else {})
     if framework := framework_of(next(iter(tensors.values()))):
         trainer.framework, trainer.origin = framework, live_origin(framework)
     elif planned:
@@ -134,15 +141,15 @@ def live_trainer(model: Any, planned: Trainer | None = None) -> Trainer:
         if all(shapes.get(name) == header.shape for name, header in planned.headers.items()):
             trainer.framework, trainer.origin = planned.framework, planned.origin
     if any(map(is_adapter_name, tensors)):
-        trainer.scalings = live_adapters(model) or kept_scalings(planned.adapters if planned else [], trainer)
+        trainer.scalings = live_adapters(model) or kept_scalings(planned.adapters if planned else [])
     return trainer
 
 
 def _from_files(checkpoint: Checkpoint) -> Trainer:
     trainer = trainer_of(manifest_of(checkpoint), checkpoint.tensors or None)
     trainer = replace(trainer, parts=checkpoint.parts, folder=checkpoint.folder)
-    if any(name.endswith("_scale_inv") for name in trainer.headers):
-        trainer.block = fp8_block(_json_beside(checkpoint.folder, "config.json"))
+    config = _json_beside(checkpoint.folder, "config.json") or _json_beside(_config_folder(trainer), "config.json")
+    trainer.config = config if isinstance(config, dict) else {}
     if checkpoint.format in ("pt", "np"):
         framework = "torch" if checkpoint.format == "pt" else "paddle"
         return replace(trainer, framework=framework, origin=f"its files' metadata says '{checkpoint.format}'")
@@ -156,17 +163,24 @@ def _json_beside(folder: Path | None, name: str) -> Any:
     return parse_json(read_text(path), path) if path and os.path.isfile(path) else None
 
 
-def _with_scalings(trainer: Trainer, settings: Settings) -> Trainer:
-    known: LiveScalings | ScalingOf = trainer.scalings
+def _config_folder(trainer: Trainer) -> Path | None:
+    """PaddleFormers' checkpoint-N keeps its configs one level above the tensors in model_state/."""
     folder = trainer.folder
-    if folder and folder.name == "model_state":  # of a Trainer's checkpoint-N
-        folder = folder.parent
+    return folder.parent if folder and folder.name == "model_state" else folder
+
+
+def _with_scalings(trainer: Trainer, declared: Conventions, base: Trainer | None = None) -> Trainer:
+    """`base` is given for adapters that come apart from it."""
+    known, folder = trainer.scalings, _config_folder(trainer)
     configs = {name: config for name in _LORA_CONFIGS if (config := _json_beside(folder, name)) is not None}
     if len(configs) > 1:
         raise SnapshotError(f"{folder} holds both {' and '.join(configs)}, and only one can be the adapter's")
     for name, config in configs.items():
         known = configured_scaling(config, f"{folder}/{name}")
-    trainer = set_aside_adapters(trainer, known, settings.trainer.lora_scaling)
+    trainer = set_aside_adapters(trainer, known, declared)
+    if trainer.adapters and not trainer.doubts:
+        for name, config in configs.items():
+            require_targets(config, f"{folder}/{name}", trainer.adapters, (base or trainer).headers)
     if configs.get("lora_config.json"):
         _require_known_order(trainer, configs["lora_config.json"])
     return trainer

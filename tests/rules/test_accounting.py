@@ -54,7 +54,7 @@ def test_a_split_tensor_that_one_rank_lacks(glm):
     report = snapshot.check(
         Manifest([first, lacking], manifest.holds, manifest.provenance, manifest.recipe), glm.trainer
     )
-    assert keys_by_rule(report) == {"left-behind": {key}}
+    assert keys_by_rule(report) == {"left-behind": {key}, "missing-on-rank": {key}}
 
 
 @pytest.mark.parametrize(

@@ -302,7 +302,7 @@ def test_a_transposed_view_is_saved_in_storage_order(one_rank):
 def test_the_frozen_base_of_a_lora_trainer_fails_and_the_merged_sync_passes(one_rank):
     (engine, held, sent), module = one_rank, f"{ATTENTION}.o_proj"
     held |= {f"{module}.lora_A": zeros(32, 2) + 0.5, f"{module}.lora_B": zeros(2, 32) + 0.25}
-    key, settings = f"{module}.weight", {"trainer": {"lora_scaling": 2}}
+    key, settings = f"{module}.weight", {"trainer": {"lora_scaling": 2, "lora_merged": False}}
     assert keys_by_rule(snapshot.check(engine, held, sent, values=True, settings=settings)) == {"values-differ": {key}}
     with pytest.raises(snapshot.SnapshotError, match=r"scaling .* is unknown"):
         snapshot.check(engine, held, sent, values=True, allow_partial=True)

@@ -98,7 +98,7 @@ def test_a_sample_meets_every_trainer_shard_of_a_merged_tensor(ranks, moe, shard
     module, sent = OUTPUT.removesuffix(".weight"), sync(moe, 1)[0]
     adapter = {f"{module}.lora_A": np.zeros((128, 2), "float32"), f"{module}.lora_B": np.zeros((2, 64), "float32")}
     arguments = [sent, None, None, None], [sharded(moe, 4, rank) | adapter for rank in range(4)], moe.predict(1)
-    options = {"sample": 0.01, "settings": {"trainer": {"lora_scaling": 1}}}
+    options = {"sample": 0.01, "settings": {"trainer": {"lora_scaling": 1, "lora_merged": False}}}
     assert ranks.call(*arguments, **options).ok
     sent[OUTPUT] = sent[OUTPUT].copy()
     np.split(sent[OUTPUT], 4)[shard][...] = 0

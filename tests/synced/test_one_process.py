@@ -140,8 +140,8 @@ def test_a_sample_meets_every_matrix_of_a_stack_that_is_copied_whole():
 def test_a_value_that_the_rollouts_dtype_cannot_hold(source, given, target, arrived):
     rollout = Rollout({"w": np.array([1, arrived], target)}, {"w": "w"})
     assert keys_by_rule(mismatch(rollout, {"w": np.array([1, given], source)})) == {"values-differ": {"w"}}
-    held = np.array([1, arrived], "float64" if np.isinf(arrived) else source)
-    assert snapshot.assert_synced(rollout, {"w": held}).ok
+    if np.isfinite(arrived):
+        assert snapshot.assert_synced(rollout, {"w": np.array([1, arrived], source)}).ok
 
 
 def test_a_real_tensor_does_not_stand_for_a_complex_one():
@@ -166,7 +166,7 @@ def test_nan_that_is_delivered_faithfully_fails(moe, key):
     moe.export[key].flat[0] = np.nan
     [finding] = mismatch(sync(moe, 1)[0], moe.export, moe.predict(1)).findings
     assert finding.keys == (key,)
-    assert "NaN: 1 sent, 1 in the trainer" in finding.message
+    assert "NaN or infinity: 1 sent, 1 in the trainer" in finding.message
 
 
 def test_the_sign_of_zero_is_no_mismatch(moe):

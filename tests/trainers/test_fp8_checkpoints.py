@@ -1,5 +1,7 @@
 """Checkpoints of FP8 codes and their scales."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from rules.values.reference_sync import FLOAT8
@@ -41,8 +43,11 @@ def test_codes_that_came_through_numpy_as_int8(tmp_path):
     stored, values = in_fp8(model.tensors, (128, 128))
     bits = {name: array.view("int8") if array.dtype == FLOAT8 else array for name, array in stored.items()}
     sent = model.sync(model.manifest(), values)
-    assert exactly(converted(snapshot.plan(model.manifest(), bits))) == exactly(sent)
-    report = snapshot.check(model.manifest(), bits, sent, values=True, trainer_format="auto")
+    assert snapshot.plan(model.manifest(), bits).report.exit_code == 2
+    assert snapshot.check(model.manifest(), bits, sent, values=True, allow_partial=True).exit_code == 2
+    declared = SimpleNamespace(state_dict=lambda: bits, config=quantization(128))
+    assert exactly(converted(snapshot.plan(model.manifest(), declared), declared)) == exactly(sent)
+    report = snapshot.check(model.manifest(), declared, sent, values=True, trainer_format="auto")
     assert report.ok
     assert "taken for float8" in " ".join(report.notices)
 
@@ -121,7 +126,7 @@ def test_codes_without_scales_are_the_inputs_fault_in_any_format(tmp_path, dtype
     assert report.exit_code == 2
     assert f"have no scales, such as {name}" in str(report)
     trainer[f"{name}_scale"] = np.ones((), "float32")
-    assert snapshot.check(manifest, trainer, allow_partial=True, **options).ok
+    assert snapshot.check(manifest, trainer, allow_partial=True, **options).ok == (dtype != "int8")
 
 
 def test_a_block_size_is_never_guessed(tmp_path):

@@ -1,6 +1,8 @@
 """LoRA: what is expected is the merged weight. peft's names are spelled from its documentation."""
 
 import json
+import pickle
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -18,6 +20,7 @@ from snapshot.core.manifest import Parameter
 from support import ROOT, keys_by_rule, manifest_of, view
 
 PEFT = {"peft_type": "LORA", "r": 4, "lora_alpha": 6}
+UNMERGED = {"trainer": {"lora_merged": False}}
 
 
 @pytest.fixture
@@ -63,12 +66,13 @@ def assert_frozen(report):
 @pytest.mark.parametrize("layout", ["fused", "unfused"])
 def test_a_checkpoint_with_both_fails_the_frozen_base_and_passes_paddleformers_merge(glm, save_of, layout):
     manifest, both = glm.predict(2), save_of(f"{layout}-lora-both")
-    form = None if layout == "fused" else "auto"  # GLM's mapping fits a fused trainer literally
+    with pytest.raises(snapshot.SnapshotError, match="already merged"):
+        snapshot.plan(manifest, both)
     merged = converted(snapshot.plan(manifest, save_of(f"{layout}-lora-merged.pdparams")))
-    report = snapshot.check(manifest, both, merged, values=True, trainer_format=form)
+    report = snapshot.check(manifest, both, merged, values=True, settings=UNMERGED)
     assert report.ok, str(report)
     assert "below rounding" not in " ".join(report.notices)
-    frozen = assert_frozen(snapshot.check(manifest, both, sync(glm, 2), values=True, trainer_format=form))
+    frozen = assert_frozen(snapshot.check(manifest, both, sync(glm, 2), values=True, settings=UNMERGED))
     assert frozen == {key for key in manifest.parameters if key.endswith(("proj.weight", "proj_weight"))}
 
 
@@ -116,7 +120,7 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
 
     assert len(assert_frozen(check(model, live, model.tensors))) == 4
     assert snapshot.assert_synced(converted(early, live.model), live, model.manifest()).ok
-    plan = snapshot.plan(model.manifest(), live)
+    plan = snapshot.plan(model.manifest(), live, settings=UNMERGED)
     sent = converted(plan, live)
     assert exactly(converted(plan, live.state_dict())) == exactly(sent)
     assert snapshot.assert_synced(sent, live, model.manifest()).ok
@@ -126,7 +130,10 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
     live.merge()
     assert snapshot.assert_synced(sent, live, model.manifest()).ok
     assert snapshot.assert_synced(converted(plan, live), live, model.manifest()).ok  # not merged a second time
-    again = converted(snapshot.plan(model.manifest(), live), live.state_dict())
+    with pytest.raises(snapshot.SnapshotError, match="already merged"):
+        snapshot.assert_synced(sent, live.state_dict(), model.manifest(), settings={"trainer": {"lora_scaling": 3}})
+    plan = snapshot.plan(model.manifest(), live, settings={"trainer": {"lora_merged": True}})
+    again = converted(plan, live.state_dict())
     assert snapshot.assert_synced(again, live, model.manifest()).ok
     merged = in_out({name: tensor.numpy() for name, tensor in live.model.state_dict().items()})
     assert check(model, live, merged).ok
@@ -135,7 +142,7 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
     assert snapshot.check(model.manifest(), live, sent, True, trainer_format="auto").ok
     with pytest.raises(snapshot.SnapshotError, match=r"scaling .* is unknown"):
         check(model, live.state_dict(), merged, allow_partial=True)
-    assert check(model, live.state_dict(), merged, settings={"trainer": {"lora_scaling": 3}}).ok
+    assert check(model, live.state_dict(), merged, settings={"trainer": {"lora_scaling": 3, "lora_merged": False}}).ok
 
 
 @pytest.mark.parametrize("layout", [dict, lambda tensors: fused(in_out(tensors), KV_HEADS)])
@@ -171,7 +178,11 @@ def test_a_model_without_a_description(outputs):
     manifest = manifest_of(view({"o_proj.weight": Parameter((8, outputs), "float32")}))
     for sent, code in ((weight, 1), (weight + a @ b * 2, 0)):
         report = snapshot.check(
-            manifest, trainer, {"o_proj.weight": sent}, True, settings={"trainer": {"lora_scaling": 2}}
+            manifest,
+            trainer,
+            {"o_proj.weight": sent},
+            True,
+            settings={"trainer": {"lora_scaling": 2, "lora_merged": False}},
         )
         assert report.exit_code == code
 
@@ -355,3 +366,50 @@ def test_the_commands(qwen, monkeypatch, capsys):
     names = {copy["name"] for copy in plan["copies"] if "_proj" in copy["key"]}
     assert names == plan["derived"].keys()
     assert names.isdisjoint(qwen.tensors)
+
+
+@pytest.mark.parametrize("layout", [dict, lambda tensors: fused(in_out(tensors), KV_HEADS)])
+@pytest.mark.parametrize(
+    ("targets", "adapted"),
+    [
+        ({"target_modules": ["q_proj", "v_proj"]}, r"[qv]_proj"),
+        ({"target_modules": r"model\.layers\.\d+\.self_attn\.[qo]_proj"}, r"[qo]_proj"),
+        ({"target_modules": ["q_proj", "o_proj"], "layers_to_transform": [1]}, r"\.1\..*[qo]_proj"),
+        (
+            {"target_modules": ["k_proj", "o_proj"], "layers_to_transform": 0, "layers_pattern": "layers"},
+            r"\.0\..*[ko]_",
+        ),
+        ({"target_modules": ["q_proj", "o_proj"], "exclude_modules": ["0.self_attn.o_proj"]}, r"q_proj|\.1\..*o_proj"),
+        ({"target_modules": "all-linear", "exclude_modules": ".*mlp.*"}, "self_attn"),
+    ],
+)
+def test_every_module_that_pefts_config_targets_needs_an_adapter(qwen, layout, targets, adapted):
+    adapter = {name: array for name, array in peft_adapter(qwen)[0].items() if re.search(adapted, name)}
+    manifest, base = qwen.manifest(), layout(qwen.tensors)
+    assert snapshot.plan(manifest, base, adapter=qwen.save(adapter, "all", adapter_config=PEFT | targets)).ok
+    module = max(adapter).removesuffix(".lora_B.weight")
+    fewer = {name: array for name, array in adapter.items() if not name.startswith(module)}
+    with pytest.raises(snapshot.SnapshotError, match=r"targets 1 module\(s\) that have no adapter"):
+        snapshot.plan(manifest, base, adapter=qwen.save(fewer, "fewer", adapter_config=PEFT | targets))
+
+
+@pytest.mark.parametrize("base", ["fused-native", "unfused-default"])
+@pytest.mark.parametrize("way", ["fused-lora", "unfused-lora"])
+def test_paddleformers_adapter_without_its_last_stage(glm, save_of, tmp_path, base, way):
+    folder = shutil.copytree(save_of(way), tmp_path / "adapter")
+    file = folder / "lora_model_state.pdparams"
+    tensors = pickle.loads(file.read_bytes())
+    file.write_bytes(pickle.dumps({name: array for name, array in tensors.items() if ".layers.1." not in name}, 4))
+    for call in (snapshot.plan, snapshot.check):
+        with pytest.raises(snapshot.SnapshotError, match=r"no adapter, such as model\.layers\.1\."):
+            call(glm.predict(), save_of(base), adapter=folder)
+
+
+def test_a_merge_that_forgot_one_part_of_a_fused_key(qwen):
+    adapter, merged = peft_adapter(qwen)
+    trainer = qwen.tensors | {name: array for name, array in adapter.items() if re.search("[qv]_proj", name)}
+    only_q = qwen.tensors | {name: array for name, array in merged.items() if "q_proj" in name}
+    settings = {"trainer": {"lora_scaling": 1.5}}
+    assert len(assert_frozen(check(qwen, trainer, only_q, settings=settings))) == 2
+    with pytest.raises(snapshot.MismatchError, match="frozen base"):
+        snapshot.assert_synced(qwen.sync(qwen.manifest(), only_q), trainer, qwen.manifest(), settings=settings)

@@ -54,7 +54,10 @@ def test_the_half_size_matrices_of_a_tensor_parallel_unified_save_stay_an_error(
 def test_rank_files_of_another_model_do_not_join(tmp_path_factory, tmp_path):
     wider = tiny_model(tmp_path_factory, "qwen2").with_config(tmp_path, intermediate_size=96)
     report = snapshot.plan(wider.predict(2), saved(tmp_path_factory, "qwen2", "tp-native")).report
-    assert keys_by_rule(report) == {"shape-mismatch": {key for key in wider.predict().mapping if ".mlp." in key}}
+    assert keys_by_rule(report) == {
+        "shape-mismatch": {key for key in wider.predict().mapping if ".mlp." in key},
+        "config-mismatch": {"intermediate_size"},
+    }
 
 
 def test_a_missing_rank_file_is_refused(tmp_path_factory, tmp_path):

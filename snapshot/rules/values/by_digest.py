@@ -21,7 +21,7 @@ from snapshot.sync.shards import paired_axes, part_of
 from snapshot.tensors.data import Array, in_host_memory, read_array
 from snapshot.tensors.digests import thread_count
 from snapshot.tensors.metadata import is_lazy, local_part
-from snapshot.tensors.numbers import cast, has_nan, number_type, overflowed
+from snapshot.tensors.numbers import all_finite, cast, number_type, overflowed
 
 Label = TypeVar("Label")
 Index = tuple[slice, ...]
@@ -87,7 +87,7 @@ def target_end(copy: Copy, dtype: str) -> Hashed:
 def digest_ends(
     ends: Mapping[Label, Iterable[Hashed]], tensors: Mapping[str, Any], whose: str, sample: RowSample
 ) -> dict[Label, bytes | None]:
-    """One digest for each label's ends, in their order. None equals nothing: it is for NaN, and for an overflow."""
+    """One digest for each label's ends, in their order. None equals nothing: it is for NaN, infinity and overflow."""
     tiles: dict[Label, list[bytes | None]] = {label: [] for label in ends}
     waiting: deque[tuple[list[bytes | None], int, Future[bytes | None]]] = deque()
 
@@ -181,7 +181,7 @@ def _digest(bits: Array, end: Hashed) -> bytes | None:
     if dtype.startswith("complex"):
         values, dtype = values.view(values.real.dtype), values.real.dtype.name
     if "float" in dtype:
-        if not end.is_source and has_nan(values, dtype):
+        if not end.is_source and not all_finite(values):
             return None
         if values.view(f"i{values.itemsize}").min() == -(1 << 8 * values.itemsize - 1):  # only the sign is set
             values = values + np.zeros((), values.dtype)  # -0.0 + 0.0 is 0.0

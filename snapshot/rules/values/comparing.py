@@ -22,7 +22,7 @@ from snapshot.tensors.metadata import dtype_of, number_name
 from snapshot.tensors.numbers import cast, number_type
 
 _UNEXPLAINED = "no known mistake explains the values"
-_HAS_NAN = "there is NaN, which equals nothing"
+_HAS_NAN = "there is NaN or infinity"
 _PADDING = "the vocabulary's padding is not zero"
 
 

@@ -101,5 +101,5 @@ def _extent(measured: list[tuple[Fault, Difference]]) -> str:
         where = f", in {worst.key}, {place}" if len(measured) > 1 else ""
         parts.append(f"the largest error is {difference.largest:.4g}{where}")
     if nan_sent or nan_in_trainer:
-        parts.append(f"NaN: {nan_sent} sent, {nan_in_trainer} in the trainer")
+        parts.append(f"NaN or infinity: {nan_sent} sent, {nan_in_trainer} in the trainer")
     return "; ".join(parts)

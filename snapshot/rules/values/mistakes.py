@@ -29,6 +29,7 @@ ANOTHER_RANK = "a rank holds another rank's part"
 ALL_ZEROS = Mistake("values-differ", "all zeros, as if never written")
 _INTERLEAVED = Mistake("values-differ", "gate and up are interleaved, one output of each in turn, not two halves")
 _FROZEN = Mistake("values-differ", "this is the frozen base: its LoRA adapters were not merged in")
+_PARTLY_FROZEN = Mistake("values-differ", "a part of it is the frozen base: one of its LoRA adapters was not merged in")
 _TRANSPOSED = Mistake("transposed", "the matrix is transposed")
 _RESHAPED = Mistake("transposed", "the matrix has the right shape, but its elements lie in the transposed order")
 _SWAPPED = Mistake("halves-swapped", "up comes before gate; FastDeploy wants gate first")
@@ -102,7 +103,10 @@ def find_mistake(received: Received, slot: Slot) -> Mistake | None:
 def _guesses(received: Received, slot: Slot) -> Iterator[tuple[Mistake, Expected]]:
     route = slot.route
     if slot.is_merged:
-        yield _FROZEN, slot.expected(slot.copies, frozen=True)
+        frozen, merged = slot.expected(slot.copies, frozen=True), slot.expected(slot.copies)
+        yield _FROZEN, frozen
+        unmerged = [not received.fits([piece]) for piece in merged]
+        yield _PARTLY_FROZEN, [pair[is_frozen] for *pair, is_frozen in zip(merged, frozen, unmerged, strict=True)]
     for mistake, copies in _wrong_cuts(route, slot) if isinstance(route, CutRoute) else _wrong_copies(slot):
         yield mistake, slot.expected(copies)
     right = slot.expected(slot.copies)
@@ -114,8 +118,13 @@ def _guesses(received: Received, slot: Slot) -> Iterator[tuple[Mistake, Expected
         yield from _interleaved(received, right, 0 if route.role.transposed else 1)
     if right[0].values.dtype == np.float32 and received.dtype in _LOSSY_CASTS:
         mistake, narrow = _LOSSY_CASTS[received.dtype]
-        if received.fits([piece._replace(values=narrow(piece.values)) for piece in corner(right)]):
-            yield mistake, [piece._replace(values=narrow(piece.values)) for piece in right]
+
+        def narrowed(pieces: Expected) -> Expected:
+            # The parts of a fused key may differ in dtype, as when only some have an adapter.
+            return [piece._replace(values=narrow(piece.values.astype(np.float32, copy=False))) for piece in pieces]
+
+        if received.fits(narrowed(corner(right))):
+            yield mistake, narrowed(right)
 
 
 def _joined(pieces: Expected, shape: tuple[int, ...]) -> Array:

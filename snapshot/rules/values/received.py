@@ -11,7 +11,7 @@ import numpy as np
 
 from snapshot.core.manifest import Shape
 from snapshot.tensors.data import Array
-from snapshot.tensors.numbers import cast, has_nan, number_type, overflowed, same_bits, where_overflowed, widen
+from snapshot.tensors.numbers import all_finite, cast, number_type, overflowed, same_bits, where_overflowed, widen
 
 Window = tuple[slice, slice]
 
@@ -37,7 +37,7 @@ class Difference:
     wrong: int = 0
     total: int = 0
     largest: float = 0.0  # NaN apart
-    nan_sent: int = 0
+    nan_sent: int = 0  # infinity counts too
     nan_in_trainer: int = 0
 
 
@@ -49,7 +49,8 @@ class Received:
         self.dtype = dtype
 
     def fits(self, expected: Expected) -> bool:
-        return all(self._agrees(window, tile, tile.dtype.name) for window, tile in self._nearest(expected))
+        tiles = self._nearest(expected)
+        return all(all_finite(tile) and self._agrees(window, tile, tile.dtype.name) for window, tile in tiles)
 
     def starts_like(self, expected: Expected) -> bool:
         """A quick look that rules out nearly every wrong guess."""
@@ -59,13 +60,14 @@ class Received:
         difference = Difference()
         for window, tile in self._nearest(expected):
             found, wanted, wrong = self._compare(window, tile, tile.dtype.name)
+            wrong = wrong | ~np.isfinite(wanted)
             difference.total += wrong.size
             if wrong.any():
                 difference.wrong += np.count_nonzero(wrong)
                 errors = np.abs(np.subtract(found, wanted, dtype=np.result_type(found, np.float32))) * wrong
                 difference.largest = max(difference.largest, float(np.fmax.reduce(errors, axis=None, initial=0)))
-                difference.nan_sent += np.count_nonzero(np.isnan(found))
-                difference.nan_in_trainer += np.count_nonzero(np.isnan(wanted))
+                difference.nan_sent += np.count_nonzero(~np.isfinite(found))
+                difference.nan_in_trainer += np.count_nonzero(~np.isfinite(wanted))
         return difference
 
     def is_zero(self) -> bool:
@@ -87,7 +89,7 @@ class Received:
         found = self.bits[window].view(number_type(self.dtype))
         wanted = cast(tile, dtype, self.dtype)
         if same_bits(found, wanted) and not overflowed(tile, wanted):
-            return not has_nan(wanted, self.dtype)  # the same bits, but a transposed tile's lie in one run
+            return True
         return not self._compare(window, tile, dtype)[2].any()  # 0.0 and -0.0 are one number
 
     def _compare(self, window: Window, tile: Array, dtype: str) -> tuple[Array, Array, Array]:

@@ -306,7 +306,7 @@ def add_adapter(job):
         job.trainer |= {f"{module}.lora_A.weight": a.T, f"{module}.lora_B.weight": b.T}
     else:
         job.trainer |= {f"{module}.lora_A": a, f"{module}.lora_B": b}
-    job.settings["trainer"] = {"lora_scaling": 2.0}
+    job.settings["trainer"] = {"lora_scaling": 2.0, "lora_merged": False}
     return key, 2 * a @ b
 
 

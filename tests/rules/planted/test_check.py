@@ -16,6 +16,7 @@ from snapshot.engines.fastdeploy.predictor.families import FAMILIES
 from snapshot.rules.receivers import STRATEGIES
 
 ONLY_OF_A_TRACED_LOADER = {"partly-filled", "rejected-by-loader"}
+IN_TEST_DEFAULTS = {"config-mismatch", "missing-on-rank"}
 OPTIONS = [
     "none",
     "allow_partial",
@@ -39,6 +40,8 @@ def job_for(healthy, option, fault=None):
 
 def check(job, option, folder, rules=(), keys=None, values=True):
     manifest, sent, arguments = job.manifest(), job.sent, {}
+    if values and job.model.variant.family.startswith("ernie"):  # auto would go by the names, which start with `ernie.`
+        arguments["trainer_format"] = "paddleformers"
     if job.pickled or option == "ipc_snapshot":
         sent = saved(job, folder())
     if option in STRATEGIES:
@@ -84,7 +87,7 @@ def test_every_family_and_every_error_rule_is_planted():
     assert {ARCHITECTURES[variant.family] for variant in VARIANTS if variant.quantization} == set(FAMILIES)
     assert {ARCHITECTURES[variant.family] for variant in VARIANTS if not variant.quantization} == set(FAMILIES)
     errors = {rule for rule, level in LEVELS.items() if level == "error"}
-    assert {fault.rules[0] for fault in FAULTS if fault.rules} == errors - ONLY_OF_A_TRACED_LOADER
+    assert {fault.rules[0] for fault in FAULTS if fault.rules} == errors - ONLY_OF_A_TRACED_LOADER - IN_TEST_DEFAULTS
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)

@@ -198,14 +198,16 @@ def test_all_zeros(glm):
 def test_nan(glm):
     sent = sync(glm, 2)
     sent[0][UP_GATES][5, 1, 2] = np.nan
-    assert_only(glm, sent, "values-differ", UP_GATES, (0,), "expert 5 on rank 0", "NaN: 1 sent, 0 in the trainer")
+    assert_only(
+        glm, sent, "values-differ", UP_GATES, (0,), "expert 5 on rank 0", "NaN or infinity: 1 sent, 0 in the trainer"
+    )
 
 
 @pytest.mark.parametrize("nan", [np.nan, -np.nan])
 @pytest.mark.parametrize("key", ["model.norm.weight", "model.layers.1.mlp.gate.weight"])
 def test_nan_that_is_delivered_faithfully_still_fails(glm, key, nan):
     glm.trainer[key].flat[0] = glm.export[key].flat[0] = nan
-    assert_only(glm, sync(glm, 1), "values-differ", key, (0,), "NaN: 1 sent, 1 in the trainer")
+    assert_only(glm, sync(glm, 1), "values-differ", key, (0,), "NaN or infinity: 1 sent, 1 in the trainer")
 
 
 def test_two_mistakes_at_once_are_not_named_as_one(glm):
