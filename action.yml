@@ -1,5 +1,5 @@
 name: rollout-snapshot
-description: Capture every stored baseline again, and fail when the rollout model's weight contract has changed.
+description: Capture every stored baseline again from its config.json, and fail when the rollout model's weight contract has changed.
 
 inputs:
   name:

@@ -1,33 +1,43 @@
 #!/usr/bin/env bash
-# From a fresh clone: capture, diff and plan GLM-4.5-Air, then convert a tiny model and check the result.
-# It predicts the layouts, so it needs no Paddle, GPU or weights.
+# From a fresh clone: accept a baseline, change the model, watch the CI step fail, accept the change, then convert a
+# trainer's weights and check their values. It predicts the layouts, so it needs no Paddle, GPU or weights.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
-mkdir -p build
+PATH="$PWD/.venv/bin:$PATH"
 
+# The empty pyproject.toml makes build/demo a project of its own.
+rm -rf build/demo
+mkdir -p build/demo
+cp -r examples/tiny-moe build/demo/model
+cp examples/make_trainer.py build/demo
+cd build/demo
+touch pyproject.toml
+
+heading() { printf '\n# %s\n' "$1"; }
 shown() {
   printf '\n$ %s\n' "$*"
-  ".venv/bin/$1" "${@:2}"
+  "$@"
 }
-capture=(snapshot capture --engine predict --model_path examples/models/glm-4.5-air)
 
-shown "${capture[@]}" --tensor_parallel_size 2 -o build/glm.json
-shown snapshot diff glm-4.5-air build/glm.json
+heading "Record what the rollout model expects. The CI step passes."
+shown snapshot capture --engine predict --model_path model --tensor_parallel_size 2 -o rollout.json
+shown snapshot accept tiny rollout.json --reason First
+shown snapshot diff --engine predict
 
-# With the draft layer switched on, the same diff must fail.
-shown "${capture[@]}" --tensor_parallel_size 2 --enable_speculative_decoding -o build/glm-mtp.json
+heading "Someone edits the model's config.json. The same step must now fail."
+shown sed -i.orig '/"num_hidden_layers"/s/2/4/' model/config.json
 status=0
-shown snapshot diff glm-4.5-air build/glm-mtp.json || status=$?
+shown snapshot diff --engine predict || status=$?
+printf '(exit code %s)\n' "$status"
 [ "$status" -eq 1 ]
-printf '\nThat last diff is meant to fail: it is what a changed model looks like in CI.\n'
 
-# A plan needs only the trainer's shapes.
-shown "${capture[@]}" --tensor_parallel_size 8 -o build/glm-8.json
-shown python examples/make_trainer.py examples/models/glm-4.5-air build/glm-trainer.json
-shown snapshot plan build/glm-8.json --trainer build/glm-trainer.json
+heading "The change is intended, so accept it."
+shown snapshot accept tiny --reason Deeper
+shown snapshot diff --engine predict
 
-shown snapshot capture --engine predict --model_path examples/tiny-moe --tensor_parallel_size 2 -o build/tiny.json
-shown python examples/make_trainer.py examples/tiny-moe build/tiny-trainer
-shown snapshot convert build/tiny.json --trainer build/tiny-trainer -o build/tiny-sent
-shown snapshot check build/tiny.json --trainer build/tiny-trainer --trainer_format auto --sent build/tiny-sent --values
+heading "Convert a trainer's checkpoint into a file for each rank, and check every value."
+shown python make_trainer.py model checkpoint
+shown snapshot plan tiny --trainer checkpoint
+shown snapshot convert tiny --trainer checkpoint -o weights
+shown snapshot check tiny --trainer checkpoint --sent weights --values
