@@ -57,6 +57,9 @@ def test_a_capture_equals_the_prediction_and_is_repeated_from_its_recipe_alone(s
     assert "not-for-the-manifest" not in (site.work / "real.json").read_text()
     assert site.record("config")["environment"]["FD_ENABLE_V1_UPDATE_WEIGHTS"] is None
 
+    document = json.loads((site.work / "real.json").read_text())
+    assert document["provenance"]["recipe"].pop("config_path") == "qwen2/config.json"
+    (site.work / "real.json").write_text(json.dumps(document))
     config.unlink()
     again = site.snapshot("diff real.json", FD_MOE_BACKEND="triton", fault="reshape@build")
     assert again.returncode == 1, again.stderr
