@@ -55,11 +55,11 @@ launch=("$python" -c "$installed; import runpy; runpy.run_module('paddle.distrib
 [[ $("${snapshot[@]}" --version) == "rollout-snapshot "* ]] ||
     fail "$python cannot run snapshot; set PYTHON to one that can"
 
-# The launcher's logs hold the whole environment, so they are kept private and then removed.
+# The launcher's logs hold the whole environment, so they are private, and each rank removes them as it starts.
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-options=(--log_dir "$scratch" --nnodes "$nnodes")
+options=(--log_dir "$scratch/log" --nnodes "$nnodes")
 if [[ $gpus ]]; then options+=(--gpus "$gpus"); else options+=(--nproc_per_node "$ranks"); fi
 if ((nnodes == 1)); then
     options+=(--host 127.0.0.1)
@@ -78,7 +78,8 @@ relays+=($!)
 exec 3>"$scratch/out" 4>"$scratch/err"
 
 # shellcheck disable=SC2016 # expanded in the rank
-rank='exec >"$0/out" 2>"$0/err"; touch "$0/started"; exec "$@"'
+rank='rm -f "$0"/log/envlog.* "$0"/log/backup_env.* "$0"/log/*.log; unset PADDLE_BACKUP_ENV_PATH
+exec >"$0/out" 2>"$0/err"; touch "$0/started"; exec "$@"'
 "${launch[@]}" "${options[@]}" \
     sh -c "$rank" "$scratch" "${snapshot[@]}" capture "$@" >"$scratch/launcher.log" 2>&1 &
 launcher=$!

@@ -123,6 +123,10 @@ class Site:
                     found.append(int(entry.name))
         return found
 
+    def files_with(self, text):
+        """The names of the temporary files that hold this text."""
+        return [path.name for path in self.temp.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
     def assert_no_orphans(self):
         assert _eventually(lambda: not self.processes(), 20), f"still running: {self.processes()}"
 

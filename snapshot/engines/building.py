@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
@@ -25,14 +26,15 @@ from snapshot.formats.manifest_reader import from_json
 from snapshot.formats.manifest_writer import to_json
 from snapshot.launch.channel import launcher_channel
 from snapshot.launch.group import launcher_size
-from snapshot.launch.launcher import run_on_ranks
+from snapshot.launch.launcher import run_as_rank
 from snapshot.launch.processes import cleanup_on_sigterm
-from snapshot.launch.workers import Job, run_alone, run_as_rank
+from snapshot.launch.workers import Job, run_on_ranks
 
 # In a worker, the request's folder is absolute, and has a config.json that the frameworks can read.
 Capture = Callable[[Request], Manifest]
 
 _BLAMING_SECONDS = 5
+_NO_SUCH_DEVICE = ("Invalid CUDAPlace(", "Invalid XPUPlace(", "Invalid CustomPlace(")  # Paddle logs this, and exits
 
 
 def build_on_paddle_ranks(request: Request, capture: Capture) -> Manifest:
@@ -44,7 +46,15 @@ def build_on_paddle_ranks(request: Request, capture: Capture) -> Manifest:
             "Leave out --tensor_parallel_size, or leave out the launcher"
         )
     with _job(request, capture) as job:
-        texts = run_as_rank(job, launcher_channel()) if request.under_launcher else run_on_ranks(job, size)
+        try:
+            texts = run_as_rank(job, launcher_channel()) if request.under_launcher else run_on_ranks(job, size)
+        except SnapshotError as error:
+            if any(words in str(error) for words in _NO_SUCH_DEVICE):
+                raise SnapshotError(
+                    f"{size} ranks need {size} devices, and Paddle sees fewer. "
+                    "Check CUDA_VISIBLE_DEVICES, or lower --tensor_parallel_size"
+                ) from error
+            raise
     parts = {text: _manifest(request, text) for text in set(texts)}
     return join_ranks([parts[text] for text in texts])
 
@@ -54,7 +64,7 @@ def build_in_one_worker(request: Request, capture: Capture) -> Manifest:
     if request.under_launcher and launcher_size() > 1:
         raise SnapshotError(f"the {request.engine} engine starts its own ranks; leave out the launcher")
     with _job(request, capture) as job:
-        return _manifest(request, run_alone(job._replace(deadline=job.deadline + _BLAMING_SECONDS)))
+        return _manifest(request, run_on_ranks(job._replace(deadline=job.deadline + _BLAMING_SECONDS), 1)[0])
 
 
 @contextmanager
@@ -109,16 +119,42 @@ def start_fleet() -> int:
 
     This is needed at size 1 too: FastDeploy's embedding always asks fleet for that group.
     """
-    from paddle import distributed
+    from paddle import device, distributed
     from paddle.distributed import fleet
 
     if not has_accelerator():
-        os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"  # a launcher that was given --gpus leaves it unset
+        _leave_ranks_unconnected()
+    elif plugins := device.get_all_custom_device_type():  # such as "npu", which only Paddle itself can name
+        os.environ.update(PADDLE_DISTRI_BACKEND="xccl", PADDLE_XCCL_BACKEND=plugins[0])
+        os.environ.setdefault(f"FLAGS_selected_{plugins[0]}s", os.environ.get("PADDLE_LOCAL_RANK", "0"))
     strategy = fleet.DistributedStrategy()
     size = distributed.get_world_size()
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": size, "pp_degree": 1, "sharding_degree": 1}
     fleet.init(is_collective=True, strategy=strategy)
     return int(distributed.get_rank())
+
+
+def _leave_ranks_unconnected() -> None:
+    """Gives this worker process groups that know their ranks, which is all that building a model needs on a CPU.
+
+    Paddle's own would listen on every interface, since its TCPStore takes no address to bind. Its gloo groups also
+    share their keys in that store, so with four ranks a later group often reads an earlier one's addresses, and fails.
+    """
+    core = import_module("paddle.base").core
+    os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+    core.create_or_get_global_tcp_store = lambda: None
+    core.ProcessGroupGloo.create = lambda *_: _UnconnectedGroup()
+
+
+class _UnconnectedGroup:
+    def name(self) -> str:
+        return "GLOO"
+
+    def __getattr__(self, collective: str) -> NoReturn:
+        raise SnapshotError(
+            f"the model calls {collective} while it is built, and CPU ranks of a capture are not connected. "
+            "Capture it on GPUs, or call snapshot.capture on the live model"
+        )
 
 
 def has_accelerator() -> bool:

@@ -11,16 +11,13 @@ import pickle
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from snapshot.core.errors import SnapshotError
 from snapshot.core.files import write_atomically
-from snapshot.launch.channel import POLL_SECONDS, Message
-from snapshot.launch.processes import stop_with_parent
-from snapshot.launch.workers import GRACE_SECONDS, LOG, OUTCOME, STACK, Worker, describe_failures, outcome_of
+from snapshot.launch.processes import die_with_parent
+from snapshot.launch.workers import LOG, OUTCOME, STACK, Worker, outcome_of, watch
 
 T = TypeVar("T")
 _RESULT = "result.pickle"
@@ -35,29 +32,11 @@ def run_forked(action: Callable[[int, Path], T], size: int, name: str, timeout: 
             for rank, folder in enumerate(folders):
                 folder.mkdir()
                 forks.append(_Fork(_run_rank, (action, rank, folder, name, os.getpid())))
-            _watch([Worker(fork, folder) for fork, folder in zip(forks, folders, strict=True)], timeout, deadline)
+            watch([Worker(fork, folder) for fork, folder in zip(forks, folders, strict=True)], timeout, deadline)
         finally:
             for fork in forks:
                 fork.end()
         return [pickle.loads((folder / _RESULT).read_bytes()) for folder in folders]
-
-
-def _watch(workers: list[Worker], timeout: float, deadline: float) -> None:
-    outcomes: dict[int, Message] = {}
-    while len(outcomes) < len(workers) and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
-        for rank, worker in enumerate(workers):
-            if rank not in outcomes and (outcome := worker.outcome()):
-                outcomes[rank] = outcome
-                if "error" in outcome:
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-    if failures := {rank: outcome for rank, outcome in outcomes.items() if "error" in outcome}:
-        raise SnapshotError(describe_failures(failures))
-    if late := {rank: worker.unfinished() for rank, worker in enumerate(workers) if rank not in outcomes}:
-        cause = f"did not finish within the time-out of {timeout:g} s"
-        raise SnapshotError(
-            describe_failures({rank: {"error": cause + outcome["stuck"], **outcome} for rank, outcome in late.items()})
-        )
 
 
 def _run_rank(action: Callable[[int, Path], object], rank: int, folder: Path, name: str, parent: int) -> None:
@@ -65,7 +44,7 @@ def _run_rank(action: Callable[[int, Path], object], rank: int, folder: Path, na
         (folder / _RESULT).write_bytes(pickle.dumps(action(rank, folder.parent)))
         return _RESULT
 
-    stop_with_parent(signal.SIGKILL, parent)
+    die_with_parent(parent)
     gc.freeze()  # collecting would walk, and so copy, all that the parent has imported
     with (folder / LOG).open("w", buffering=1) as log, (folder / STACK).open("w") as stack:
         for stream in (1, 2):

@@ -1,84 +1,90 @@
-"""Starting ranks on Paddle's launcher. The verdict is what they store: the launcher's exit code says too little."""
+"""A capture under the user's own Paddle launcher: each rank watches one worker, and rank 0 gathers the outcomes."""
 
 from __future__ import annotations
 
-import json
 import os
-import pickle
-import runpy
-import signal
-import sys
+import re
 import time
-from pathlib import Path
-from typing import NoReturn
 
-from snapshot.core.errors import SnapshotError
-from snapshot.core.files import write_atomically
-from snapshot.launch.channel import LOOPBACK, POLL_SECONDS, exit_together, launcher_channel
-from snapshot.launch.processes import child_process, how_it_ended, last_lines, python_command, stop_with_parent
-from snapshot.launch.workers import JOB_FILE, Job, run_alone, run_as_rank, without_outer_job
+from snapshot.launch.channel import LOOPBACK, Channel, Message
+from snapshot.launch.workers import (
+    GRACE_SECONDS,
+    LOOPBACK_ONLY,
+    Job,
+    Worker,
+    free_ports,
+    raise_failures,
+    raise_time_outs,
+    running_worker,
+    without_outer_job,
+)
 
-_RESULTS = "results.json"
-# The ranks keep the time-out themselves, as they know who is late. This is for a launcher that hangs.
-_OVERTIME_SECONDS = 30
-
-
-def run_on_ranks(job: Job, size: int) -> list[str]:
-    """Each rank's result, in rank order."""
-    if size == 1:
-        return [run_alone(job)]
-    scratch = job.scratch
-    (scratch / JOB_FILE).write_bytes(pickle.dumps(job))
-    log, result = scratch / "launcher.log", scratch / _RESULTS
-    options = ["--host", LOOPBACK, "--nproc_per_node", size, "--log_dir", scratch / "log"]
-    command = python_command(run_launcher, os.getpid(), *options, *python_command(run_rank, scratch / JOB_FILE))
-    with child_process(command, log, without_outer_job(), grace=10) as launcher:
-        while launcher.poll() is None and job.seconds_left() > -_OVERTIME_SECONDS:
-            if result.exists() or _error_file(job, 0).exists():
-                break
-            time.sleep(POLL_SECONDS)
-        code = launcher.poll()
-        errors = [path.read_text("utf-8") for rank in range(size) if (path := _error_file(job, rank)).exists()]
-    if result.exists():
-        return list(json.loads(result.read_bytes()))
-    if errors:
-        raise SnapshotError(errors[0])
-    if code is None:
-        raise SnapshotError(f"Paddle's launcher gave no result within {job.timeout:g} s{last_lines(log)}")
-    if b"selected_dev_list[i]" in log.read_bytes():  # where it runs out of devices to hand out
-        raise SnapshotError(
-            f"{size} ranks need {size} devices, and Paddle sees fewer. "
-            "Check CUDA_VISIBLE_DEVICES, or lower --tensor_parallel_size"
-        )
-    raise SnapshotError(f"Paddle's launcher {how_it_ended(code)} before the ranks had a result{last_lines(log)}")
+_ANSWER_SECONDS = 10.0
 
 
-def run_launcher(parent: str, *arguments: str) -> None:
-    stop_with_parent(signal.SIGTERM, int(parent))
-    try:
-        import paddle
-    except ImportError as error:
-        sys.exit(f"Paddle cannot be imported: {error}. Install it, or repair it, in this environment")
-    if not paddle.is_compiled_with_cuda() and not paddle.is_compiled_with_xpu():
-        os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # the launcher would count GPUs that this Paddle cannot use
-    sys.argv[1:] = arguments
-    runpy.run_module("paddle.distributed.launch", run_name="__main__")
+def run_as_rank(job: Job, channel: Channel) -> list[str]:
+    """The results of all ranks on rank 0, and its own on any other."""
+    channel.wait_for_all(max(job.deadline - time.monotonic(), _ANSWER_SECONDS))
+    environment = without_outer_job() if channel.size == 1 else _rank_environment(channel)
+    with running_worker(job, channel.rank, environment) as watched:
+        outcomes = _lead(watched, channel, job) if channel.leads else _follow(watched, channel)
+    return [outcomes[rank]["result"] for rank in sorted(outcomes)]
 
 
-def run_rank(job_file: str) -> NoReturn:
-    stop_with_parent(signal.SIGTERM, os.getppid())
-    job, channel = pickle.loads(Path(job_file).read_bytes()), launcher_channel()
-
-    def store(results: list[str]) -> int:
-        write_atomically(job.scratch / _RESULTS, json.dumps(results))
-        return 0
-
-    exit_together(
-        lambda: run_as_rank(job, channel),
-        store,
-        complain=lambda message: write_atomically(_error_file(job, channel.rank), message),
-    )
+def _rank_environment(channel: Channel) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name not in ("MASTER_ADDR", "MASTER_PORT")}
+    environment["PADDLE_MASTER"] = f"{channel.host}:{_agree_on_port(channel)}"  # the channel has the launcher's port
+    if channel.host == LOOPBACK:
+        for name in environment.keys() & {"PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS"}:
+            environment[name] = re.sub(r"[^,]+:", f"{LOOPBACK}:", environment[name])
+        environment |= LOOPBACK_ONLY
+    return environment
 
 
-def _error_file(job: Job, rank: int) -> Path:
-    return job.scratch / f"error{rank}.txt"
+def _agree_on_port(channel: Channel) -> int:
+    """A port on rank 0's node for Paddle's own rendezvous."""
+    if not channel.leads:
+        return int(channel.receive()["port"])
+    (port,) = free_ports(channel.host, 1)
+    channel.send({"port": port})
+    return port
+
+
+def _follow(watched: Worker, channel: Channel) -> dict[int, Message]:
+    while (outcome := watched.outcome()) is None:
+        if channel.poll():  # rank 0 has stopped waiting
+            outcome = watched.unfinished()
+            break
+    channel.send(outcome)
+    # The worker is kept until all have finished: its end would break the others' connections.
+    while "done" not in channel.receive():
+        pass
+    return {channel.rank: outcome}
+
+
+def _lead(watched: Worker, channel: Channel, job: Job) -> dict[int, Message]:
+    outcomes: dict[int, Message] = {}
+    deadline = job.deadline
+    while len(outcomes) < channel.size and time.monotonic() < deadline:
+        outcomes |= channel.poll(skip=set(outcomes))
+        if 0 not in outcomes and (own := watched.outcome()):
+            outcomes[0] = own
+        if any("error" in outcome for outcome in outcomes.values()):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    raise_failures(outcomes)
+    if len(outcomes) < channel.size:
+        _collect_stragglers(outcomes, watched, channel)
+    raise_time_outs({rank: outcome for rank, outcome in outcomes.items() if "result" not in outcome}, job.timeout)
+    channel.send({"done": True})
+    return outcomes
+
+
+def _collect_stragglers(outcomes: dict[int, Message], watched: Worker, channel: Channel) -> None:
+    channel.send({"stop": True})
+    if 0 not in outcomes:
+        outcomes[0] = watched.unfinished()
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while len(outcomes) < channel.size and time.monotonic() < deadline:
+        outcomes |= channel.poll(skip=set(outcomes))
+    for rank in range(channel.size):
+        outcomes.setdefault(rank, {})

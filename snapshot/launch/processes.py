@@ -33,10 +33,8 @@ def python_command(function: Callable[..., object], *arguments: object) -> list[
 
 
 @contextmanager
-def child_process(
-    command: list[str], log: Path, environment: Mapping[str, str], *, grace: float = 0
-) -> Iterator[subprocess.Popen[bytes]]:
-    """A process that works in its log's folder. On leaving, it gets `grace` seconds to stop, and is then killed."""
+def child_process(command: list[str], log: Path, environment: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    """A process that works in its log's folder. On leaving, it is killed."""
     with log.open("wb") as output:
         process = subprocess.Popen(
             command,
@@ -48,27 +46,21 @@ def child_process(
             start_new_session=True,  # so that whatever it starts can be killed with it
         )
     try:
-        try:
-            yield process
-        finally:
-            if grace:
-                process.terminate()
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(grace)
+        yield process
     finally:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.communicate()
 
 
-def stop_with_parent(number: signal.Signals, parent: int) -> None:
-    """Have Linux send this process a signal when its parent ends, even by SIGKILL."""
+def die_with_parent(parent: int) -> None:
+    """Have Linux kill this process when its parent ends, even by SIGKILL."""
     if sys.platform == "linux":
         import ctypes
 
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
-        os.kill(os.getpid(), number)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 class _Terminated(BaseException):

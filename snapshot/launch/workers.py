@@ -1,4 +1,4 @@
-"""Each rank watches a worker process that does the job, and rank 0 gathers what became of them."""
+"""Worker processes, one for each rank: starting them, watching them, and saying why one has failed."""
 
 from __future__ import annotations
 
@@ -9,27 +9,31 @@ import pickle
 import re
 import signal
 import socket
+import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, NoReturn, Protocol
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import write_atomically
-from snapshot.launch.channel import LOOPBACK, Channel, Message
+from snapshot.launch.channel import LOOPBACK, POLL_SECONDS, Message
 from snapshot.launch.group import explain, name_ranks
-from snapshot.launch.processes import child_process, how_it_ended, last_lines, python_command, stop_with_parent
+from snapshot.launch.processes import child_process, die_with_parent, how_it_ended, last_lines, python_command
 
-JOB_FILE = "job.pickle"
+_JOB_FILE = "job.pickle"
 LOG, OUTCOME, STACK = "worker.log", "outcome.json", "stack.txt"
 
 # After one rank has failed, the others get a moment to say why they do too. Then they are taken to wait for it.
 GRACE_SECONDS = 1.0
-_ANSWER_SECONDS = 10.0
+LOOPBACK_ONLY = {
+    f"{library}_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0" for library in ("GLOO", "NCCL", "BKCL")
+}
 _FRAME = re.compile(r'File "(?:.*/)?([^/]*/[^/]*)", line (\d+) in (\S+)')
-# What an outer launcher or a cluster scheduler has set. Paddle lets each of these override its own arguments.
+# What an outer launcher or a cluster scheduler has set. Paddle would take a worker for a part of that job.
 _OUTER_JOB = re.compile(
     r"POD_IP|MASTER_(ADDR|PORT)|DISTRIBUTED_TRAINER_ENDPOINTS|FLAGS_FIXED_PORT|PADDLE_(TRAINER|SERVER|ELASTIC_|GLOBAL_"
     r"|LOCAL_|RANK|MASTER|CURRENT_ENDPOINT|NNODES|NPROC|DEVICES|RUN_MODE|LOG_|JOB_ID|IPS|START_PORT|AUTO_|BACKUP_ENV).*"
@@ -43,33 +47,59 @@ class Job(NamedTuple):
     timeout: float
     deadline: float  # on the monotonic clock, which all processes of a machine share
 
-    def seconds_left(self) -> float:
-        return self.deadline - time.monotonic()
+
+def run_on_ranks(job: Job, size: int) -> list[str]:
+    """Each rank's result, in rank order. Paddle's launcher is not used: it writes the whole environment to disk."""
+    with ExitStack() as running:
+        workers = [
+            running.enter_context(running_worker(job, rank, without_outer_job() | variables))
+            for rank, variables in enumerate(_rank_variables(size))
+        ]
+        return watch(workers, job.timeout, job.deadline)
 
 
-def run_alone(job: Job) -> str:
-    """The result of a single worker. Whatever it forks or starts is killed with it."""
-    return run_as_rank(job, Channel(0, 1, LOOPBACK, 0))[0]
+def _rank_variables(size: int) -> list[dict[str, str]]:
+    """For each rank, what Paddle's launcher would set on one node."""
+    if size == 1:
+        return [{}]
+    master, *endpoints = (f"{LOOPBACK}:{port}" for port in free_ports(LOOPBACK, size + 1))
+    shared = {"PADDLE_MASTER": master, "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints), "PADDLE_NNODES": "1"}
+    shared |= dict.fromkeys(("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE"), str(size))
+    rank_names = ("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK", "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE")
+    device_names = ("FLAGS_selected_gpus", "FLAGS_selected_xpus")
+    return [
+        {
+            **shared,
+            **LOOPBACK_ONLY,
+            **dict.fromkeys(rank_names + device_names, str(rank)),
+            "PADDLE_CURRENT_ENDPOINT": endpoint,
+        }
+        for rank, endpoint in enumerate(endpoints)
+    ]
 
 
-def run_as_rank(job: Job, channel: Channel) -> list[str]:
-    """The results of all ranks on rank 0, and its own on any other."""
-    channel.wait_for_all(max(job.seconds_left(), _ANSWER_SECONDS))
-    folder = job.scratch / f"rank{channel.rank}"
+def free_ports(host: str, count: int) -> list[int]:
+    with ExitStack() as probes:
+        return [probes.enter_context(socket.create_server((host, 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def running_worker(job: Job, rank: int, environment: Mapping[str, str]) -> Iterator[Worker]:
+    """On leaving the block, the worker is killed, with whatever it has forked or started."""
+    folder = job.scratch / f"rank{rank}"
     folder.mkdir()
-    (folder / JOB_FILE).write_bytes(pickle.dumps(job))
-    environment = without_outer_job() if channel.size == 1 else _rank_environment(channel)
+    (folder / _JOB_FILE).write_bytes(pickle.dumps(job))
     with child_process(python_command(work, os.getpid()), folder / LOG, environment) as process:
-        watched = Worker(process, folder)
-        outcomes = _lead(watched, channel, job) if channel.leads else _follow(watched, channel)
-    return [outcomes[rank]["result"] for rank in sorted(outcomes)]
+        yield Worker(process, folder)
 
 
 def work(parent: str) -> NoReturn:
     """The worker process. It stores its outcome in the working directory."""
-    stop_with_parent(signal.SIGKILL, int(parent))
+    die_with_parent(int(parent))
+    # Standard input closes when the parent dies, even of SIGKILL. Then this ends all that the model's code has started.
+    subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"])
     folder = Path.cwd()
-    job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
+    job: Job = pickle.loads((folder / _JOB_FILE).read_bytes())
     with (folder / STACK).open("w") as stack:
         faulthandler.register(signal.SIGUSR1, stack)
         write_atomically(folder / OUTCOME, json.dumps(outcome_of(job.work, job.name)))
@@ -91,27 +121,6 @@ def outcome_of(action: Callable[[], str], name: str) -> Message:
 
 def without_outer_job() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _OUTER_JOB.fullmatch(name)}
-
-
-def _rank_environment(channel: Channel) -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name not in ("MASTER_ADDR", "MASTER_PORT")}
-    environment["PADDLE_MASTER"] = f"{channel.host}:{_agree_on_port(channel)}"  # the channel has the launcher's port
-    if channel.host == LOOPBACK:
-        for name in environment.keys() & {"PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS"}:
-            environment[name] = re.sub(r"[^,]+:", f"{LOOPBACK}:", environment[name])
-        interface = "lo" if sys.platform == "linux" else "lo0"
-        environment |= {f"{library}_SOCKET_IFNAME": interface for library in ("GLOO", "NCCL", "BKCL")}
-    return environment
-
-
-def _agree_on_port(channel: Channel) -> int:
-    """A port on rank 0's node for Paddle's own rendezvous."""
-    if not channel.leads:
-        return int(channel.receive()["port"])
-    with socket.create_server((channel.host, 0)) as probe:
-        port = int(probe.getsockname()[1])
-    channel.send({"port": port})
-    return port
 
 
 class _Process(Protocol):
@@ -148,58 +157,34 @@ class Worker:
         return {**outcome, "log": last_lines(self._folder / LOG)}
 
 
-def _follow(watched: Worker, channel: Channel) -> dict[int, Message]:
-    while (outcome := watched.outcome()) is None:
-        if channel.poll():  # rank 0 has stopped waiting
-            outcome = watched.unfinished()
-            break
-    channel.send(outcome)
-    # The worker is kept until all have finished: its end would break the others' connections.
-    while "done" not in channel.receive():
-        pass
-    return {channel.rank: outcome}
-
-
-def _lead(watched: Worker, channel: Channel, job: Job) -> dict[int, Message]:
+def watch(workers: list[Worker], timeout: float, deadline: float) -> list[str]:
+    """Waits for each worker's result, and raises if one fails or is late."""
     outcomes: dict[int, Message] = {}
-    deadline = job.deadline
-    while len(outcomes) < channel.size and time.monotonic() < deadline:
-        outcomes |= channel.poll(skip=set(outcomes))
-        if 0 not in outcomes and (own := watched.outcome()):
-            outcomes[0] = own
-        if any("error" in outcome for outcome in outcomes.values()):
-            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-    if failures := {rank: outcome for rank, outcome in outcomes.items() if "error" in outcome}:
-        raise SnapshotError(describe_failures(failures))
-    if len(outcomes) < channel.size:
-        _collect_stragglers(outcomes, watched, channel)
-    if late := {rank: outcome for rank, outcome in outcomes.items() if "result" not in outcome}:
-        cause = f"did not finish within the time-out of {job.timeout:g} s"
-        raise SnapshotError(
-            describe_failures(
-                {rank: {"error": cause + outcome.get("stuck", ""), **outcome} for rank, outcome in late.items()}
-            )
-        )
-    channel.send({"done": True})
-    return outcomes
+    while len(outcomes) < len(workers) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+        for rank, worker in enumerate(workers):
+            if rank not in outcomes and (outcome := worker.outcome()):
+                outcomes[rank] = outcome
+                if "error" in outcome:
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+    raise_failures(outcomes)
+    raise_time_outs({rank: worker.unfinished() for rank, worker in enumerate(workers) if rank not in outcomes}, timeout)
+    return [outcomes[rank]["result"] for rank in range(len(workers))]
 
 
-def _collect_stragglers(outcomes: dict[int, Message], watched: Worker, channel: Channel) -> None:
-    channel.send({"stop": True})
-    if 0 not in outcomes:
-        outcomes[0] = watched.unfinished()
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while len(outcomes) < channel.size and time.monotonic() < deadline:
-        outcomes |= channel.poll(skip=set(outcomes))
-    for rank in range(channel.size):
-        outcomes.setdefault(rank, {})
+def raise_time_outs(late: Mapping[int, Message], timeout: float) -> None:
+    cause = f"did not finish within the time-out of {timeout:g} s"
+    raise_failures({rank: {"error": cause + outcome.get("stuck", ""), **outcome} for rank, outcome in late.items()})
 
 
-def describe_failures(failures: Mapping[int, Message]) -> str:
+def raise_failures(outcomes: Mapping[int, Message]) -> None:
     """Each cause once, with the log of the first rank that had it. Crashes lead: the rest tend to follow from them."""
     ranks_by_cause: dict[str, list[int]] = {}
-    for rank in sorted(failures, key=lambda rank: (not failures[rank].get("crashed"), rank)):
-        ranks_by_cause.setdefault(failures[rank]["error"], []).append(rank)
-    return "\n".join(
-        f"{name_ranks(ranks)}: {cause}{failures[ranks[0]].get('log', '')}" for cause, ranks in ranks_by_cause.items()
-    )
+    for rank in sorted(outcomes, key=lambda rank: (not outcomes[rank].get("crashed"), rank)):
+        if "error" in outcomes[rank]:
+            ranks_by_cause.setdefault(outcomes[rank]["error"], []).append(rank)
+    lines = [
+        f"{name_ranks(ranks)}: {cause}{outcomes[ranks[0]].get('log', '')}" for cause, ranks in ranks_by_cause.items()
+    ]
+    if lines:
+        raise SnapshotError("\n".join(lines))

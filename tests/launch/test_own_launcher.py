@@ -1,9 +1,9 @@
-"""Two real ranks over gloo, started by `--tensor_parallel_size 2`."""
+"""Real Paddle ranks, started by `--tensor_parallel_size`."""
 
-import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -93,19 +93,39 @@ def test_nothing_is_left_after_a_signal(site, number, code):
     site.assert_clean()
 
 
-def test_no_orphans_even_after_sigkill(site):
-    process, _ = hanging_capture(site)
+def test_sigkill_leaves_no_orphans_and_no_copy_of_the_environment(site):
+    site.environment["TOKEN"] = "a-dummy-value"
+    process, hanging = hanging_capture(site)
     process.kill()
     site.finish(process)
+
     site.assert_no_orphans()
+    assert site.files_with("reached import") and not site.files_with("a-dummy-value")
+    assert [rank["gpu"] for rank in hanging] == ["0", "1"]
 
 
-def test_a_rank_that_the_launcher_loses_is_named(site):
-    process, hanging = hanging_capture(site)
-    os.kill(site.record("helper", 1)["pid"], signal.SIGKILL)  # only the rank that is about to die would end it
-    os.kill(hanging[1]["parent"], signal.SIGKILL)
-    result = site.finish(process)
+def test_cpu_ranks_open_no_socket(site):
+    site.start(sys.executable, "-m", "snapshot", *CAPTURE.split(), "qwen2", fault="hang@build")
+    for rank in (0, 1):
+        descriptors = Path(f"/proc/{site.record('hanging', rank)['pid']}/fd").iterdir()
+        assert not [path for path in descriptors if str(path.readlink()).startswith("socket:")]
+
+
+def test_four_cpu_ranks_each_hold_their_own_experts(site):
+    settings = "--set enable_expert_parallel=true --set data_parallel_size=2"
+    result = site.snapshot(f"{CAPTURE} glm {settings} -o real.json")
+
+    assert result.returncode == 0, result.stderr
+    key, views = "model.layers.1.mlp.experts.down_proj_weight", snapshot.load(site.work / "real.json").views
+    assert [view.parameters[key].shape for view in views] == [(3, 24, 64)] * 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("no-device@import:1", "2 ranks need 2 devices"), ("collective@build", "calls all_reduce while it is built")],
+)
+def test_what_the_ranks_lack_is_named(site, fault, cause):
+    result = site.snapshot(f"{CAPTURE} qwen2", fault=fault)
 
     assert result.returncode == 2
-    assert re.search(r"rank 1(: its process has| had) gone", result.stderr)
-    site.assert_clean()
+    assert cause in result.stderr

@@ -1,11 +1,14 @@
 """`snapshot capture` as the script of the user's own launcher, and under scripts/run_dist.sh."""
 
 import json
+import os
+import re
 import signal
 import socket
 import sys
 
 import pytest
+from command_site import LAUNCH
 
 from support import ROOT
 
@@ -55,6 +58,17 @@ def test_a_crash_on_rank_1_is_exit_2_and_not_a_signal(site):
     assert result.returncode == 2
     assert result.stdout.count("rank 1: was killed by SIGABRT") == 1
     site.assert_clean()
+
+
+def test_a_rank_that_the_launcher_loses_is_named(site):
+    capture = ("snapshot", "capture", "--model_path", "qwen2")
+    process = site.start(*LAUNCH, "--log_dir", site.records, "--nproc_per_node", 2, *capture, fault="hang@import")
+    site.record("hanging", 0)
+    os.kill(site.record("hanging", 1)["parent"], signal.SIGKILL)
+
+    assert site.finish(process).returncode != 0
+    assert re.search(r"rank 1(: its process has| had) gone", (site.records / "workerlog.0").read_text())
+    site.assert_no_orphans()
 
 
 def by_hand(site, *commands, **variables):
@@ -148,11 +162,14 @@ def test_run_dist_on_two_nodes_gives_each_the_verdict(site):
     site.assert_clean()
 
 
-def test_run_dist_leaves_nothing_after_ctrl_c(site):
-    process = site.start(RUN_DIST, "--ranks", 2, "--model_path", "qwen2", fault="hang@import")
-    site.record("hanging", 1)
+def test_run_dist_keeps_no_copy_of_the_environment_and_leaves_nothing_after_ctrl_c(site):
+    process = site.start(RUN_DIST, "--ranks", 2, "--model_path", "qwen2", fault="hang@import", TOKEN="a-dummy-value")
+    for rank in (0, 1):
+        site.record("hanging", rank)
+    copies = site.files_with("a-dummy-value")
     process.send_signal(signal.SIGINT)
 
+    assert not copies
     assert site.finish(process).returncode == 2
     site.assert_clean()
 

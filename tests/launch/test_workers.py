@@ -8,11 +8,11 @@ from functools import partial
 import pytest
 
 from snapshot import SnapshotError
-from snapshot.launch.workers import Job, run_alone
+from snapshot.launch.workers import Job, run_on_ranks
 
 
 def run(work, folder, timeout=60):
-    return run_alone(Job(work, "the test", folder, timeout, time.monotonic() + timeout))
+    return run_on_ranks(Job(work, "the test", folder, timeout, time.monotonic() + timeout), 1)[0]
 
 
 def test_a_worker_gives_its_result_from_a_folder_of_its_own(tmp_path):

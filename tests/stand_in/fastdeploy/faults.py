@@ -47,11 +47,19 @@ def at(stage):
         atexit.register(os.abort)
     if planted("helper", stage):
         record("helper", pid=subprocess.Popen([sys.executable, "-c", "import time; time.sleep(300)"]).pid)
+    if planted("no-device", stage):
+        print("Invalid CUDAPlace(1), must inside [0, 1), because GPU number on your machine is 1")
+        os._exit(255)
+    if planted("collective", stage):
+        import paddle
+
+        paddle.distributed.all_reduce(paddle.ones([1]))
     if planted("hang", stage):
         hang()
 
 
 def hang():
-    record("hanging", pid=os.getpid(), parent=os.getppid())
+    gpu = os.environ.get("FLAGS_selected_gpus")  # noqa: SIM112 - Paddle's spelling
+    record("hanging", pid=os.getpid(), parent=os.getppid(), gpu=gpu)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(300)
