@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import os
 import re
@@ -18,13 +17,6 @@ SNIFFED_BYTES = 4096
 
 FileFormat = Literal["safetensors", "pickle", "zip", "index", "json", "text"]
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_LAST_COMMA = re.compile(r",\s*[]}]")
 _CONFLICT_MARKER = re.compile(r"^(<{7}( |$)|={7}\s*$|>{7}( |$))", re.MULTILINE)
 
 
@@ -102,14 +94,11 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), None)
-    if encoding is None and len(data) >= 2 and (data[0] == 0) != (data[1] == 0):
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        return data.decode(encoding or "utf-8").lstrip("\ufeff")
+        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        cause = "the file is cut off" if error.end == len(data) else "save it as UTF-8"
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = "the file is cut off" if error.end == len(error.object) else "save it as UTF-8"
         raise SnapshotError(f"{path}, line {line}: not {error.encoding.upper()} text; {cause}") from error
 
 
@@ -135,21 +124,11 @@ def parse_json(text: str, path: Path, *, check_duplicates: bool = True) -> Any:
         return json.loads(text, object_pairs_hook=unique if check_duplicates else None)
     except json.JSONDecodeError as error:
         refuse_conflict_markers(text, path)
-        cause = _json_fault(text, error.pos)
-        raise SnapshotError(f"{path}, line {error.lineno}, column {error.colno}: {cause} ({error.msg})") from error
+        found = text[error.pos : error.pos + 20].strip()
+        cause = f"the file is cut off, or is not JSON ({error.msg}: found {repr(found) if found else 'the end'})"
+        raise SnapshotError(f"{path}, line {error.lineno}, column {error.colno}: {cause}") from error
     except (RecursionError, ValueError) as error:
         raise SnapshotError(f"{path}: not usable JSON: nested too deeply, or a number is too long") from error
-
-
-def _json_fault(text: str, position: int) -> str:
-    if text.startswith("```", position):
-        return "a Markdown code fence; remove it"
-    if text.startswith(("//", "/*", "#"), position):
-        return "a comment, which JSON does not allow"
-    if _LAST_COMMA.match(text, max(text.rfind(",", 0, position + 1), 0)):
-        return "a comma after the last item, which JSON does not allow"
-    cut_off = not text.rstrip().endswith(("}", "]")) or position >= len(text.rstrip())
-    return "the file is cut off, or is not JSON" if cut_off else "not valid JSON"
 
 
 def write_atomically(path: Path, text: str) -> None:
