@@ -1,9 +1,8 @@
-"""Checks data from a file or a caller against a type, and says in plain words where and why it does not fit."""
+"""Checks data from a file or a caller against a type, and says where and why it does not fit."""
 
 from __future__ import annotations
 
-import json
-import re
+import reprlib
 from collections.abc import Iterator, Mapping
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, overload
@@ -13,16 +12,6 @@ import msgspec
 from snapshot.core.errors import SnapshotError
 
 T = TypeVar("T")
-
-_WORDS = {
-    "array": "a list",
-    "bool": "true or false",
-    "float": "a number",
-    "int": "a whole number",
-    "null": "null",
-    "object": "a table",
-    "str": "a string",
-}
 
 
 @overload
@@ -65,20 +54,13 @@ def _parts(value: Any, kind: Any) -> Iterator[tuple[str, Any, Any]]:
 
 
 def _cause(value: Any, kind: Any, message: str) -> str:
-    if found := re.match(r"Object contains unknown field `(.*)`", message, re.DOTALL):
-        known = [name for choice in _choices(kind) for name in _fields(choice)]
-        return f"unknown field {found[1]!r}; the known ones are {', '.join(known)}"
-    if found := re.match(r"Object missing required field `(.*)`", message):
-        return f"the field {found[1]!r} is missing"
+    """msgspec's message, with the value and the valid choices, which it leaves out."""
     if allowed := [one for choice in _choices(kind) if get_origin(choice) is Literal for one in get_args(choice)]:
-        return f"must be one of {', '.join(map(_shown, allowed))}, not {_shown(value)}"
-    if message.endswith("`key` in `$`"):
-        return f"a key of the table does not fit: {message.partition(' - at ')[0]}"
-    if found := re.match(r"Expected `(.*?)`(.*?)(, got .*)?$", message):
-        expected = " or ".join(_WORDS.get(name, name) for name in found[1].split(" | "))
-        limit = found[2].replace(" of length >= 1", " that is not empty").replace(">=", "of at least")
-        return f"must be {expected}{limit.replace('<=', 'of at most')}, not {_shown(value)}"
-    return message  # from a record's own __post_init__
+        return f"must be one of {', '.join(map(repr, allowed))}, not {reprlib.repr(value)}"
+    if not isinstance(value, Mapping):
+        return f"{message} (the value is {reprlib.repr(value)})"
+    known = [name for choice in _choices(kind) for name in _fields(choice)]
+    return f"{message}; the known fields are {', '.join(known)}" if known and value.keys() - known else message
 
 
 def _choices(kind: Any) -> list[Any]:
@@ -93,12 +75,3 @@ def _fields(kind: Any) -> dict[str, Any]:
     if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         return {field.encode_name: field.type for field in msgspec.structs.fields(kind)}
     return {}
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, Mapping) and value:
-        return "a table"
-    if isinstance(value, list | tuple) and any(isinstance(part, list | tuple | Mapping) for part in value):
-        return "a list"
-    text = json.dumps(value) if value is None or isinstance(value, bool) else repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."

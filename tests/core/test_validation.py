@@ -20,15 +20,15 @@ def test_data_that_fits_is_converted():
 @pytest.mark.parametrize(
     ("part", "message"),
     [
-        ({"size": 1, "mood": 1}, ": unknown field 'mood'; the known ones are size, mode, tags"),
-        ({}, ": the field 'size' is missing"),
-        ({"size": "2"}, ".size: must be a whole number, not '2'"),
-        ({"size": True}, ".size: must be a whole number, not true"),
-        ({"size": 0}, ".size: must be a whole number of at least 1, not 0"),
+        ({"size": 1, "mood": 1}, ": Object contains unknown field `mood`; the known fields are size, mode, tags"),
+        ({}, ": Object missing required field `size`"),
+        ({"size": "2"}, ".size: Expected `int`, got `str` (the value is '2')"),
+        ({"size": True}, ".size: Expected `int`, got `bool` (the value is True)"),
+        ({"size": 0}, ".size: Expected `int` >= 1 (the value is 0)"),
         ({"size": 1, "mode": "row"}, ".mode: must be one of 'rows', 'columns', not 'row'"),
-        ({"size": 1, "tags": ["x", None]}, ".tags[1]: must be a string, not null"),
-        ({"size": 1, "tags": "x"}, ".tags: must be a list or null, not 'x'"),
-        ([[]], ": must be a table, not a list"),
+        ({"size": 1, "tags": ["x", None]}, ".tags[1]: Expected `str`, got `null` (the value is None)"),
+        ({"size": 1, "tags": "x"}, ".tags: Expected `array | null`, got `str` (the value is 'x')"),
+        ([[]], ": Expected `object`, got `array` (the value is [[]])"),
     ],
 )
 def test_an_error_names_the_place_and_the_cause(part, message):

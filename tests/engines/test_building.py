@@ -44,10 +44,10 @@ def test_a_schedulers_variables_are_not_a_launcher(launcher_of_4, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"tensor_parallel_size": 0}, "whole number"),
-        ({"tensor_parallel_size": True}, "whole number"),
-        ({"trainer_degree": "8"}, "whole number"),
-        ({"enable_expert_parallel": "no"}, "true or false"),
+        ({"tensor_parallel_size": 0}, "Expected `int`"),
+        ({"tensor_parallel_size": True}, "Expected `int`"),
+        ({"trainer_degree": "8"}, "Expected `int`"),
+        ({"enable_expert_parallel": "no"}, "Expected `bool`"),
         ({"dtype": Path("x")}, "must be JSON"),
         ({"tensor_parallel_size": 512, "data_parallel_size": 4, "enable_expert_parallel": True}, "2048 ranks"),
     ],
@@ -59,7 +59,7 @@ def test_bad_settings_are_refused(settings, cause):
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), "5"])
 def test_a_bad_time_out_is_refused(timeout):
-    with pytest.raises(snapshot.SnapshotError, match="timeout: must be"):
+    with pytest.raises(snapshot.SnapshotError, match="timeout: Expected `float`"):
         snapshot.capture_path(QWEN, "predict", timeout=timeout)
 
 

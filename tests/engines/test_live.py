@@ -132,7 +132,7 @@ def test_a_cache_of_another_name_stays_free_for_the_trainers_degree():
         (Model(None), {}, "must return a dict"),
         (Model({"a": ""}), {}, "malformed entry"),
         (Model({"a": ["b", 3]}), {}, "malformed entry"),
-        (Model({}), {"trainer_degree": 0}, "trainer_degree: must be"),
+        (Model({}), {"trainer_degree": 0}, "trainer_degree: Expected `int` >= 1"),
         (Model({}), {"group": "world"}, "must be a Paddle process group"),
     ],
 )

@@ -30,7 +30,7 @@ def test_a_declared_architecture_is_laid_out_as_its_family(models, family):
     ("families", "message"),
     [
         ({"OtherForCausalLM": "Glm4"}, "'Glm4', which is not a known family. The known ones are .*Glm4MoeForCausalLM"),
-        (["Glm4MoeForCausalLM"], "families: must be a table"),
+        (["Glm4MoeForCausalLM"], "families: Expected `object`"),
         (None, r'families = { AcmeForCausalLM = "..." } in \[tool.snapshot\]'),
     ],
 )

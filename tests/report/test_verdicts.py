@@ -89,9 +89,9 @@ def test_warnings_fail_only_on_request():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"known": [{"kind": "added", "keys": "a"}]}, "'reason' is missing"),
+        ({"known": [{"kind": "added", "keys": "a"}]}, "missing required field `reason`"),
         (known("add", "a"), "kind is 'add'"),
-        ({"ignore": []}, "unknown field 'ignore'"),
+        ({"ignore": []}, "unknown field `ignore`"),
         ({"trainer": {"qkv_order": "auto"}}, "qkv_order: must be one of .*'blocks'"),
     ],
 )
