@@ -126,7 +126,7 @@ def test_an_empty_store_is_exit_2():
     assert (result.returncode, "nothing to compare" in result.stderr) == (2, True)
 
 
-def test_the_commands_read_pyproject_and_the_library_does_not(tmp_path):
+def test_the_commands_and_the_library_read_pyproject_for_a_named_baseline(tmp_path):
     (tmp_path / "pyproject.toml").write_text(
         '[[tool.snapshot.known]]\nkind = "removed"\nkeys = "layers.35"\nreason = "the tail layer is dropped"\n'
     )
@@ -134,7 +134,8 @@ def test_the_commands_read_pyproject_and_the_library_does_not(tmp_path):
     assert result.returncode == 0
     assert "hides 12: the tail layer is dropped" in result.stdout
     shorter = snapshot.capture_path(tmp_path / "live", "predict", 2, quantization="wint8")
-    assert not snapshot.diff("qwen", shorter).ok
+    assert snapshot.diff("qwen", shorter).ok
+    assert not snapshot.diff(snapshot.load("qwen"), shorter).ok
     assert snapshot.diff("qwen", shorter, settings="pyproject.toml").ok
 
 

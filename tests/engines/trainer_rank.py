@@ -20,7 +20,9 @@ RANK = GROUP.rank
 
 
 def rollout(name, **settings):
-    return RolloutModel(RolloutModelConfig(str(Path(name).absolute()), tensor_parallel_size=2, **settings))
+    return RolloutModel(
+        RolloutModelConfig(str(Path(name).absolute()), tensor_parallel_size=2, max_model_len=2048, **settings)
+    )
 
 
 def faulty_on_rank_1():

@@ -69,7 +69,7 @@ def tensor_parallel():
     case("2 to 2, sampled", sent[RANK], model, TWO, sample=0.01)
     case("2 to 2, as sharded_state_dict", sent[RANK], model.sharded_state_dict(), TWO)
     case("2 to 2, crossed", [None, sent[1]] if RANK == 0 else [sent[0], None], model, TWO)
-    live = RolloutModel(RolloutModelConfig(str(folder), tensor_parallel_size=2))
+    live = RolloutModel(RolloutModelConfig(str(folder), tensor_parallel_size=2, max_model_len=2048))
     values = on_paddle(sent[RANK])
     for key, parameter in live.state_dict().items():
         parameter.get_tensor()._share_data_with(values[key].get_tensor())
