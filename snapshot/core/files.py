@@ -131,9 +131,9 @@ def parse_json(text: str, path: Path, *, check_duplicates: bool = True) -> Any:
         raise SnapshotError(f"{path}: not usable JSON: nested too deeply, or a number is too long") from error
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     """A kill or a full disk leaves the old content or the new, whole."""
-    data = text.encode()
+    data = content.encode() if isinstance(content, str) else content
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(data)  # a pipe or a device must not be replaced by a file

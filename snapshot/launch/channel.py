@@ -52,13 +52,10 @@ class Channel:
         deadline = time.monotonic() + seconds
         self._open(deadline)
         if not self.leads:
-            self.send({})
+            self.send({"ready": True})
             return
-        heard: dict[int, Message] = {}
-        while len(heard) < self.size - 1 and time.monotonic() < deadline:
-            heard.update(self.poll(skip=set(heard)))
         silent = {"error": f"no answer within {seconds:g} s"}
-        messages = {rank: heard.get(rank, silent) for rank in range(1, self.size)}
+        messages = {rank: self.poll(rank, deadline - time.monotonic()) or silent for rank in range(1, self.size)}
         if errors := {rank: message["error"] for rank, message in messages.items() if "error" in message}:
             raise SnapshotError(by_rank(errors))
 
@@ -67,23 +64,21 @@ class Channel:
         for line in self._lines.values():
             _write(line, message)
 
-    def poll(self, skip: set[int] | None = None) -> dict[int, Message]:
-        """What arrives within a moment, by sender."""
-        senders = {line: rank for rank, line in self._lines.items() if rank not in (skip or ())}
-        ready = wait(list(senders), POLL_SECONDS)
-        messages = {rank: _read(line) for line, rank in senders.items() if line in ready}
-        if "exit" in messages.get(0, ()):
-            raise ExitOrdered(messages[0]["exit"])
-        if "error" in messages.get(0, ()):
+    def poll(self, rank: int, seconds: float | None) -> Message | None:
+        """That rank's next message, or None if there is none within `seconds`."""
+        if not self._lines[rank].poll(seconds):
+            return None
+        message = _read(self._lines[rank])
+        if rank == 0 and "exit" in message:
+            raise ExitOrdered(message["exit"])
+        if rank == 0 and "error" in message:
             self._lines.clear()
-            raise SnapshotError(f"rank 0: {messages[0]['error']}")
-        return messages
+            raise SnapshotError(f"rank 0: {message['error']}")
+        return message
 
     def receive(self) -> Message:
         """Rank 0's next message. Rank 0 keeps the time, and its line closes if it dies."""
-        while not (messages := self.poll()):
-            pass
-        return messages[0]
+        return self.poll(0, None) or _GONE
 
     def report_error(self, error: str) -> None:
         """Have rank 0 report this rank's error and order its exit. Returns only when rank 0 cannot be reached."""

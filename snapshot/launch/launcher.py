@@ -5,19 +5,10 @@ from __future__ import annotations
 import os
 import re
 import time
+from typing import NamedTuple
 
-from snapshot.launch.channel import LOOPBACK, Channel, Message
-from snapshot.launch.workers import (
-    GRACE_SECONDS,
-    LOOPBACK_ONLY,
-    Job,
-    Worker,
-    free_ports,
-    raise_failures,
-    raise_time_outs,
-    running_worker,
-    without_outer_job,
-)
+from snapshot.launch.channel import LOOPBACK, POLL_SECONDS, Channel, Message
+from snapshot.launch.workers import LOOPBACK_ONLY, Job, Worker, free_ports, running_worker, watch, without_outer_job
 
 _ANSWER_SECONDS = 10.0
 
@@ -26,9 +17,13 @@ def run_as_rank(job: Job, channel: Channel) -> list[str]:
     """The results of all ranks on rank 0, and its own on any other."""
     channel.wait_for_all(max(job.deadline - time.monotonic(), _ANSWER_SECONDS))
     environment = without_outer_job() if channel.size == 1 else _rank_environment(channel)
-    with running_worker(job, channel.rank, environment) as watched:
-        outcomes = _lead(watched, channel, job) if channel.leads else _follow(watched, channel)
-    return [outcomes[rank]["result"] for rank in sorted(outcomes)]
+    with running_worker(job, channel.rank, environment) as worker:
+        if not channel.leads:
+            return [_report_to_rank_0(worker, channel)]
+        others = [_RemoteWorker(rank, channel, job) for rank in range(1, channel.size)]
+        results = watch([worker, *others], job.deadline)
+        channel.send({"done": True})
+        return results
 
 
 def _rank_environment(channel: Channel) -> dict[str, str]:
@@ -50,41 +45,30 @@ def _agree_on_port(channel: Channel) -> int:
     return port
 
 
-def _follow(watched: Worker, channel: Channel) -> dict[int, Message]:
-    while (outcome := watched.outcome()) is None:
-        if channel.poll():  # rank 0 has stopped waiting
-            outcome = watched.unfinished()
+def _report_to_rank_0(worker: Worker, channel: Channel) -> str:
+    """Send this rank's outcome, and return its result once all ranks have one. Otherwise rank 0 orders the exit."""
+    while (outcome := worker.outcome()) is None:
+        if channel.poll(0, POLL_SECONDS):  # rank 0 has stopped waiting
+            outcome = worker.time_out()
             break
     channel.send(outcome)
     # The worker is kept until all have finished: its end would break the others' connections.
     while "done" not in channel.receive():
         pass
-    return {channel.rank: outcome}
+    return str(outcome["result"])
 
 
-def _lead(watched: Worker, channel: Channel, job: Job) -> dict[int, Message]:
-    outcomes: dict[int, Message] = {}
-    deadline = job.deadline
-    while len(outcomes) < channel.size and time.monotonic() < deadline:
-        outcomes |= channel.poll(skip=set(outcomes))
-        if 0 not in outcomes and (own := watched.outcome()):
-            outcomes[0] = own
-        if any("error" in outcome for outcome in outcomes.values()):
-            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-    raise_failures(outcomes)
-    if len(outcomes) < channel.size:
-        _collect_stragglers(outcomes, watched, channel)
-    raise_time_outs({rank: outcome for rank, outcome in outcomes.items() if "result" not in outcome}, job.timeout)
-    channel.send({"done": True})
-    return outcomes
+class _RemoteWorker(NamedTuple):
+    """Another rank's worker, as rank 0 sees it through the channel."""
 
+    rank: int
+    channel: Channel
+    job: Job
 
-def _collect_stragglers(outcomes: dict[int, Message], watched: Worker, channel: Channel) -> None:
-    channel.send({"stop": True})
-    if 0 not in outcomes:
-        outcomes[0] = watched.unfinished()
-    deadline = time.monotonic() + _ANSWER_SECONDS
-    while len(outcomes) < channel.size and time.monotonic() < deadline:
-        outcomes |= channel.poll(skip=set(outcomes))
-    for rank in range(channel.size):
-        outcomes.setdefault(rank, {})
+    def outcome(self) -> Message | None:
+        return self.channel.poll(self.rank, 0)
+
+    def time_out(self) -> Message:
+        self.channel.send({"stop": True})
+        answer = self.channel.poll(self.rank, self.job.deadline + _ANSWER_SECONDS - time.monotonic())
+        return answer or {"error": f"did not finish within the time-out of {self.job.timeout:g} s"}

@@ -1,8 +1,7 @@
-"""Child processes that import what we would import, and never outlive us."""
+"""Starting and stopping child processes, and describing how one ended."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import signal
@@ -16,20 +15,13 @@ from pathlib import Path
 _LOG_LINES = 12
 _LINE_LENGTH = 300
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_PR_SET_PDEATHSIG = 1
-
-_BOOTSTRAP = """
-import importlib, json, sys
-_, path, module, function, *arguments = sys.argv
-sys.path[:] = json.loads(path)
-getattr(importlib.import_module(module), function)(*arguments)
-"""
 
 
-def python_command(function: Callable[..., object], *arguments: object) -> list[str]:
+def python_command(function: Callable[[], object]) -> list[str]:
     """A command that calls `function`. Unlike `python -m`, it finds the same FastDeploy as this process does."""
-    path = json.dumps([os.path.abspath(entry) for entry in sys.path])
-    return [sys.executable, "-u", "-c", _BOOTSTRAP, path, function.__module__, function.__name__, *map(str, arguments)]
+    path = [os.path.abspath(entry) for entry in sys.path]
+    call = f"from {function.__module__} import {function.__name__} as main; main()"
+    return [sys.executable, "-u", "-c", f"import sys; sys.path[:] = {path!a}; {call}"]
 
 
 @contextmanager
@@ -51,16 +43,6 @@ def child_process(command: list[str], log: Path, environment: Mapping[str, str])
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.communicate()
-
-
-def die_with_parent(parent: int) -> None:
-    """Have Linux kill this process when its parent ends, even by SIGKILL."""
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 class _Terminated(BaseException):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import json
 import os
 import pickle
 import re
@@ -13,22 +12,22 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import write_atomically
 from snapshot.launch.channel import LOOPBACK, POLL_SECONDS, Message
 from snapshot.launch.group import explain, name_ranks
-from snapshot.launch.processes import child_process, die_with_parent, how_it_ended, last_lines, python_command
+from snapshot.launch.processes import child_process, how_it_ended, last_lines, python_command
 
-_JOB_FILE = "job.pickle"
-LOG, OUTCOME, STACK = "worker.log", "outcome.json", "stack.txt"
+LOG = "worker.log"
+_JOB, _OUTCOME, _STACK = "job.pickle", "outcome.pickle", "stack.txt"
 
 # After one rank has failed, the others get a moment to say why they do too. Then they are taken to wait for it.
-GRACE_SECONDS = 1.0
+_GRACE_SECONDS = 1.0
 LOOPBACK_ONLY = {
     f"{library}_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0" for library in ("GLOO", "NCCL", "BKCL")
 }
@@ -55,7 +54,7 @@ def run_on_ranks(job: Job, size: int) -> list[str]:
             running.enter_context(running_worker(job, rank, without_outer_job() | variables))
             for rank, variables in enumerate(_rank_variables(size))
         ]
-        return watch(workers, job.timeout, job.deadline)
+        return watch(workers, job.deadline)
 
 
 def _rank_variables(size: int) -> list[dict[str, str]]:
@@ -88,77 +87,82 @@ def running_worker(job: Job, rank: int, environment: Mapping[str, str]) -> Itera
     """On leaving the block, the worker is killed, with whatever it has forked or started."""
     folder = job.scratch / f"rank{rank}"
     folder.mkdir()
-    (folder / _JOB_FILE).write_bytes(pickle.dumps(job))
-    with child_process(python_command(work, os.getpid()), folder / LOG, environment) as process:
-        yield Worker(process, folder)
+    (folder / _JOB).write_bytes(pickle.dumps(job))
+    with child_process(python_command(worker_main), folder / LOG, environment) as process:
+        yield Worker(process.pid, process.poll, folder, job.timeout)
 
 
-def work(parent: str) -> NoReturn:
-    """The worker process. It stores its outcome in the working directory."""
-    die_with_parent(int(parent))
-    # Standard input closes when the parent dies, even of SIGKILL. Then this ends all that the model's code has started.
+def worker_main() -> None:
+    """The entry point of a worker process, whose working directory holds its job."""
+    # Standard input closes when the parent dies, even of SIGKILL. This then kills the worker and all that it started.
     subprocess.Popen(["/bin/sh", "-c", "read _; kill -s KILL 0"])
-    folder = Path.cwd()
-    job: Job = pickle.loads((folder / _JOB_FILE).read_bytes())
-    with (folder / STACK).open("w") as stack:
-        faulthandler.register(signal.SIGUSR1, stack)
-        write_atomically(folder / OUTCOME, json.dumps(outcome_of(job.work, job.name)))
-        sys.stdin.read()  # other ranks may still need this one's connections; the parent ends it
-    os._exit(0)
+    job: Job = pickle.loads(Path(_JOB).read_bytes())
+    run_and_store(job.work, job.name, Path.cwd())
+    sys.stdin.read()  # other ranks may still need this one's connections; the parent ends it
 
 
-def outcome_of(action: Callable[[], str], name: str) -> Message:
+def run_and_store(work: Callable[[], object], name: str, folder: Path) -> None:
+    """Call `work`, and leave its result or error in `folder` for the parent's `Worker`."""
+    faulthandler.register(signal.SIGUSR1, (folder / _STACK).open("w"))
     try:
-        return {"result": action()}
+        outcome = pickle.dumps({"result": work()})
     except SnapshotError as error:
-        return {"error": str(error)}
+        outcome = pickle.dumps({"error": str(error)})
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{'/'.join(Path(frame.filename).parts[-2:])}:{frame.lineno}"
         cause = f"{name} could not build the model: {explain(error).strip():.1500} (at {place})"
-        return {"error": cause, "unexpected": True}
+        outcome = pickle.dumps({"error": cause, "log": last_lines(folder / LOG)})
+    write_atomically(folder / _OUTCOME, outcome)
 
 
 def without_outer_job() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _OUTER_JOB.fullmatch(name)}
 
 
-class _Process(Protocol):
-    def poll(self) -> int | None: ...
-    def send_signal(self, number: int, /) -> None: ...
-
-
-class Worker:
-    """What can be learnt of a worker process from outside."""
-
-    def __init__(self, process: _Process, folder: Path) -> None:
-        self._process, self._folder = process, folder
+class Watched(Protocol):
+    """A rank's worker, on this node or another. An outcome has a "result" or an "error"."""
 
     def outcome(self) -> Message | None:
-        """None while it works. What it has stored counts, however it ends afterwards."""
-        code = self._process.poll()
-        if (self._folder / OUTCOME).exists():
-            stored: Message = json.loads((self._folder / OUTCOME).read_text(encoding="utf-8"))
-            return self._with_log(stored) if stored.get("unexpected") else stored
+        """None while the worker is still running."""
+
+    def time_out(self) -> Message:
+        """The outcome of a worker that has missed the deadline."""
+
+
+class Worker(NamedTuple):
+    """A worker process on this node, as its parent sees it."""
+
+    pid: int
+    exit_code: Callable[[], int | None]
+    folder: Path
+    timeout: float
+
+    def outcome(self) -> Message | None:
+        code = self.exit_code()  # read first: a stored outcome counts, however the process ends afterwards
+        if (self.folder / _OUTCOME).exists():
+            return dict(pickle.loads((self.folder / _OUTCOME).read_bytes()))
         if code is None:
             return None
-        return self._with_log({"error": f"{how_it_ended(code)} before it had built the model", "crashed": True})
+        cause = f"{how_it_ended(code)} before it had built the model"
+        return {"error": cause, "crashed": True, "log": last_lines(self.folder / LOG)}
 
-    def unfinished(self) -> Message:
-        """Where it is stuck, which tells the rank that hangs from those that wait for it."""
-        self._process.send_signal(signal.SIGUSR1)
-        time.sleep(0.3)
-        stack = self._folder / STACK
+    def time_out(self) -> Message:
+        """Names the worker's innermost frames, which tell the rank that hangs from those that wait for it."""
+        if self.exit_code() is None:
+            os.kill(self.pid, signal.SIGUSR1)
+            time.sleep(0.3)
+        stack = self.folder / _STACK
         main_thread = stack.read_text(errors="replace").rpartition("hread 0x")[2] if stack.exists() else ""
         frames = [f"{function} ({file}:{line})" for file, line, function in _FRAME.findall(main_thread)[:2]]
-        return self._with_log({"stuck": f"; it was in {', called by '.join(frames)}" if frames else ""})
+        cause = f"did not finish within the time-out of {self.timeout:g} s"
+        if frames:
+            cause += f"; it was in {', called by '.join(frames)}"
+        return {"error": cause, "log": last_lines(self.folder / LOG)}
 
-    def _with_log(self, outcome: Message) -> Message:
-        return {**outcome, "log": last_lines(self._folder / LOG)}
 
-
-def watch(workers: list[Worker], timeout: float, deadline: float) -> list[str]:
-    """Waits for each worker's result, and raises if one fails or is late."""
+def watch(workers: Sequence[Watched], deadline: float) -> list[Any]:
+    """Wait for each rank's result. Raises if one fails or misses the deadline."""
     outcomes: dict[int, Message] = {}
     while len(outcomes) < len(workers) and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
@@ -166,18 +170,14 @@ def watch(workers: list[Worker], timeout: float, deadline: float) -> list[str]:
             if rank not in outcomes and (outcome := worker.outcome()):
                 outcomes[rank] = outcome
                 if "error" in outcome:
-                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
-    raise_failures(outcomes)
-    raise_time_outs({rank: worker.unfinished() for rank, worker in enumerate(workers) if rank not in outcomes}, timeout)
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+    _raise_failures(outcomes)
+    outcomes |= {rank: worker.time_out() for rank, worker in enumerate(workers) if rank not in outcomes}
+    _raise_failures(outcomes)
     return [outcomes[rank]["result"] for rank in range(len(workers))]
 
 
-def raise_time_outs(late: Mapping[int, Message], timeout: float) -> None:
-    cause = f"did not finish within the time-out of {timeout:g} s"
-    raise_failures({rank: {"error": cause + outcome.get("stuck", ""), **outcome} for rank, outcome in late.items()})
-
-
-def raise_failures(outcomes: Mapping[int, Message]) -> None:
+def _raise_failures(outcomes: Mapping[int, Message]) -> None:
     """Each cause once, with the log of the first rank that had it. Crashes lead: the rest tend to follow from them."""
     ranks_by_cause: dict[str, list[int]] = {}
     for rank in sorted(outcomes, key=lambda rank: (not outcomes[rank].get("crashed"), rank)):
