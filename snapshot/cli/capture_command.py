@@ -1,15 +1,35 @@
-"""`snapshot capture`."""
+"""`snapshot capture`: its options, and which of them go together."""
 
 from __future__ import annotations
 
+import json
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from snapshot.cli import options
-from snapshot.cli.options import FailingChanges, Format
-from snapshot.workflows.capture_job import CaptureJob
+from snapshot.cli.options import FailingChanges, Format, print_report
+from snapshot.core import progress
+from snapshot.core.errors import PASSED, SnapshotError
+from snapshot.core.manifest import Manifest, particular
+from snapshot.core.settings import find_settings
+from snapshot.formats.loading import is_checkpoint, load_file
+from snapshot.formats.manifest_writer import to_json
+from snapshot.formats.saving import refuse_target
+from snapshot.launch.group import under_launcher
+from snapshot.workflows import gate
+from snapshot.workflows.capture import capture_path
+from snapshot.workflows.sources import Source, open_source
+
+_FOR_A_COMPARISON = (
+    "is for a comparison, and without --baseline_path nothing is compared. Give a baseline, or leave the option out"
+)
+_PREDICTING = (
+    "FastDeploy is not installed, so the layout is predicted from config.json. "
+    "A prediction cannot catch a change in FastDeploy"
+)
 
 
 def capture(
@@ -28,7 +48,7 @@ def capture(
     baseline_path: Annotated[
         str | None, typer.Option("--baseline_path", metavar="SOURCE", help="Compare the capture with this baseline.")
     ] = None,
-    engine: options.EngineOption = options.AUTO_ENGINE,
+    engine: options.EngineOption = "auto",
     trainer: Annotated[
         str | None, typer.Option("--trainer", metavar="PATH", help="For vllm: a checkpoint whose names are traced.")
     ] = None,
@@ -69,33 +89,124 @@ def capture(
     snapshot capture --model_path models/glm --tensor_parallel_size 2 -o glm.json
     snapshot capture --model_path models/glm --baseline_path baseline.txt
     """
-    report_options = {
-        "--fail_on": fail_on,
-        "--allow_partial": allow_partial,
-        "--format": output_format,
-        "--baselines_dir": None if trainer else baselines_dir,
+    flags = {
+        "tensor_parallel_size": tensor_parallel_size,
+        "quantization": quantization,
+        "enable_mm": enable_mm or None,
+        "enable_speculative_decoding": enable_speculative_decoding or None,
+        "trainer_degree": trainer_degree,
     }
-    job = CaptureJob(
-        model_path=model_path,
-        checkpoint=checkpoint,
-        output=output,
-        baseline_path=baseline_path,
-        engine=engine.value,
-        flags={
-            "tensor_parallel_size": tensor_parallel_size,
-            "quantization": quantization,
-            "enable_mm": enable_mm or None,
-            "enable_speculative_decoding": enable_speculative_decoding or None,
-            "trainer_degree": trainer_degree,
-        },
-        assignments=assignments or [],
-        trainer=trainer,
-        digests=digests,
-        timeout=timeout,
-        fail_on=(fail_on or FailingChanges.any).value,
-        allow_partial=allow_partial,
-        report_options=[option for option, value in report_options.items() if value],
-        read_project=lambda: options.project_settings(baselines_dir),
-        print_report=lambda report: options.print_report(report, output_format or Format.text),
-    )
-    return job.run()
+
+    def on_every_rank() -> tuple[Manifest, Source | None]:
+        """The capture and its baseline. Everything that is cheap to check comes before the model is built."""
+        engine_settings = _engine_settings(flags, assignments or [])
+        baseline = open_source(baseline_path, find_settings(baselines_dir).baselines_dir) if baseline_path else None
+        if baseline is None:
+            unused = {"--fail_on": fail_on, "--allow_partial": allow_partial or None, "--format": output_format}
+            _refuse_given(unused | {"--baselines_dir": None if trainer else baselines_dir}, _FOR_A_COMPARISON)
+        elif output == "-":
+            raise SnapshotError("the report goes to standard output, so with --baseline_path, -o needs a file")
+        if output not in (None, "-"):
+            inputs = [model_path, checkpoint, baseline_path, trainer, baseline.file if baseline else None]
+            _check_output(Path(str(output)), [Path(path) for path in inputs if path], digests)
+        if checkpoint and not model_path:
+            for_models = {"--engine": None if engine == "auto" else engine, "--timeout": timeout, "--trainer": trainer}
+            _refuse_given(engine_settings | for_models, "is for --model_path; a checkpoint is read as it is")
+            return _read_checkpoint(checkpoint, digests), baseline
+        if checkpoint or not model_path:
+            raise SnapshotError("give one of --model_path DIR and --checkpoint PATH")
+        if digests:
+            raise SnapshotError("--digests needs --checkpoint: a model built from its config has no values")
+        project = find_settings(baselines_dir)
+        manifest = capture_path(
+            model_path,
+            engine,
+            engine_settings,
+            timeout=timeout,
+            for_gate=baseline is not None,
+            under_launcher=under_launcher(),
+            trainer=open_source(trainer, project.baselines_dir).manifest if trainer else None,
+            families=project.families,
+        )
+        return manifest, baseline
+
+    def on_rank_0(captured: tuple[Manifest, Source | None]) -> int:
+        manifest, baseline = captured
+        if output not in (None, "-"):
+            manifest.save(str(output))
+            origin = "predicted" if manifest.predicted else manifest.provenance.engine
+            progress.notice(f"wrote {output}: {len(manifest.parameters)} keys, {len(manifest.views)} rank(s), {origin}")
+        elif baseline is None:
+            sys.stdout.write(to_json(manifest))
+        if baseline is None:
+            notes = manifest.provenance.notes
+            for note in (_PREDICTING, *particular(notes)) if manifest.provenance.fallback else notes:
+                progress.notice(f"note: {note}")
+            return PASSED
+        project = find_settings(baselines_dir)
+        compared = [gate.compare_capture(baseline, manifest, find_settings().baselines_dir, project)]
+        report = gate.evaluate(compared, project, engine=engine, fail_on=fail_on or "any", allow_partial=allow_partial)
+        return print_report(report, output_format or "text")
+
+    if under_launcher():
+        from snapshot.launch.channel import exit_together  # sockets would slow every start
+
+        exit_together(on_every_rank, on_rank_0)
+    return on_rank_0(on_every_rank())
+
+
+def _refuse_given(values: dict[str, Any], why: str) -> None:
+    for option, value in values.items():
+        if value is not None:
+            raise SnapshotError(f"{option} {why}")
+
+
+def _check_output(target: Path, inputs: list[Path], digests: bool) -> None:
+    if target.is_dir():
+        raise SnapshotError(f"-o {target}: a folder; name a file")
+    if digests and target.suffix.lower() == ".txt":
+        raise SnapshotError(f"-o {target}: the text format cannot hold digests; write JSON")
+    if target.is_file() and any(_is_part_of(source, target) for source in inputs):
+        raise SnapshotError(f"-o {target} would overwrite an input of this command; name another file")
+    refuse_target(target)
+
+
+def _read_checkpoint(path: Path, digests: bool) -> Manifest:
+    if not is_checkpoint(path):
+        cause = "not a safetensors, pdparams or distributed checkpoint" if path.exists() else "no such path"
+        raise SnapshotError(f"--checkpoint {path}: {cause}")
+    return load_file(path, digests=digests)
+
+
+def _is_part_of(source: Path, target: Path) -> bool:
+    """True for the file itself, under any name, and for a folder's files, except a manifest that was written there."""
+    if not source.is_dir():
+        return source.exists() and source.samefile(target)
+    if not target.stat().st_size or not any(file.is_file() and file.samefile(target) for file in source.iterdir()):
+        return False
+    try:
+        return is_checkpoint(target) or not load_file(target).parameters
+    except SnapshotError:
+        return True
+
+
+def _engine_settings(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
+    settings = {name: value for name, value in flags.items() if value is not None}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        name = name.strip().replace("-", "_")
+        if not equals or not name:
+            raise SnapshotError(f"--set {assignment}: expected KEY=VALUE")
+        value = _parse_value(text.strip())
+        if value is None:
+            raise SnapshotError(f"--set {assignment}: a setting cannot be null; leave it out for its default")
+        if settings.setdefault(name, value) != value:
+            raise SnapshotError(f"{name} is given twice, as {settings[name]!r} and as {value!r}")
+    return settings
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except (ValueError, RecursionError):
+        return text

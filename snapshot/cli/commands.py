@@ -5,14 +5,15 @@ from __future__ import annotations
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from snapshot.cli import options
-from snapshot.cli.options import FailingChanges, FailingFindings, Format, print_report, project_settings
+from snapshot.cli.options import FailingChanges, print_report
 from snapshot.core import progress
 from snapshot.core.errors import PASSED
+from snapshot.core.settings import find_settings
 from snapshot.report.overview import overview_lines
 from snapshot.report.text import print_lines, terminal_width
 from snapshot.workflows import gate
@@ -28,7 +29,7 @@ def show(source: SourceArgument, baselines_dir: options.BaselinesDir = None) -> 
     Example:
     snapshot show glm-air@2
     """
-    opened = open_source(source, project_settings(baselines_dir)[0].baselines_dir)
+    opened = open_source(source, find_settings(baselines_dir).baselines_dir)
     print_lines(overview_lines(opened.name, opened.manifest, terminal_width(sys.stdout)), sys.stdout)
     return PASSED
 
@@ -36,13 +37,13 @@ def show(source: SourceArgument, baselines_dir: options.BaselinesDir = None) -> 
 def diff(
     old: Annotated[str | None, typer.Argument(metavar="OLD", help=options.SOURCE_HELP)] = None,
     new: Annotated[str | None, typer.Argument(metavar="NEW", help="The same; a fresh capture if left out.")] = None,
-    engine: options.EngineOption = options.AUTO_ENGINE,
+    engine: options.EngineOption = "auto",
     model_path: Annotated[
         Path | None, typer.Option("--model_path", metavar="DIR", help="Read the config here, not at its recorded path.")
     ] = None,
-    fail_on: options.FailOnChanges = FailingChanges.any,
+    fail_on: Annotated[FailingChanges, typer.Option("--fail_on", help="Which changes give exit code 1.")] = "any",
     allow_partial: options.AllowPartial = False,
-    output_format: options.FormatOption = Format.text,
+    output_format: options.FormatOption = "text",
     timeout: options.Timeout = None,
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
@@ -55,18 +56,9 @@ def diff(
     snapshot diff old.json new.json
     snapshot diff 'glm-*' --fail_on breaking
     """
-    settings, default_root = project_settings(baselines_dir)
-    report = gate.run_diff(
-        old,
-        new,
-        engine=engine.value,
-        model_path=model_path,
-        timeout=timeout,
-        settings=settings,
-        default_root=default_root,
-        fail_on=fail_on.value,
-        allow_partial=allow_partial,
-    )
+    settings = find_settings(baselines_dir)
+    comparisons = gate.run_diff(old, new, settings, engine=engine, model_path=model_path, timeout=timeout)
+    report = gate.evaluate(comparisons, settings, engine=engine, fail_on=fail_on, allow_partial=allow_partial)
     return print_report(report, output_format)
 
 
@@ -81,16 +73,17 @@ def check(
         str | None, typer.Option("--sent", metavar="PATH", help="What a sync delivers: model_state.tp*.pdparams.")
     ] = None,
     strategy: Annotated[
-        options.Strategy | None, typer.Option("--strategy", help="Judge --sent by this receiver's own rules.")
+        options.Strategy | None,
+        typer.Option("--strategy", help="Judge --sent by this receiver's own rules."),
     ] = None,
     values: Annotated[bool, typer.Option("--values", help="Compare the numbers of --trainer and --sent.")] = False,
     fail_on: Annotated[
-        FailingFindings, typer.Option("--fail_on", help="The lowest level that gives exit code 1.")
-    ] = FailingFindings.error,
+        Literal["error", "warning"], typer.Option("--fail_on", help="The lowest level that gives exit code 1.")
+    ] = "error",
     allow_partial: Annotated[
         bool, typer.Option("--allow_partial", help="Succeed even though ranks or values had to be skipped.")
     ] = False,
-    output_format: options.FormatOption = Format.text,
+    output_format: options.FormatOption = "text",
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
     """Check that the mapping is right: alone, against a trainer, or against a sync.
@@ -103,7 +96,7 @@ def check(
     """
     from snapshot.workflows.check import check_sources, run_check
 
-    settings, _ = project_settings(baselines_dir)
+    settings = find_settings(baselines_dir)
     check_one = partial(
         run_check,
         trainer=trainer,
@@ -111,9 +104,9 @@ def check(
         values=values,
         trainer_format=trainer_format,
         adapter=adapter,
-        strategy=strategy.value if strategy else None,
+        strategy=strategy,
         settings=settings,
-        fail_on=fail_on.value,
+        fail_on=fail_on,
         allow_partial=allow_partial,
     )
     return print_report(check_sources(source, settings.baselines_dir, check_one), output_format)
@@ -137,7 +130,7 @@ def accept(
     snapshot accept glm-air glm-air.json --reason "First capture"
     snapshot accept --all --reason "Upgrade FastDeploy"
     """
-    root = project_settings(baselines_dir)[0].baselines_dir
+    root = find_settings(baselines_dir).baselines_dir
     return _print_answer(run_accept(root, name, source, reason, every=every, allow_partial=allow_partial))
 
 
@@ -152,8 +145,8 @@ def baselines(
     Example:
     snapshot baselines 'glm-*'
     """
-    root = project_settings(baselines_dir)[0].baselines_dir
-    return _print_answer(run_baselines(root, name, terminal_width(sys.stdout)))
+    root = find_settings(baselines_dir).baselines_dir
+    return _print_answer(run_baselines(root, name))
 
 
 def _print_answer(answer: Answer) -> int:

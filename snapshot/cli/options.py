@@ -4,46 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from snapshot.core import progress
-from snapshot.core.settings import Settings, find_settings
 from snapshot.core.verdict import Judged
 from snapshot.engines.registry import ENGINES
 from snapshot.report.reports import render, write
 
-EngineName = Enum("EngineName", {name: name for name in ("auto", *ENGINES)}, type=str)  # type: ignore[misc]
-AUTO_ENGINE = EngineName("auto")
-
-
-class Format(str, Enum):
-    text = "text"
-    json = "json"
-    markdown = "markdown"
-    github = "github"
-    junit = "junit"
-
-
-class Strategy(str, Enum):
-    ipc = "ipc"
-    ipc_snapshot = "ipc_snapshot"
-    rsync = "rsync"
-    load_weights = "load_weights"
-
-
-class FailingChanges(str, Enum):
-    any = "any"
-    breaking = "breaking"
-
-
-class FailingFindings(str, Enum):
-    error = "error"
-    warning = "warning"
-
+EngineName = Literal[("auto", *ENGINES)]  # type: ignore[valid-type]
+Format = Literal["text", "json", "markdown", "github", "junit"]
+Strategy = Literal["ipc", "ipc_snapshot", "rsync", "load_weights"]
+FailingChanges = Literal["any", "breaking"]
 
 SOURCE_HELP = "A manifest, a baseline.txt, a checkpoint, a table of MD5s, or a stored NAME or NAME@VERSION."
 
@@ -62,7 +36,6 @@ AdapterOption = Annotated[
     str | None, typer.Option("--adapter", metavar="PATH", help="A LoRA adapter to merge into the trainer's weights.")
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="The report's format.")]
-FailOnChanges = Annotated[FailingChanges, typer.Option("--fail_on", help="Which changes give exit code 1.")]
 AllowPartial = Annotated[
     bool, typer.Option("--allow_partial", help="Succeed even though part of the baseline could not be compared.")
 ]
@@ -74,16 +47,11 @@ BaselinesDir = Annotated[
 ]
 
 
-def project_settings(baselines_dir: Path | None) -> tuple[Settings, Path]:
-    """The settings in force, and the store that a command without --baselines_dir would use."""
-    return find_settings(baselines_dir), find_settings().baselines_dir
-
-
 def print_report(report: Judged, output_format: Format) -> int:
     """Print the report, and return its exit code."""
-    write(report, output_format.value, sys.stdout)
+    write(report, output_format, sys.stdout)
     # One run gives the annotations and the job summary, since capturing twice would build every model twice.
-    if output_format is Format.github and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
+    if output_format == "github" and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
         try:
             with open(summary, "a", encoding="utf-8", errors="backslashreplace") as file:
                 file.write(render(report, "markdown") + "\n")

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import sys
-from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from snapshot.cli import options
-from snapshot.cli.options import Format, print_report, project_settings
+from snapshot.cli.options import print_report
 from snapshot.core import progress
 from snapshot.core.errors import PASSED
+from snapshot.core.settings import find_settings
 from snapshot.workflows.sources import open_source
 
 if TYPE_CHECKING:
     from snapshot.workflows.plan import SyncPlan
-
-
-class PlanFormat(str, Enum):
-    text = "text"
-    json = "json"
 
 
 _RolloutArgument = Annotated[
@@ -35,8 +30,8 @@ def plan(
     trainer_format: options.TrainerFormatOption = None,
     adapter: options.AdapterOption = None,
     output_format: Annotated[
-        PlanFormat, typer.Option("--format", help="text is folded; json has every copy.")
-    ] = PlanFormat.text,
+        Literal["text", "json"], typer.Option("--format", help="text is folded; json has every copy.")
+    ] = "text",
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
     """Show which slice of which trainer tensor goes where on each rank.
@@ -47,8 +42,8 @@ def plan(
 
     checked = _plan(source, trainer, trainer_format, adapter, baselines_dir)
     if not checked.ok:
-        return print_report(checked.report, Format(output_format.value))
-    if output_format is PlanFormat.json:
+        return print_report(checked.report, output_format)
+    if output_format == "json":
         sys.stdout.writelines(plan_json(checked.plan, checked.report))
     else:
         print_plan(checked.plan, checked.report, sys.stdout)
@@ -79,7 +74,7 @@ def convert(
     checked = _plan(source, trainer, trainer_format, adapter, baselines_dir)
     if not checked.ok:
         progress.notice("nothing was written, as the plan is not whole")
-        return print_report(checked.report, Format.text)
+        return print_report(checked.report, "text")
     for label, text in remarks(checked.report):
         progress.notice(f"{label}: {text}")
     for path in write_files(checked, output, ranks or (), gpus):
@@ -92,5 +87,5 @@ def _plan(
 ) -> SyncPlan:
     from snapshot.workflows.plan import make_sync_plan
 
-    settings, _ = project_settings(baselines_dir)
+    settings = find_settings(baselines_dir)
     return make_sync_plan(open_source(source, settings.baselines_dir), trainer, settings, trainer_format, adapter)

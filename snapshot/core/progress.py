@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -35,21 +33,7 @@ def one_line(text: str) -> str:
 
 def as_notice(text: str) -> str:
     """Each line has the prefix, so that no name or log line starts one and reads as a CI command."""
-    lines = [f"snapshot: {line}" for line in printable(text).split("\n")]
-    return "\n".join(map(_wrapped, lines) if sys.stderr.isatty() else lines)
-
-
-def _wrapped(line: str) -> str:
-    """Between words, and never within `code`, which must stay whole to be pasted."""
-    width = shutil.get_terminal_size().columns
-    first, *words = re.findall(r" *(?:`[^`]*`|[^ ])+", line)
-    rows = [first]
-    for word in words:
-        if len(rows[-1] + word) <= width or rows == [first]:
-            rows[-1] += word
-        else:
-            rows.append(f"  {word.lstrip()}")
-    return "\n".join(rows)
+    return "\n".join(f"snapshot: {line}" for line in printable(text).split("\n"))
 
 
 def notice(text: str) -> None:

@@ -7,9 +7,8 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain
 
-from snapshot.core.manifest import Manifest, Parameter, View
+from snapshot.core.manifest import REPLICATED, Manifest, Parameter, View
 from snapshot.core.patterns import fold, natural_key
 from snapshot.core.progress import one_line
 from snapshot.core.project import path_in_project, project_root
@@ -105,36 +104,18 @@ def _patterns(manifest: Manifest) -> list[tuple[str, ...]]:
     keys_by_layout: dict[Parameter, list[str]] = defaultdict(list)
     for key, parameter in manifest.parameters.items():
         keys_by_layout[Parameter(parameter.shape, parameter.dtype, parameter.placement)].append(key)
-    rows = [
-        (
-            str(count),
-            pattern,
-            "" if layout.shape is None else str(list(layout.shape)),
-            layout.dtype or "",
-            _split(layout),
-        )
-        for layout, keys in keys_by_layout.items()
-        for pattern, count, _ in fold(keys)
-    ]
+    rows: list[tuple[str, ...]] = []
+    for layout, keys in keys_by_layout.items():
+        shape = "" if layout.shape is None else str(list(layout.shape))
+        split = "" if layout.placement in (None, REPLICATED) else str(layout.placement)
+        rows += [(str(count), pattern, shape, layout.dtype or "", split) for pattern, count, _ in fold(keys)]
     return sorted(rows, key=lambda row: natural_key(re.sub(r"\{[0-9.,]+\}|(?<=\.)[0-9]+(?=\.)", "", row[1]) + row[1]))
 
 
-def _split(parameter: Parameter) -> str:
-    return parameter.placement if parameter.placement and parameter.placement.startswith("split") else ""
-
-
-def baseline_lines(current: Mapping[str, LogEntry], width: int | None) -> list[Line]:
-    """A table. Where it does not fit, each reason goes under its row."""
-    if not current:
-        return []
+def baseline_lines(current: Mapping[str, LogEntry]) -> list[Line]:
     rows = [(name, str(entry.version), entry.date, _engine(entry), entry.reason) for name, entry in current.items()]
-    rows.insert(0, ("NAME", "VERSION", "DATE", "ENGINE", "REASON"))
-    whole = align(rows)
-    if width is None or max(map(len, whole)) <= width:
-        return [Line(text) for text in whole]
-    heads = [Line(body=text) for text in align([row[:-1] for row in rows])]
-    reasons = [Line("  ", one_line(entry.reason), body_style="dim") for entry in current.values()]
-    return [heads[0], *chain.from_iterable(zip(heads[1:], reasons, strict=True))]
+    table = align([("NAME", "VERSION", "DATE", "ENGINE", "REASON"), *rows])
+    return [Line(body=text) for text in table] if rows else []
 
 
 def log_lines(name: str, entries: Sequence[LogEntry]) -> list[Line]:

@@ -19,9 +19,6 @@ _LABEL_WIDTH = 10
 _STATUS_STYLES = {"passed": "bold green", "failed": "bold red", "could not tell": "bold yellow", "skipped": "bold dim"}
 _FACT_STYLES = {"error": "bold red", "cause": "bold cyan"}
 _MARKED = re.compile(f"([{OLD}{NEW}])([^{END}]*){END}")
-# A line breaks after a blank, but not within a shape or `code`. What no line can hold breaks after a dot too.
-_WORD = re.compile(r" *(?:\[[0-9, ]*\]|`[^`]*`|[^ ])+ *")
-_PIECE = re.compile(r".+?(?: +|(?<!\.)\.(?!\.)|,(?! )|$)")
 _NARROWEST = 30
 
 
@@ -43,7 +40,8 @@ def to_text(document: Document) -> str:
 
 def document_lines(document: Document) -> Iterator[Line]:
     yield from lines_before_verdict(document)
-    yield Line(document.status.capitalize(), f": {document.conclusion}" * bool(document.conclusion), _style(document))
+    conclusion = f": {document.conclusion}" if document.conclusion else ""
+    yield Line(document.status.capitalize(), conclusion, _STATUS_STYLES[document.status])
     if document.next_steps:
         yield Line("Intended? Accept it:")
         yield from _paste_lines(document.next_steps, 2)
@@ -67,7 +65,7 @@ def lines_before_verdict(document: Document) -> Iterator[Line]:
 def title_line(section: Section) -> Line:
     # A CI runner takes a line that starts with `::` for a command, and a file's name may.
     start = "./" if section.title.lstrip().startswith("::") else ""
-    return Line(body=f"{start}{section.title}: {section.summary}", body_style=_style(section))
+    return Line(body=f"{start}{section.title}: {section.summary}", body_style=_STATUS_STYLES[section.status])
 
 
 def section_lines(section: Section) -> Iterator[Line]:
@@ -103,14 +101,10 @@ def _group_lines(group: Group) -> Iterator[Line]:
         yield from _paste_lines(item.paste, _LABEL_WIDTH)
 
 
-def align(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+def align(rows: Sequence[Sequence[str]]) -> list[str]:
     cells = [[one_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [(indent + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells]
-
-
-def _style(part: Document | Section) -> str:
-    return _STATUS_STYLES[part.status]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def terminal_width(stream: TextIO) -> int | None:
@@ -118,38 +112,22 @@ def terminal_width(stream: TextIO) -> int | None:
 
 
 def print_lines(lines: Iterable[Line], stream: TextIO) -> None:
-    """Plain for a pipe. On a terminal in colour, and wrapped between words or the segments of a name."""
+    """Plain for a pipe. On a terminal in colour, with each body wrapped beside its lead."""
     if not stream.isatty():
         stream.writelines(f"{line}\n" for line in lines)
         return
     from rich.console import Console
-
-    # rich keeps bold and dim under NO_COLOR; who sets it wants no escape codes at all.
-    console = Console(file=stream, highlight=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
-    for line in lines:
-        for text in _wrapped(line, console.width, console.encoding):
-            console.print(text, soft_wrap=True)
-
-
-def _wrapped(line: Line, width: int, encoding: str) -> Iterator[Text]:
-    from rich.cells import cell_len
     from rich.text import Text
 
-    body = _highlighted(line.body.encode(encoding, "backslashreplace").decode(encoding), line.body_style)
-    room = max(width - cell_len(line.lead), _NARROWEST)
-    breaks = []
-    used = 0
-    for word in _WORD.finditer(body.plain):
-        fits = cell_len(word[0].rstrip()) <= room - 2
-        for piece in [word] if fits else _PIECE.finditer(body.plain, *word.span()):
-            if used and used + cell_len(piece[0].rstrip()) > room:
-                breaks.append(piece.start())
-                used = 2
-            used += cell_len(piece[0])
-    for place, part in enumerate(body.divide(breaks)):
-        part.rstrip()
-        lead = Text(" " * (len(line.lead) + 2)) if place else Text(line.lead, line.lead_style)
-        yield Text.assemble(lead, part)
+    # rich keeps bold and dim under NO_COLOR, but a user who sets it wants no escape codes at all.
+    console = Console(file=stream, highlight=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
+    for line in lines:
+        body = line.body.encode(console.encoding, "backslashreplace").decode(console.encoding)
+        lead = Text(line.lead, line.lead_style)
+        for part in _highlighted(body, line.body_style).wrap(console, max(console.width - lead.cell_len, _NARROWEST)):
+            part.rstrip()
+            console.print(Text.assemble(lead, part), soft_wrap=True)
+            lead = Text(" " * lead.cell_len)
 
 
 def _highlighted(body: str, style: str) -> Text:

@@ -15,9 +15,8 @@ from snapshot.core.errors import COULD_NOT_TELL, PASSED, SnapshotError
 from snapshot.core.manifest import Manifest
 from snapshot.report.overview import acceptance_lines, baseline_lines, log_lines
 from snapshot.report.text import Line
-from snapshot.store import is_pattern, matching
 from snapshot.store.accepting import accept_all, accept_version, accept_waiting
-from snapshot.store.baseline import Baseline, stored_baselines
+from snapshot.store.baseline import Baseline, is_pattern, matching, stored_baselines
 from snapshot.workflows.sources import Source, open_source
 
 
@@ -46,8 +45,8 @@ def run_accept(
     return Answer(acceptance_lines(taken), errors, COULD_NOT_TELL if errors else PASSED)
 
 
-def run_baselines(root: Path, name: str | None, width: int | None) -> Answer:
-    """One baseline's log, or a table of those that match. `width` is the terminal's, if there is one."""
+def run_baselines(root: Path, name: str | None) -> Answer:
+    """One baseline's log, or a table of those that match."""
     if name is not None and not is_pattern(name):
         return Answer(log_lines(name, Baseline(root, name).log()), [], PASSED)
     stored = stored_baselines(root) if name is None else matching(root, name)
@@ -60,7 +59,7 @@ def run_baselines(root: Path, name: str | None, width: int | None) -> Answer:
             current[baseline.name] = baseline.read().entry
         except SnapshotError as error:
             errors.append(f"error: {error}")
-    return Answer(baseline_lines(current, width), errors, COULD_NOT_TELL if errors else PASSED)
+    return Answer(baseline_lines(current), errors, COULD_NOT_TELL if errors else PASSED)
 
 
 def with_accept_commands(

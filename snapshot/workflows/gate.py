@@ -13,7 +13,7 @@ from snapshot.compare.comparison import Comparison, compare
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest
-from snapshot.core.settings import Settings
+from snapshot.core.settings import Settings, find_settings
 from snapshot.engines.registry import AUTO, ENGINES
 from snapshot.formats.model_config import find_config, read_config
 from snapshot.report.reports import DiffReport
@@ -31,19 +31,11 @@ _STORED_COPY = (
 
 
 def run_diff(
-    old: str | None,
-    new: str | None,
-    *,
-    engine: str,
-    model_path: Path | None,
-    timeout: float | None,
-    settings: Settings,
-    default_root: Path,
-    fail_on: str,
-    allow_partial: bool,
-) -> DiffReport:
-    """`snapshot diff`. `default_root` is the store that a suggested command need not name."""
+    old: str | None, new: str | None, settings: Settings, *, engine: str, model_path: Path | None, timeout: float | None
+) -> list[Comparison]:
+    """The comparisons that `snapshot diff [OLD [NEW]]` asks for."""
     root = settings.baselines_dir
+    default_root = find_settings().baselines_dir  # the store that a suggested command need not name
 
     def against_capture(source: Source) -> Comparison:
         config = find_config(model_path) if model_path else _config_file(source.manifest)
@@ -57,23 +49,18 @@ def run_diff(
         return comparison if config else replace(comparison, notices=[_STORED_COPY, *comparison.notices])
 
     if old is None or (new is None and stands_for_several(old)):
-        comparisons = _compare_store(root, old, against_capture, model_path, engine)
-    elif new is None:
-        comparisons = [against_capture(open_source(old, root))]
-    else:
-        # --engine predict still has a meaning here: it consents to a NEW that is predicted.
-        unused = {
-            "--model_path": model_path,
-            "--timeout": timeout,
-            "--engine": None if engine in ("auto", "predict") else engine,
-        }
-        if given := [option for option, value in unused.items() if value is not None]:
-            raise SnapshotError(f"{given[0]} is for capturing again, but NEW is given; leave one of them out")
-        comparisons = [compare_sources(open_source(old, root), open_source(new, root), default_root, settings)]
-    return judge(comparisons, settings, engine=engine, fail_on=fail_on, allow_partial=allow_partial)
+        return _compare_store(root, old, against_capture, model_path, engine)
+    if new is None:
+        return [against_capture(open_source(old, root))]
+    # --engine predict still has a meaning here: it consents to a NEW that is predicted.
+    other_engine = None if engine in ("auto", "predict") else engine
+    for option, value in {"--model_path": model_path, "--timeout": timeout, "--engine": other_engine}.items():
+        if value is not None:
+            raise SnapshotError(f"{option} is for capturing again, but NEW is given; leave one of them out")
+    return [compare_sources(open_source(old, root), open_source(new, root), default_root, settings)]
 
 
-def judge(
+def evaluate(
     comparisons: Sequence[Comparison], settings: Settings, *, engine: str, fail_on: str, allow_partial: bool
 ) -> DiffReport:
     """The report of `diff`, and of `capture --baseline_path`."""

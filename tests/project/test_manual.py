@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from markdown_it import MarkdownIt
@@ -145,8 +146,8 @@ SETTINGS = {name for table in TABLES for name in table.__struct_fields__}
         (FAMILIES, ["reference/prediction.md"]),
         (ENGINES, ["reference/engines.md"]),
         (FORMATS, ["reference/trainers.md"]),
-        (Format.__members__, ["reference/reports.md"]),
-        (Strategy.__members__, ["reference/checkpoints.md"]),
+        (get_args(Format), ["reference/reports.md"]),
+        (get_args(Strategy), ["reference/checkpoints.md"]),
         (snapshot.__all__, ["reference/library.md"]),
         ([path.stem for path in (ROOT / "snapshot").glob("[a-z]*") if path.suffix != ".typed"], ["development.md"]),
     ],
