@@ -115,7 +115,8 @@ def _patterns(manifest: Manifest) -> list[tuple[str, ...]]:
 def baseline_lines(current: Mapping[str, LogEntry]) -> list[Line]:
     rows = [(name, str(entry.version), entry.date, _engine(entry), entry.reason) for name, entry in current.items()]
     table = align([("NAME", "VERSION", "DATE", "ENGINE", "REASON"), *rows])
-    return [Line(body=text) for text in table] if rows else []
+    lead = table[0].index("VERSION")  # a terminal wraps each row beside the name
+    return [Line(text[:lead], text[lead:]) for text in table] if rows else []
 
 
 def log_lines(name: str, entries: Sequence[LogEntry]) -> list[Line]:
