@@ -71,6 +71,15 @@ def parse_ids(text: str) -> list[int]:
     ]
 
 
+def parse_ranks(text: str | None, world_size: int) -> Sequence[int]:
+    """The ranks that a stored "ranks" field lists, or all of them if it is absent."""
+    if text is None:
+        return range(world_size)
+    if count_ids(text) > world_size or max(ranks := parse_ids(text)) >= world_size:
+        raise ValueError(f"a row is on ranks {text}, but there are {world_size}")
+    return ranks
+
+
 # A whole segment of digits, without leading zeros, so that int() and str() give it back unchanged.
 # It starts with a digit, and looks behind afterwards, because the engine then skips to digits far faster.
 _INDEX = re.compile(r"([0-9](?<![^.].)(?:(?<!0)[0-9]{1,17})?)(?![^.])", re.DOTALL)

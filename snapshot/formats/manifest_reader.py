@@ -12,7 +12,7 @@ import msgspec
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, Recipe, TrainingNames, View
-from snapshot.core.patterns import count_ids, parse_ids
+from snapshot.core.patterns import count_ids, parse_ids, parse_ranks
 from snapshot.core.project import project_root
 from snapshot.core.trace import CPU_LAYOUT
 from snapshot.core.validation import checked
@@ -151,7 +151,9 @@ class _ViewBuilder:
         parts = {ranks: self._view(members) for ranks, members in by_ranks.items()}
         held: list[list[str | None]] = [[] for _ in range(self.size)]
         for ranks in parts:
-            for rank in self._ranks(ranks):
+            owners = set(parse_ranks(ranks, self.size))
+            self.count(0 if ranks is None else len(owners))
+            for rank in owners:
                 held[rank].append(ranks)
         first_ranks: dict[tuple[str | None, ...], int] = {}
         for rank, groups in enumerate(held):
@@ -206,14 +208,6 @@ class _ViewBuilder:
                 self.count(count_ids(item[1]), len(item[0]) + len(item[2]))
         mapping[key] = ()
         self.lists.append((mapping, key, items))
-
-    def _ranks(self, text: str | None) -> set[int]:
-        if text is None:
-            return set(range(self.size))
-        if count_ids(text) > self.size or max(ranks := set(parse_ids(text))) >= self.size:
-            raise ValueError(f"an entry is on ranks {text}, but there are {self.size}")
-        self.count(len(ranks))
-        return ranks
 
     def count(self, items: int, length: int = 0) -> None:
         self.expanded += items

@@ -19,7 +19,7 @@ import msgspec
 
 from snapshot.core.copies import Box, box_size, overlap, show_box
 from snapshot.core.manifest import Parameter, Shape, View
-from snapshot.core.patterns import count_ids, format_ids, natural_key, parse_ids, split_indices
+from snapshot.core.patterns import count_ids, format_ids, natural_key, parse_ids, parse_ranks, split_indices
 from snapshot.core.trace import Origin, Trace, Write
 
 _Patterns = str | tuple[str, ...]
@@ -181,7 +181,7 @@ def traced_views(stored: StoredTrace, views: Sequence[View], count: Callable[[in
         found: list[list[tuple[Any, tuple[str, ...]]]] = [[] for _ in views]
         for row in rows:
             names = expand(getattr(row, field))
-            for rank in _ranks(row.ranks, len(views)):
+            for rank in parse_ranks(row.ranks, len(views)):
                 found[rank].append((row, names))
         return found
 
@@ -250,7 +250,7 @@ def _count_expansion(stored: StoredTrace, ranks: int, count: Callable[[int, int]
         return total
 
     def on_ranks(row: _RowOfRanks, items: int) -> None:
-        count(items * len(_ranks(row.ranks, ranks)), 0)
+        count(items * len(parse_ranks(row.ranks, ranks)), 0)
 
     for fed in stored.fed:
         size(fed.name)
@@ -276,12 +276,6 @@ def _expand(pattern: str) -> Iterable[str]:
         for position, part in enumerate(parts)
     ]
     return map("".join, product(*choices))
-
-
-def _ranks(text: str | None, size: int) -> Sequence[int]:
-    if text is not None and (count_ids(text) > size or max(parse_ids(text)) >= size):
-        raise ValueError(f"a row of the trace is on ranks {text}, but there are {size}")
-    return range(size) if text is None else parse_ids(text)
 
 
 def _shapes(parameters: Mapping[str, Parameter], keys: Iterable[str]) -> set[Shape | None]:

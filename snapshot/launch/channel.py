@@ -1,6 +1,6 @@
-"""The line between rank 0 and a launcher's other ranks, over which they come to one exit code.
+"""Sockets from rank 0 to a launcher's other ranks, over which all ranks agree on one exit code.
 
-It is not one of Paddle's collectives, because it must still work when a rank has crashed or hangs inside one.
+Paddle's collectives cannot do this, because it must still work when a rank has crashed or hangs inside one.
 These processes never load Paddle. Each builds in a child, so no crash or teardown can change its exit code.
 """
 
@@ -60,7 +60,7 @@ class Channel:
             raise SnapshotError(by_rank(errors))
 
     def send(self, message: Message) -> None:
-        """From rank 0 to all others, or from another rank to rank 0. A broken line shows on the next read."""
+        """From rank 0 to all others, or from another rank to rank 0. A broken connection shows on the next read."""
         for line in self._lines.values():
             _write(line, message)
 
@@ -77,7 +77,7 @@ class Channel:
         return message
 
     def receive(self) -> Message:
-        """Rank 0's next message. Rank 0 keeps the time, and its line closes if it dies."""
+        """Rank 0's next message. Rank 0 keeps the time, and its socket closes if it dies."""
         return self.poll(0, None) or _GONE
 
     def report_error(self, error: str) -> None:
@@ -95,7 +95,7 @@ class Channel:
             self.send({"exit": code})
 
     def describe_lost_ranks(self) -> str:
-        """Words on the ranks that have gone, which is why a launcher stops the rest."""
+        """A clause that names the ranks which have died, since that is why a launcher stops the rest."""
         self._opened = True
         gone = [rank for rank, line in self._lines.items() if line.poll() and _read(line) == _GONE]
         return f", after {name_ranks(sorted(gone))} had gone" if gone else ""

@@ -32,7 +32,7 @@ LOOPBACK_ONLY = {
     f"{library}_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0" for library in ("GLOO", "NCCL", "BKCL")
 }
 _FRAME = re.compile(r'File "(?:.*/)?([^/]*/[^/]*)", line (\d+) in (\S+)')
-# What an outer launcher or a cluster scheduler has set. Paddle would take a worker for a part of that job.
+# What an outer launcher or a cluster scheduler has set. Paddle would take a worker for a rank of that job.
 _OUTER_JOB = re.compile(
     r"POD_IP|MASTER_(ADDR|PORT)|DISTRIBUTED_TRAINER_ENDPOINTS|FLAGS_FIXED_PORT|PADDLE_(TRAINER|SERVER|ELASTIC_|GLOBAL_"
     r"|LOCAL_|RANK|MASTER|CURRENT_ENDPOINT|NNODES|NPROC|DEVICES|RUN_MODE|LOG_|JOB_ID|IPS|START_PORT|AUTO_|BACKUP_ENV).*"
