@@ -120,6 +120,14 @@ def test_on_one_node_the_ranks_use_loopback_whatever_the_launcher_calls_the_host
     assert environment["PADDLE_TRAINER_ENDPOINTS"] == endpoints.replace("localhost", "127.0.0.1")
 
 
+def test_rank_0_says_where_another_rank_hangs(site):
+    results = by_hand(site, *["--model_path qwen2 --timeout 8"] * 2, fault="hang@import:1")
+
+    assert [result.returncode for result in results] == [2, 2]
+    assert "1: did not finish within the time-out of 8 s; it was in " in results[0].stderr
+    site.assert_clean()
+
+
 def test_a_size_other_than_the_launchers_is_refused(site):
     results = by_hand(site, *["--model_path qwen2 --tensor_parallel_size 4"] * 2)
 
