@@ -22,7 +22,7 @@ from measure import call_seconds, show
 
 import snapshot
 from snapshot.tensors.data import read_array
-from snapshot.tensors.digests import thread_count
+from snapshot.weights.digests import thread_count
 
 BLOCK = 1 << 20
 

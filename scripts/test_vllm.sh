@@ -15,9 +15,10 @@ if ! command -v uv >/dev/null; then
   PATH="$PATH:$PWD/.venv/bin"
 fi
 [ -x "$venv/bin/python" ] || uv venv --quiet --python "${PYTHON:-python3}" "$venv"
-uv pip install --quiet --python "$venv/bin/python" --editable '.[vllm]' "vllm==$release" pytest hypothesis
+uv pip install --quiet --python "$venv/bin/python" --editable '.[vllm]' "vllm==$release" pytest pytest-xdist hypothesis peft trl
+uv pip install --quiet --python "$venv/bin/python" --no-deps megatron-core==0.16.1 # its dependencies need a GPU
 
 # The first import then compiles the part of vLLM that is used, which halves every later one.
 unset PYTHONDONTWRITEBYTECODE
-"$venv/bin/python" -m pytest --quiet tests/traced tests/tensors/test_torch.py "$@"
+"$venv/bin/python" -m pytest --quiet --numprocesses 2 --dist loadfile tests/traced tests/torch_stack "$@"
 [ "$release" != "$pinned" ] || "$venv/bin/snapshot" diff --engine vllm

@@ -135,6 +135,7 @@ def check(
 def plan(
     manifest: Manifest | PathLike,
     trainer: Any,
+    group: Any = None,
     *,
     baselines_dir: PathLike | None = None,
     settings: SettingsSource = None,
@@ -143,13 +144,18 @@ def plan(
 ) -> SyncPlan:
     """Which box of which trainer tensor goes to which box of each rank's. It is built from shapes alone.
 
-    See `.copies(rank)` and `.apply(trainer_tensors, rank)`; `str()` is the plan, folded.
+    See `.copies`, `.apply` and `.load`; `str()` is the plan, folded. With the `group` of a sharded trainer's ranks,
+    this is a collective.
     """
-    from snapshot.workflows.plan import make_sync_plan
+    from snapshot.distributed.group import Group
+    from snapshot.workflows.plan import SyncPlan
     from snapshot.workflows.sources import as_source
 
-    given = _settings(settings, baselines_dir, manifest, trainer)
-    return make_sync_plan(as_source(manifest, given.baselines_dir, "manifest"), trainer, given, trainer_format, adapter)
+    ranks = Group(group)
+    with ranks.together():
+        given = _settings(settings, baselines_dir, manifest, trainer)
+        source = as_source(manifest, given.baselines_dir, "manifest")
+        return SyncPlan(source, trainer, given, trainer_format, adapter, ranks)
 
 
 def accept(

@@ -2,6 +2,7 @@ import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
+from one_verdict import one_verdict  # noqa: F401 - a fixture for every test
 
 # Seeded, so that CI runs the same examples each time. `--hypothesis-profile fuzz` searches far longer, at random.
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

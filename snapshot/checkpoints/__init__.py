@@ -7,32 +7,20 @@ from pathlib import Path
 
 from snapshot.checkpoints.contents import Checkpoint
 from snapshot.checkpoints.reading import read_checkpoint
-from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, View
-from snapshot.tensors.stored import StoredTensor
+from snapshot.weights.stored import StoredTensor
+from snapshot.weights.tensor import Weights
 
-__all__ = ["Checkpoint", "checkpoint_manifest", "manifest_of", "open_checkpoint", "read_checkpoint"]
-
-
-def open_checkpoint(path: Path) -> Mapping[str, StoredTensor]:
-    """The whole tensors of a checkpoint file or folder, by name. `snapshot.tensors` reads their values."""
-    checkpoint = read_checkpoint(Path(path))
-    if checkpoint.parts:
-        raise SnapshotError(
-            f"{path}: the files of {len(checkpoint.by_rank)} tensor-parallel ranks, which hold parts of tensors and "
-            "do not say how those join"
-        )
-    return checkpoint.tensors
+__all__ = ["Checkpoint", "checkpoint_manifest", "read_checkpoint"]
 
 
 def checkpoint_manifest(path: Path, *, digests: bool = False) -> Manifest:
-    return manifest_of(read_checkpoint(Path(path)), digests=digests)
-
-
-def manifest_of(checkpoint: Checkpoint, *, digests: bool = False) -> Manifest:
     """A tensor-parallel trainer's files give a view for each rank."""
+    checkpoint = read_checkpoint(Path(path))
     by_rank = checkpoint.by_rank
-    knows_ties = all(tensor.saved_as for tensors in by_rank for tensor in tensors.values())
+    knows_ties = all(
+        isinstance(tensor, StoredTensor) and tensor.saved_as for tensors in by_rank for tensor in tensors.values()
+    )
     holds: list[Facet] = ["shapes"]
     holds += ["ties"] if knows_ties else []
     holds += ["digests"] if digests else []
@@ -40,10 +28,10 @@ def manifest_of(checkpoint: Checkpoint, *, digests: bool = False) -> Manifest:
     return Manifest(views, holds, Provenance("checkpoint", notes=checkpoint.notes))
 
 
-def _view(tensors: Mapping[str, StoredTensor], knows_ties: bool, digests: bool) -> View:
+def _view(tensors: Weights, knows_ties: bool, digests: bool) -> View:
     md5s: Mapping[str, str] = {}
     if digests:
-        from snapshot.tensors.digests import digest_all  # it needs numpy
+        from snapshot.weights.digests import digest_all  # it needs numpy
 
         md5s = digest_all(tensors)
     parameters = {}

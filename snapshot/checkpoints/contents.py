@@ -3,39 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
-from pathlib import Path
-from types import MappingProxyType
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeGuard
 
 from snapshot.core.manifest import Shape
-from snapshot.tensors.stored import StoredFile, StoredTensor
+from snapshot.weights.stored import StoredFile
+from snapshot.weights.tensor import RankParts, Tensor
 
 _MOST_AXES = 32
 _MOST_ELEMENTS = 1 << 56
 
 
 class Checkpoint(NamedTuple):
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, Tensor]
     notes: tuple[str, ...] = ()
     nested: bool = False  # some names were joined from the keys of containers within containers
     files: tuple[StoredFile, ...] = ()  # all that were read, an index or a metadata file among them
     containers: frozenset[str] = frozenset()  # what the tensors' files are: "safetensors", "pickle" or both
     format: str | None = None  # what every file's safetensors metadata says: "pt", "np", ...
-    folder: Path | None = None  # the one that was given, or the given file's: where a config.json would lie
-    # A tensor-parallel trainer's files: each tensor's parts, by rank. Only the model's layout tells along which axis
-    # they join, so `tensors` is empty then.
-    parts: Mapping[str, tuple[StoredTensor, ...]] = MappingProxyType({})
 
     @property
-    def by_rank(self) -> list[dict[str, StoredTensor]]:
-        """The tensors of each tensor-parallel rank. Whole tensors are one rank's."""
-        return [dict(zip(self.parts, rank, strict=True)) for rank in zip(*self.parts.values(), strict=True)] or [
-            self.tensors
-        ]
+    def by_rank(self) -> list[dict[str, Tensor]]:
+        """The tensors of each tensor-parallel rank, where each has files of its own. Else they are one rank's."""
+        parts = [tensor.parts for tensor in self.tensors.values() if isinstance(tensor, RankParts)]
+        return [dict(zip(self.tensors, rank, strict=True)) for rank in zip(*parts, strict=True)] or [self.tensors]
 
 
-def joined(tensors: dict[str, StoredTensor], sources: Collection[Checkpoint], *notes: str) -> Checkpoint:
+def joined(tensors: dict[str, Tensor], sources: Collection[Checkpoint], *notes: str) -> Checkpoint:
     """A checkpoint of `tensors`, with what is known of the files that they come from."""
     formats = {source.format for source in sources}
     return Checkpoint(

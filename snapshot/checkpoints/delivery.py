@@ -12,7 +12,9 @@ from snapshot.checkpoints.contents import Checkpoint, some
 from snapshot.checkpoints.reading import list_folder, read_checkpoint
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import user_path
-from snapshot.tensors.stored import require_one_version
+from snapshot.weights.live import local_weights
+from snapshot.weights.stored import require_one_version
+from snapshot.weights.tensor import Tensor, Weights
 
 _NUMBER = "0|[1-9][0-9]{0,3}"
 _WITH_RANK = re.compile(
@@ -21,28 +23,27 @@ _WITH_RANK = re.compile(
 _GPU_ONLY = re.compile(rf"model_state\.tp0(?P<gpu>{_NUMBER})\.pdparams")
 _PLAIN = re.compile(rf"rank(?P<rank>{_NUMBER})\.safetensors")  # what `convert` writes for vLLM
 _NAMINGS = "model_state.tp<rank>.<gpu>[.part<n>].pdparams or model_state.tp0<gpu>.pdparams"
-Tensors = Mapping[str, Any]
 _RankFiles = tuple[dict[int, list[Path]], list[str]]  # each rank's files in the order of loading, and notices
 
 
-class Delivery(Mapping[int, Tensors]):
+class Delivery(Mapping[int, Weights]):
     """For each rank that was given, the tensors that it ends up with, by rollout key."""
 
     def __init__(self) -> None:
-        self._tensors: dict[int, dict[str, Any]] = {}
-        self.overwritten: list[tuple[int, str, Any]] = []  # by a later part; the receiver validates these too
+        self._tensors: dict[int, dict[str, Tensor]] = {}
+        self.overwritten: list[tuple[int, str, Tensor]] = []  # by a later part; the receiver validates these too
         self.complete = False  # it claims to be the whole sync, so a rank that is not here gets nothing
         self.notices: list[str] = []
         self.checkpoints: list[tuple[int, Checkpoint]] = []  # each file that was read, with its rank
         self.ranks = 0  # how many there are at least, with those left out
 
-    def add(self, rank: int, tensors: Tensors) -> None:
+    def add(self, rank: int, tensors: Weights) -> None:
         self.ranks = max(self.ranks, rank + 1)
         held = self._tensors.setdefault(rank, {})
         self.overwritten += [(rank, key, held[key]) for key in tensors if key in held]
         held.update(tensors)
 
-    def __getitem__(self, rank: int) -> Tensors:
+    def __getitem__(self, rank: int) -> Weights:
         return self._tensors[rank]
 
     def __iter__(self) -> Iterator[int]:
@@ -83,7 +84,10 @@ def _add_by_rank(delivery: Delivery, sent: Mapping[int, Any]) -> None:
         if isinstance(given, str | os.PathLike):
             _add_file(delivery, rank, _existing(given))
         elif given is not None:
-            delivery.add(rank, _live(given, rank))
+            delivery.add(
+                rank,
+                {} if isinstance(given, Mapping) and not given else local_weights(given, f"rank {rank}'s sent model"),
+            )
     if not delivery:
         raise SnapshotError("`sent` holds nothing for any rank")
 
@@ -115,24 +119,11 @@ def _add_file(delivery: Delivery, rank: int, path: Path) -> None:
             f"{path}: its tensors lie in nested containers, which the receiver would skip; "
             "save one flat dict of rollout key to tensor"
         )
-    if checkpoint.parts:
+    if len(checkpoint.by_rank) > 1:
         raise SnapshotError(f"{path}: holds the files of several ranks, but is given as what rank {rank} was sent")
     delivery.notices += [f"{path.name}: {note}" for note in checkpoint.notes]
     delivery.checkpoints.append((rank, checkpoint))
     delivery.add(rank, checkpoint.tensors)
-
-
-def _live(given: Any, rank: int) -> Tensors:
-    try:
-        tensors = given.state_dict() if callable(getattr(given, "state_dict", None)) else given
-    except Exception as error:  # the model is the caller's code
-        raise SnapshotError(f"the state_dict() of what was sent to rank {rank} failed: {error!r}") from error
-    if not isinstance(tensors, Mapping) or not all(isinstance(key, str) for key in tensors):
-        raise SnapshotError(
-            f"what was sent to rank {rank} must be a path, a model, or a mapping of rollout key (text) to tensor; "
-            f"found {type(tensors).__name__}"
-        )
-    return tensors
 
 
 def _files_in_folder(folder: Path, ranks: int) -> _RankFiles:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -11,14 +13,14 @@ import msgspec
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, joined
 from snapshot.checkpoints.pickles import Record
+from snapshot.core.copies import Box, box_at, box_shape, box_size
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Shape
 from snapshot.core.validation import checked
-from snapshot.tensors.stored import Shard, StoredTensor
+from snapshot.weights.stored import StoredTensor
+from snapshot.weights.tensor import LocalShard, Tensor, sharded_in_files
 
 _Length = Annotated[int, msgspec.Meta(ge=0)]
 _Name = Annotated[str, msgspec.Meta(min_length=1)]
-_Corners = tuple[Shape, Shape]  # where a block starts on each axis, and where it ends
 
 
 class _Placed(msgspec.Struct, kw_only=True, gc=False):
@@ -59,7 +61,7 @@ def read_distributed(
     file_names = list(storage.values())
     storage.clear()  # records are dropped once they are used: there can be hundreds of thousands
     files = read_shards(file_names)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key in list(described):
         records = described.pop(key)
         if not is_name(key) or type(records) is not list or not records:
@@ -70,14 +72,14 @@ def read_distributed(
                 f"{path}: the ranks disagree on the global shape or dtype of {key!r}; "
                 "save a tensor-parallel model's sharded_state_dict(), not its state_dict()"
             )
-        shards = {}
+        stored = {}
         for part in parts:
             home = homes.get((key, part.place))
             if home is None or key not in files[home].tensors:
                 cause = f"{home} lacks it" if home else "no file is named for it"
                 raise SnapshotError(f"{path}: the shard of {key!r} at {list(part.global_offset)} is missing: {cause}")
-            shards[part.place] = _shard(path, key, part, files[home].tensors[key])
-        tensors[key] = _whole(path, key, parts[0], tuple(shards.values()))
+            stored[part.place] = part, _as_described(path, key, part, files[home].tensors[key])
+        tensors[key] = _full_tensor(path, key, list(stored.values()))
     return joined(tensors, files.values())._replace(notes=(), nested=False)
 
 
@@ -85,7 +87,8 @@ def _fields(record: Any, kind: type[_P], where: str) -> _P:
     return checked(record.fields if type(record) is Record else None, kind, where)
 
 
-def _shard(path: Path, key: str, described: _BlockHeader, part: StoredTensor) -> Shard:
+def _as_described(path: Path, key: str, described: _BlockHeader, part: Tensor) -> StoredTensor:
+    assert isinstance(part, StoredTensor)  # a shard's file cannot name further files
     shape = described.local_shape
     if len(shape) != len(described.global_offset) or not is_shape(shape):
         raise SnapshotError(f"{path}: damaged: a shard of {key!r} has no valid shape")
@@ -98,56 +101,35 @@ def _shard(path: Path, key: str, described: _BlockHeader, part: StoredTensor) ->
             f"{part.extents[0].path}: {key!r} is {part.dtype} {list(part.shape)}, which is not what {path.name} "
             "describes; the files may be from different saves"
         )
-    return Shard(described.global_offset, shape, part, start)
+    return part if described.dtype is None else replace(part, dtype=dtype, through_numpy=False)
 
 
-def _whole(path: Path, key: str, first: _BlockHeader, shards: tuple[Shard, ...]) -> StoredTensor:
-    shape, dtype = first.global_shape, first.dtype or shards[0].tensor.dtype
-    if shape is None and len({len(shard.shape) for shard in shards}) == 1:
-        ends = [map(sum, zip(shard.offset, shard.shape, strict=True)) for shard in shards]
-        shape = tuple(map(max, zip(*ends, strict=True)))
+def _full_tensor(path: Path, key: str, stored: Sequence[tuple[_BlockHeader, StoredTensor]]) -> Tensor:
+    runs: dict[Box, list[tuple[int, StoredTensor]]] = defaultdict(list)
+    for described, part in stored:
+        box = box_at(described.global_offset, described.local_shape)
+        runs[box].append(((described.flattened_range or (0, 0))[0], part))
+    shape = stored[0][0].global_shape
+    if shape is None and len(set(map(len, runs))) == 1:
+        shape = tuple(max(stop for _, stop in sides) for sides in zip(*runs, strict=True))
     if shape is None or not is_shape(shape):
         raise SnapshotError(f"{path}: damaged: {key!r} has no valid global shape")
-    if fault := coverage_fault(shape, shards):
-        raise SnapshotError(f"{path}: the shards of {key!r} {list(shape)} {fault}")
-    through_numpy = first.dtype is None and shards[0].tensor.through_numpy
-    return StoredTensor(shape, dtype, shards=shards, through_numpy=through_numpy)
+    where = f"{path}: the shards of {key!r} {list(shape)}"
+    shards = [LocalShard(box, _unflattened(where, box, parts)) for box, parts in runs.items()]
+    return sharded_in_files(where, shape, shards, fused_per_shard=True)
 
 
-def coverage_fault(shape: Shape, shards: Sequence[Shard]) -> str | None:
-    """Unless the shards hold each element exactly once: what is wrong, as the end of a sentence about them."""
-    runs: dict[_Corners, list[tuple[int, int]]] = {}
-    for shard in shards:
-        ends = tuple(start + length for start, length in zip(shard.offset, shard.shape, strict=True))
-        if len(ends) != len(shape) or any(end > length for end, length in zip(ends, shape, strict=True)):
-            return "reach outside it"
-        if count := math.prod(shard.tensor.shape):
-            runs.setdefault((shard.offset, ends), []).append((shard.flat_start, count))
-    # Flattened shards are runs within a block, and must follow one another.
-    for block_runs in runs.values():
-        filled = 0
-        for start, count in sorted(block_runs):
-            if start < filled:
-                return "overlap"
-            filled = start + count
-    if _any_overlap(sorted(runs)):
-        return "overlap"
-    held = sum(count for block_runs in runs.values() for _, count in block_runs)
-    if held < math.prod(shape):
-        return f"hold only {held:,} of its {math.prod(shape):,} elements: a shard is missing"
-    return None
-
-
-def _any_overlap(blocks: list[_Corners]) -> bool:
-    if len(blocks) < 2:
-        return False
-    # Sweep along the axis that is cut most often, so that the usual split costs one comparison for each block.
-    axis = max(range(len(blocks[0][0])), key=lambda axis: len({starts[axis] for starts, _ in blocks}))
-    reaching: list[_Corners] = []
-    for starts, ends in sorted(blocks, key=lambda block: block[0][axis]):
-        reaching = [block for block in reaching if block[1][axis] > starts[axis]]
-        for other_starts, other_ends in reaching:
-            if all(a < d and c < b for a, b, c, d in zip(starts, ends, other_starts, other_ends, strict=True)):
-                return True
-        reaching.append((starts, ends))
-    return False
+def _unflattened(where: str, box: Box, runs: list[tuple[int, StoredTensor]]) -> StoredTensor:
+    """A block that is stored as it is, or as flat runs of its elements, each with where it starts."""
+    if len(runs) == 1 and runs[0][1].shape == box_shape(box):
+        return runs[0][1]
+    runs = sorted((run for run in runs if math.prod(run[1].shape)), key=lambda run: run[0]) or runs
+    filled = 0
+    for start, part in runs:
+        if start < filled or part.big_endian != runs[0][1].big_endian:
+            raise SnapshotError(f"{where} overlap, or differ in their byte order")
+        filled = start + math.prod(part.shape)
+    if (held := sum(math.prod(part.shape) for _, part in runs)) < box_size(box):
+        raise SnapshotError(f"{where} hold only {held:,} of a block's {box_size(box):,} elements: a shard is missing")
+    extents = tuple(extent for _, part in runs for extent in part.extents)
+    return replace(runs[0][1], shape=box_shape(box), extents=extents, column_major=False)

@@ -10,7 +10,8 @@ from typing import Any
 from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape, some
 from snapshot.checkpoints.pickles import UNFINISHED
 from snapshot.core.errors import SnapshotError
-from snapshot.tensors.stored import StoredTensor
+from snapshot.weights.stored import StoredTensor
+from snapshot.weights.tensor import Tensor
 
 _NAME_TABLE = "StructuredToParameterName@@"
 _SPLIT_TABLE = "UnpackBigParamInfor@@"
@@ -32,7 +33,7 @@ def read_pdparams(path: Path, pickled: Any) -> Checkpoint:
 class _Collector:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.tensors: dict[str, StoredTensor] = {}
+        self.tensors: dict[str, Tensor] = {}
         self.others: list[str] = []
         self.nested = False
         self.seen: set[int] = set()

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from snapshot.checkpoints.contents import is_shape
 from snapshot.core.errors import SnapshotError
-from snapshot.tensors.stored import Extent, StoredFile, StoredTensor, read_extent
+from snapshot.weights.stored import Extent, StoredFile, StoredTensor, read_extent
 
 _WINDOW = 4096
 _LOOKAHEAD = 600  # any opcode with its argument fits in this, apart from payloads and long text

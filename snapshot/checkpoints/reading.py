@@ -17,7 +17,8 @@ from snapshot.checkpoints.safetensors_file import read_safetensors
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import SNIFFED_BYTES, FileFormat, format_of, parse_json, read_text
 from snapshot.core.patterns import natural_key
-from snapshot.tensors.stored import StoredFile, StoredTensor, require_one_version
+from snapshot.weights.stored import StoredFile, require_one_version
+from snapshot.weights.tensor import RankParts, Tensor
 
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.[a-z]+")
 
@@ -36,10 +37,10 @@ def read_checkpoint(path: Path) -> Checkpoint:
     finally:
         if collecting:
             gc.enable()
-    if not checkpoint.tensors and not checkpoint.parts:
+    if not checkpoint.tensors:
         raise SnapshotError(f"{path}: the checkpoint holds no tensors")
     require_one_version(checkpoint.files)
-    return checkpoint._replace(folder=path if os.path.isdir(path) else path.parent)
+    return checkpoint
 
 
 def _read_folder(folder: Path) -> Checkpoint:
@@ -79,8 +80,7 @@ def _read_rank_files(folder: Path, matches: list[re.Match[str]]) -> Checkpoint:
             raise SnapshotError(
                 f"{folder}: tensor-parallel ranks 0 and {rank} are not of one save: only one holds {some(sorted(odd))}"
             )
-    parts = {key: tuple(checkpoint.tensors[key] for checkpoint in by_rank) for key in by_rank[0].tensors}
-    return joined({}, by_rank)._replace(parts=parts)
+    return joined({key: RankParts([rank.tensors[key] for rank in by_rank]) for key in by_rank[0].tensors}, by_rank)
 
 
 def _saved_degree(folder: Path) -> int:
@@ -214,7 +214,7 @@ def _read_shards(index: Path, names: Iterable[Any]) -> dict[str, Checkpoint]:
 
 
 def _join_files(folder: Path, files: dict[str, Checkpoint]) -> Checkpoint:
-    tensors: dict[str, StoredTensor] = {}
+    tensors: dict[str, Tensor] = {}
     for name, file in files.items():
         if shared := tensors.keys() & file.tensors.keys():
             key = min(shared)

@@ -9,7 +9,7 @@ from typing import Any
 from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import parse_json
-from snapshot.tensors.stored import Extent, StoredFile, StoredTensor
+from snapshot.weights.stored import Extent, StoredFile, StoredTensor
 
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{0,31}")
@@ -57,7 +57,7 @@ def read_safetensors(file: StoredFile) -> Checkpoint:
     if size > end:
         raise SnapshotError(f"{path}: damaged: {size - end:,} byte(s) follow the last tensor")
     return Checkpoint(
-        tensors, containers=frozenset(["safetensors"]), format=written_for if is_name(written_for) else None
+        dict(tensors), containers=frozenset(["safetensors"]), format=written_for if is_name(written_for) else None
     )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from snapshot.checkpoints.safetensors_file import DTYPES
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
-from snapshot.tensors.data import Array
+from snapshot.weights.numbers import Array
 
 Table = Mapping[str, tuple[Shape, str]]  # each key's shape and dtype
 

@@ -18,7 +18,7 @@ from snapshot.core.settings import find_settings
 from snapshot.formats.loading import is_checkpoint, load_file
 from snapshot.formats.manifest_writer import to_json
 from snapshot.formats.saving import refuse_target
-from snapshot.launch.group import under_launcher
+from snapshot.launch.places import under_launcher
 from snapshot.workflows import gate
 from snapshot.workflows.capture import capture_path
 from snapshot.workflows.sources import Source, open_source

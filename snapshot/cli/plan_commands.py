@@ -85,7 +85,8 @@ def convert(
 def _plan(
     source: str, trainer: str, trainer_format: str | None, adapter: str | None, baselines_dir: Path | None
 ) -> SyncPlan:
-    from snapshot.workflows.plan import make_sync_plan
+    from snapshot.distributed.group import Group
+    from snapshot.workflows.plan import SyncPlan
 
     settings = find_settings(baselines_dir)
-    return make_sync_plan(open_source(source, settings.baselines_dir), trainer, settings, trainer_format, adapter)
+    return SyncPlan(open_source(source, settings.baselines_dir), trainer, settings, trainer_format, adapter, Group())

@@ -7,7 +7,6 @@ shows what no change does, such as a square matrix that is now transposed. What 
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,14 +16,13 @@ from snapshot.compare.comparison import Comparison
 from snapshot.compare.fields import FOLLOWS_KEY
 from snapshot.compare.verdict import declarations_of
 from snapshot.core.changes import Action, Change, Step
+from snapshot.core.dtypes import is_quantized
 from snapshot.core.manifest import Manifest, TrainingNames, names_in
 from snapshot.core.patterns import show_ids
 from snapshot.core.settings import Conventions, Rewrite, Settings
 
 if TYPE_CHECKING:
-    from snapshot.sync.demands import Demand, Demands
-
-_NUMBER = re.compile(r"\b[0-9]+\b")
+    from snapshot.compare.plan_changes import KeyPlan, KeyPlans
 
 
 def with_advice(comparison: Comparison, old: Manifest, new: Manifest, settings: Settings) -> Comparison:
@@ -43,6 +41,7 @@ class _Adviser:
     def __init__(self, old: Manifest, new: Manifest, settings: Settings) -> None:
         self.old, self.new, self.settings = old, new, settings
         self.found: dict[str, Step] = {}
+        self.changes_layout = False  # in a way that depends on the trainer's format
         self.ties = {side: manifest.union.ties() for side, manifest in (("old", old), ("new", new))}
         self.conventions = Conventions() if new.traces else settings.trainer  # a loader takes names as they are
         self.obsolete = list(_obsolete_rewrites(self.conventions.rewrites, old, new))
@@ -101,27 +100,29 @@ class _Adviser:
             if not change.new:
                 self._say("send", "send {keys} separately: no other key fills the tensor any more", key)
             else:
-                self._say("send", "send {keys} the same values as {twins}: they are one tensor", key, twins=change.new)
+                self._say(
+                    "send", "send {keys} the same values as {aliases}: they are one tensor", key, aliases=change.new
+                )
         elif _moves_between_ranks(change):
             self._say("send", f"send {{keys}} to rank {show_ids(change.new)}, and to no other", key)
 
     def _stop(self, key: str) -> None:
         """A sender may have filled a shared tensor through this name alone."""
-        kept = sorted(twin for twin in self.ties["old"].get(key, ()) if twin in self.new.parameters)
+        kept = sorted(alias for alias in self.ties["old"].get(key, ()) if alias in self.new.parameters)
         if kept and key not in self.new.parameters:
-            self._say("stop", "stop sending {keys}, and see that its tensor is sent as {twins}", key, twins=kept[0])
+            self._say("stop", "stop sending {keys}, and see that its tensor is sent as {aliases}", key, aliases=kept[0])
         else:
             self._say("stop", "stop sending {keys}", key)
 
     def _send(self, key: str) -> None:
-        demand = self.plans[1].of(key)
-        if demand.role and demand.role.kind == "scale":
+        plan = self.plans[1].of(key)
+        if plan.is_scale:
             self._send_scales(key)
-        elif any(key in trace.never_loaded for trace in self.new.traces):
+        elif plan.filled_by_engine:
             self._say("note", "send nothing for {keys}: the engine fills it", key)
         else:
             self._say_source("send", key, self._names(key, "new"), "")
-            self._convert(key, None, demand)
+            self._convert(key, None, plan)
 
     def _send_scales(self, key: str) -> None:
         self._say("scales", "send the scales that quantizing each rank's new weight gives as {keys}", key)
@@ -157,8 +158,8 @@ class _Adviser:
     def _names(self, key: str, side: str, own: TrainingNames | None = None) -> TrainingNames | None:
         """As the trainer spells them. A key without any is fed like a key that shares its tensor."""
         manifest, conventions = (self.old, self.conventions) if side == "old" else (self.new, self.still_declared)
-        twins = (key, *sorted(self.ties[side].get(key, ())))
-        names = own or next(filter(None, map(manifest.union.mapping.get, twins)), None)
+        aliases = (key, *sorted(self.ties[side].get(key, ())))
+        names = own or next(filter(None, map(manifest.union.mapping.get, aliases)), None)
         if not names or not conventions.rewrites:
             return names
         return (
@@ -170,24 +171,22 @@ class _Adviser:
         return any(view.mapping.get(key, names) != names for view in self.new.distinct_views)
 
     def _cast(self, change: Change, where: str) -> None:
-        from snapshot.sync.fitting import is_quantized
-
         key, (was, now) = change.new_keys[0], map(is_quantized, (change.old, change.new))
         requantized = (was or now) and self._quantize(key, self.plans[0].of(change.old_keys[0]), self.plans[1].of(key))
         if not now:
             self._say(
                 "cast", f"cast {{keys}} to {change.new}{f', and no longer to {change.old}' * (not was)}{where}", key
             )
-        elif not (requantized and _quantization(self.plans[1].of(key))):
+        elif not (requantized and self.plans[1].of(key).quantization):
             self._say("unknown", f"cannot say how to quantize {{keys}} to {change.new}: the layout is not known", key)
 
     # The two plans
 
     @cached_property
-    def plans(self) -> tuple[Demands, Demands]:
-        from snapshot.sync.demands import demands_of  # it brings the predictor, which most diffs do not need
+    def plans(self) -> tuple[KeyPlans, KeyPlans]:
+        from snapshot.compare.plan_changes import KeyPlans  # it brings the predictor, which most diffs do not need
 
-        return demands_of(self.old, self.settings), demands_of(self.new, self.settings)
+        return KeyPlans(self.old, self.settings), KeyPlans(self.new, self.settings)
 
     def _compare_plans(self, changes: Sequence[Change], breaking: Sequence[Change]) -> None:
         relaid = {change.new_keys[0]: change for change in breaking if _is_of_layout(change)}
@@ -198,22 +197,22 @@ class _Adviser:
         shown = set(map(id, breaking))
         hidden = (one for one in changes if id(one) not in shown and (one.kind == "retyped" or _is_of_layout(one)))
         declared = {one.new_keys[0] for one in hidden} - relaid.keys()
-        for key in sorted((after.described.keys() | relaid.keys()) - declared):
+        for key in sorted((after.keys() | relaid.keys()) - declared):
             old_key = old_keys.get(key, key)
             if old_key not in self.old.union.parameters:
                 continue
             was, now = before.of(old_key), after.of(key)
             unknown = now.unknown or was.unknown
-            if now.role and now.role.kind == "scale":
+            if now.is_scale:
                 if key in relaid:
                     self._send_scales(key)
             elif (unknown or not self._convert(key, was, now)) and key in relaid:
                 self._cannot_lay_out(relaid[key], unknown or "the two plans do not explain the change")
         # A scale goes with its weight, also where its own shape is kept.
         refilled = {key for step in self.found.values() if step.action in ("take", "reorder") for key in step.keys}
-        for key in sorted(refilled & after.described.keys()):
-            if (role := after.of(key).role) and role.scale_key:
-                self._send_scales(role.scale_key)
+        for key in sorted(refilled & after.keys()):
+            if scale_key := after.of(key).scale_key:
+                self._send_scales(scale_key)
 
     def _cannot_lay_out(self, change: Change, why: str) -> None:
         was, now = change.old, change.new
@@ -221,28 +220,27 @@ class _Adviser:
         question = "whether to transpose {keys}, whose last axes changed places" if swapped else "how to lay out {keys}"
         self._say("unknown", f"cannot say {question}: {why}", change.new_keys[0])
 
-    def _convert(self, key: str, was: Demand | None, now: Demand) -> bool:
+    def _convert(self, key: str, was: KeyPlan | None, now: KeyPlan) -> bool:
         """Say how the two plans differ for one key, and return whether they do. A new key has only one."""
         if now.unknown:
             if self._names(key, "new"):
                 self._say("unknown", f"cannot say whether {{keys}} needs converting: {now.unknown}", key)
             return True
-        texts = list(_differences(was.conversions if was else (), now.conversions))
-        if was and was.whole != now.whole:
+        texts = now.instructions_since(was)
+        self.changes_layout |= now.reorients_since(was)
+        if was and was.source_shapes != now.source_shapes:
             text = "cannot say how to fill {keys} from the old trainer: the whole tensor changed, so the trainer must "
             self._say("unknown", text + "change with it. If the config changed, give the trainer the same", key)
-        elif was and was.cut != now.cut and not any(" over " in text or " rank " in text for text in texts):
-            texts.append(_other_cut(was, now))
         for text in texts:
             self._say("convert", text, key)
         requantized = self._quantize(key, was, now)
-        differs = bool(texts) or requantized or bool(was and was.whole != now.whole)
-        if differs and now.role and now.role.scale_key:
-            self._send_scales(now.role.scale_key)
+        differs = bool(texts) or requantized or bool(was and was.source_shapes != now.source_shapes)
+        if differs and now.scale_key:
+            self._send_scales(now.scale_key)
         return differs
 
-    def _quantize(self, key: str, was: Demand | None, now: Demand) -> bool:
-        before, after = was and _quantization(was), _quantization(now)
+    def _quantize(self, key: str, was: KeyPlan | None, now: KeyPlan) -> bool:
+        before, after = was and was.quantization, now.quantization
         if before != after and not now.unknown:
             text = f"quantize {{keys}} to {after}" + f", and no longer to {before}" * bool(before)
             self._say("quantize", text if after else "stop quantizing {keys}", key)
@@ -255,7 +253,7 @@ class _Adviser:
             mapping, trainer = (json.dumps(text, ensure_ascii=False) for text in (rewrite.mapping, rewrite.trainer))
             self._say("settings", f"drop the rewrite {{ mapping = {mapping}, trainer = {trainer} }}: it is obsolete")
         if self.settings.layout and not self.new.traces:
-            from snapshot.sync.demands import is_obsolete
+            from snapshot.compare.plan_changes import is_obsolete
 
             for layout in self.settings.layout:
                 if is_obsolete(layout, self.old, self.new, self.settings):
@@ -268,10 +266,9 @@ class _Adviser:
         if self.new.traces:
             if any(step.action in ("rename", "reorder", "convert", "cast") for step in self.found.values()):
                 self._say("note", "a sender that calls load_weights sends whole tensors by name; the loader converts")
-        elif any(step.action == "convert" and re.search("transpos|regroup", text) for text, step in self.found.items()):
-            from snapshot.sync.demands import assumed_format
-
-            form = assumed_format(self.settings)
+        elif self.changes_layout:
+            form = self.settings.trainer.format
+            form = "paddleformers" if form in (None, "auto") else form
             self._say("note", f"the conversions are for a {form} trainer; [tool.snapshot.trainer] sets the format")
 
 
@@ -285,33 +282,6 @@ def _is_of_layout(change: Change) -> bool:
 
 def _moves_between_ranks(change: Change) -> bool:
     return change.kind == "resharded" and isinstance(change.new, tuple)
-
-
-def _quantization(demand: Demand) -> str | None:
-    return demand.role.quantization if demand.role else None
-
-
-def _differences(was: Sequence[str], now: Sequence[str]) -> Iterator[str]:
-    """The conversions that came and went. One in which only a number changed is said once."""
-    gone = {_NUMBER.sub("", words): words for words in was if words not in now}
-    for words in now:
-        if words not in was:
-            old = _NUMBER.search(gone.pop(_NUMBER.sub("", words), ""))
-            yield _with_keys(words, f", and no longer {old[0]}" if old else "")
-    for words in gone.values():
-        yield "stop transposing {keys}" if words == "transpose" else f"no longer {_with_keys(words)}"
-
-
-def _with_keys(words: str, aside: str = "") -> str:
-    verb, _, rest = words.partition(" ")
-    takes_keys = not rest or rest.startswith(("over ", "by ", "with "))
-    return f"{verb} {{keys}} {rest}".rstrip() + aside if takes_keys else f"{words}{aside}, for {{keys}}"
-
-
-def _other_cut(was: Demand, now: Demand) -> str:
-    if was.role and now.role and (ranks := now.role.expert_parallel_size) != was.role.expert_parallel_size:
-        return f"deal the experts of {{keys}} out over {ranks} ranks, and no longer {was.role.expert_parallel_size}"
-    return "give each rank its new slices of {keys}, which `snapshot plan` lists"
 
 
 def _obsolete_rewrites(rewrites: Sequence[Rewrite], old: Manifest, new: Manifest) -> Iterator[Rewrite]:

@@ -1,9 +1,9 @@
-"""One step of a sync: a box of a trainer's tensor goes to a box of a rank's."""
+"""Boxes, which are rectangular slices of a tensor, and the copy of a box of a trainer's tensor to a rollout rank's."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -26,16 +26,82 @@ class Copy(NamedTuple):
     scale: float | None = None
 
 
-def whole_box(shape: Shape) -> Box:
+def paired_axes(copy: Copy) -> list[tuple[int, int]] | None:
+    """Each source axis that is longer than 1 with the target axis that it becomes, in the target's order.
+
+    None for a copy that merges or splits axes, which cannot be cut into smaller copies.
+    """
+    source, target = box_shape(copy.source), box_shape(copy.target)
+    order = list(range(len(source)))
+    if copy.transpose:
+        order[-2:] = order[-2:][::-1]
+    source_axes = [axis for axis in order if source[axis] != 1]
+    target_axes = [axis for axis, length in enumerate(target) if length != 1]
+    if [source[axis] for axis in source_axes] != [target[axis] for axis in target_axes]:
+        return None
+    return list(zip(source_axes, target_axes, strict=True))
+
+
+def with_source(copy: Copy, source: Box) -> Copy:
+    """The part of the copy that reads a box within its source. The copy must have paired axes."""
+    if source == copy.source:
+        return copy
+    target = _follow(source, copy.source, copy.target, paired_axes(copy) or ())
+    return copy._replace(source=source, target=target)
+
+
+def with_target(copy: Copy, target: Box) -> Copy:
+    """The part of the copy that writes a box within its target. The copy must have paired axes."""
+    if target == copy.target:
+        return copy
+    source = _follow(target, copy.target, copy.source, [pair[::-1] for pair in paired_axes(copy) or ()])
+    return copy._replace(source=source, target=target)
+
+
+def _follow(part: Box, full: Box, other: Box, axes: Iterable[tuple[int, int]]) -> Box:
+    """The box that lies in `other` as `part` lies in `full`."""
+    sides = list(other)
+    for axis, other_axis in axes:
+        shift = other[other_axis][0] - full[axis][0]
+        sides[other_axis] = part[axis][0] + shift, part[axis][1] + shift
+    return tuple(sides)
+
+
+def full_box(shape: Shape) -> Box:
     return tuple((0, length) for length in shape)
+
+
+def box_at(offset: Iterable[int], shape: Shape) -> Box:
+    return tuple((int(start), int(start) + length) for start, length in zip(offset, shape, strict=True))
 
 
 def box_shape(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
 
 
+def box_size(box: Box) -> int:
+    return math.prod(box_shape(box))
+
+
 def slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(start, stop) for start, stop in box)
+
+
+def show_box(box: Box) -> str:
+    return ", ".join(f"{start}:{stop}" for start, stop in box)
+
+
+def lies_in(box: Box, shape: Shape) -> bool:
+    return len(box) == len(shape) and all(0 <= a <= b <= length for (a, b), length in zip(box, shape, strict=True))
+
+
+def with_side(box: Box, axis: int, start: int, stop: int) -> Box:
+    return (*box[:axis], (start, stop), *box[axis + 1 :])
+
+
+def relative_to(box: Box, around: Box) -> Box:
+    """The box, counted from the corner of one around it."""
+    return tuple((start - corner, stop - corner) for (start, stop), (corner, _) in zip(box, around, strict=True))
 
 
 def common_box(one: Box, other: Box) -> Box | None:
@@ -43,9 +109,37 @@ def common_box(one: Box, other: Box) -> Box | None:
     return None if any(start >= stop for start, stop in box) else box
 
 
+def tiles(box: Box, most_elements: int, axis: int = 0) -> Iterator[Box]:
+    """The box in row-major order, as boxes of at most `most_elements` each. An empty box has none."""
+    size = box_size(box)
+    if size <= most_elements:
+        if size:
+            yield box
+        return
+    first, last = box[axis]
+    height = max(1, most_elements * (last - first) // size)
+    for start in range(first, last, height):
+        yield from tiles(with_side(box, axis, start, min(start + height, last)), most_elements, axis + 1)
+
+
+@lru_cache(maxsize=256)  # every layer asks the same
+def overlap(boxes: tuple[Box, ...]) -> bool:
+    if len(boxes) < 2 or not boxes[0]:
+        return len(boxes) > 1
+    # Sweep along the axis that is split most often, so that the usual split costs one comparison for each box.
+    axis = max(range(len(boxes[0])), key=lambda axis: len({box[axis] for box in boxes}))
+    reaching: list[Box] = []
+    for box in sorted(boxes, key=lambda box: box[axis]):
+        reaching = [other for other in reaching if other[axis][1] > box[axis][0]]
+        if any(all(a < d and c < b for (a, b), (c, d) in zip(box, other, strict=True)) for other in reaching):
+            return True
+        reaching.append(box)
+    return False
+
+
 def uncovered(shape: Shape, boxes: Iterable[Box]) -> list[Box]:
     """The parts of a tensor that lie in none of the boxes."""
-    left = [] if 0 in shape else [whole_box(shape)]
+    left = [] if 0 in shape else [full_box(shape)]
     for box in sorted(set(boxes)):
         left = [part for rest in left for part in _without(rest, box)]
     return left
@@ -60,17 +154,3 @@ def _without(box: Box, hole: Box) -> list[Box]:
         for side in ((start, common[axis][0]), (common[axis][1], stop))
         if side[0] < side[1]
     ]
-
-
-def box_size(box: Box) -> int:
-    return math.prod(box_shape(box))
-
-
-def show_box(box: Box) -> str:
-    return ", ".join(f"{start}:{stop}" for start, stop in box)
-
-
-@lru_cache(maxsize=256)  # every layer asks the same
-def overlap(boxes: tuple[Box, ...]) -> bool:
-    around = tuple(max(stop for _, stop in axis) for axis in zip(*boxes, strict=True))
-    return len(boxes) > 1 and sum(map(box_size, [*boxes, *uncovered(around, boxes)])) != math.prod(around)

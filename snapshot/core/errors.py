@@ -17,3 +17,7 @@ class MismatchError(AssertionError):
     def __init__(self, report: Any) -> None:
         super().__init__(report)
         self.report = report
+
+
+def explain(error: BaseException) -> str:
+    return str(error) if isinstance(error, SnapshotError) else f"{type(error).__name__}: {error}"

@@ -68,7 +68,9 @@ class Outcome:
     notices: list[str] = field(default_factory=list)
     partial: list[str] = field(default_factory=list)  # what was skipped, and `allow_partial` may excuse
     undecided: list[str] = field(default_factory=list)  # why it could not tell; nothing excuses that
-    echoes: list[Finding] = field(default_factory=list)  # the other side of its errors: shown if those are all declared
+    secondary: list[Finding] = field(
+        default_factory=list
+    )  # the other side of its errors: shown if those are all declared
 
 
 class Causes:

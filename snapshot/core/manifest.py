@@ -14,6 +14,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from snapshot.core.errors import SnapshotError
+from snapshot.core.model_fields import config_field
 
 if TYPE_CHECKING:
     from snapshot.core.trace import Trace
@@ -32,6 +33,10 @@ UNCONFIRMED = "follow FastDeploy's source for CUDA, and are unconfirmed by a rea
 def split_on(axis: int) -> str:
     """The placement of a tensor of which each rank holds a slice along `axis`."""
     return f"split:{axis}"
+
+
+def swap_last_axes(shape: Shape) -> Shape:
+    return (*shape[:-2], *shape[-2:][::-1])
 
 
 def names_in(training_names: TrainingNames | None) -> tuple[str, ...]:
@@ -55,6 +60,10 @@ class Parameter(NamedTuple):
     global_shape: Shape | None = None  # only where the framework itself states it
     same_as: str | None = None  # of the keys that share one tensor, all but the first in sort order name the first
     digest: str | None = None
+
+    @property
+    def is_split(self) -> bool:
+        return self.placement not in (None, REPLICATED)
 
 
 class Variant(NamedTuple):
@@ -150,6 +159,15 @@ class Manifest:
     def recipe(self) -> Recipe | None:
         """How the model was built, where that is known. Checks read its config and settings."""
         return self._recipe
+
+    def config_field(self, name: str) -> Any:
+        """A field of the model's config, or None."""
+        return config_field(self._recipe.config, name) if self._recipe else None
+
+    @property
+    def ties_head(self) -> bool:
+        """True when the config ties the head to the embedding."""
+        return self.config_field("tie_word_embeddings") is True
 
     @property
     def predicted(self) -> bool:

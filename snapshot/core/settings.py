@@ -18,6 +18,7 @@ from snapshot.core.changes import KINDS
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import read_text, user_path
 from snapshot.core.findings import LEVELS
+from snapshot.core.project import marked_root
 from snapshot.core.validation import checked
 
 SettingsSource = Mapping[str, Any] | str | os.PathLike[str] | None
@@ -90,6 +91,7 @@ class Conventions(_Scoped, frozen=True):
     orientation: Orientation | None = None  # of linear weights
     head_orientation: Orientation | None = None
     router_orientation: Orientation | None = None
+    fused_shards: Annotated[int, Meta(ge=1)] | None = None  # runs of a fused tensor with their own gate and up
     lora_scaling: Annotated[float, Meta(gt=0)] | None = None
     lora_merged: bool | None = None  # whether the base weights of a state dict already contain its adapters
     rewrites: tuple[Rewrite, ...] = ()
@@ -172,12 +174,10 @@ def find_settings(baselines_dir: Path | None = None) -> Settings:
 
 def _nearest_settings(here: Path) -> Settings:
     """From the nearest pyproject.toml at or above the folder, within the repository."""
-    for folder in (here, *here.parents):
-        if (folder / "pyproject.toml").is_file():
-            return read_settings(os.path.relpath(folder / "pyproject.toml"))
-        if (folder / ".git").exists():
-            break
-    return Settings()
+    root = marked_root(here)
+    if root is None or not (root / "pyproject.toml").is_file():
+        return Settings()
+    return read_settings(os.path.relpath(root / "pyproject.toml"))
 
 
 def _read_table(path: Path) -> Any:

@@ -25,8 +25,8 @@ from snapshot.engines.registry import Request
 from snapshot.formats.manifest_reader import from_json
 from snapshot.formats.manifest_writer import to_json
 from snapshot.launch.channel import launcher_channel
-from snapshot.launch.group import launcher_size
 from snapshot.launch.launcher import run_as_rank
+from snapshot.launch.places import launcher_size
 from snapshot.launch.processes import cleanup_on_sigterm
 from snapshot.launch.workers import Job, run_on_ranks
 

@@ -12,9 +12,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-from snapshot.core.errors import SnapshotError
+from snapshot.core.errors import SnapshotError, explain
 from snapshot.core.manifest import TrainingNames
-from snapshot.launch.group import explain
 
 _METHOD = "get_name_mappings_to_training"
 _BUILT = "_mappings_built"

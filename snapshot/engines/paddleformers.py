@@ -7,13 +7,12 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from snapshot.core.errors import SnapshotError
+from snapshot.core.errors import SnapshotError, explain
 from snapshot.core.manifest import Manifest, Parameter, Recipe
 from snapshot.engines.building import build_on_paddle_ranks, start_fleet
 from snapshot.engines.live import rank_manifest
 from snapshot.engines.registry import Engine, Request
 from snapshot.engines.versions import loaded_versions
-from snapshot.launch.group import explain
 
 _FOR_ROLLOUT_MODELS = (
     *("quantization", "enable_mm", "enable_speculative_decoding", "trainer_degree"),

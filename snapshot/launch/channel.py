@@ -19,8 +19,9 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
 
 from snapshot.core import progress
-from snapshot.core.errors import COULD_NOT_TELL, SnapshotError
-from snapshot.launch.group import Result, by_rank, explain, launcher_place, name_ranks
+from snapshot.core.errors import COULD_NOT_TELL, SnapshotError, explain
+from snapshot.distributed.group import Value, by_rank, name_ranks
+from snapshot.launch.places import launcher_place
 
 LOOPBACK = "127.0.0.1"
 POLL_SECONDS = 0.05
@@ -168,8 +169,8 @@ def _read(line: Connection) -> Message:
 
 
 def exit_together(
-    work: Callable[[], Result],
-    verdict: Callable[[Result], int],
+    work: Callable[[], Value],
+    verdict: Callable[[Value], int],
     complain: Callable[[str], None] = lambda message: progress.notice(f"error: {message}"),
 ) -> NoReturn:
     """Every rank works, rank 0 gives the verdict, and all exit with it. An error on any rank is exit 2 on all."""
@@ -198,7 +199,7 @@ def exit_together(
         os._exit(code)
 
 
-def _agreed_code(channel: Channel, work: Callable[[], Result], verdict: Callable[[Result], int]) -> int:
+def _agreed_code(channel: Channel, work: Callable[[], Value], verdict: Callable[[Value], int]) -> int:
     try:
         result = work()
     except Exception as error:

@@ -17,10 +17,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from snapshot.core.errors import SnapshotError
+from snapshot.core.errors import SnapshotError, explain
 from snapshot.core.files import write_atomically
+from snapshot.distributed.group import name_ranks
 from snapshot.launch.channel import LOOPBACK, POLL_SECONDS, Message
-from snapshot.launch.group import explain, name_ranks
 from snapshot.launch.processes import child_process, how_it_ended, last_lines, python_command
 
 LOG = "worker.log"

@@ -11,7 +11,6 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple, TextIO
@@ -20,14 +19,14 @@ from snapshot.core.copies import Box, Copy, box_shape, box_size
 from snapshot.core.manifest import Shape, particular
 from snapshot.core.patterns import fill, fold, format_ids, natural_key, show_ids, split_indices
 from snapshot.core.progress import one_line
+from snapshot.planning.plan import Plan, Target
+from snapshot.planning.route import Route
+from snapshot.planning.steps import Cast, Dequantize, MergeLora, Quantize
 from snapshot.report.folding import one_pattern
 from snapshot.report.json_report import to_json
 from snapshot.report.text import Line, print_lines
-from snapshot.rules.trainer_shapes import conversions_of
 from snapshot.rules.verdict import JudgedCheck
-from snapshot.sync.derived import labelled
-from snapshot.sync.plan import Plan, Supply
-from snapshot.sync.routes import CutRoute, Route
+from snapshot.trainers.derived import labelled
 
 _WIDTH = 100
 _LEGEND = (
@@ -40,13 +39,13 @@ _LAYER = re.compile(r".*?\.(?:[0-9]+|\{[0-9.,]+\})(?=\.)")
 
 def plan_json(plan: Plan, report: JudgedCheck) -> Iterator[str]:
     """The check's report with `copies` added, in pieces: a large model has hundreds of thousands."""
-    derived = {one.label: one.as_json() for one in plan.trainer.derived.values()}
+    derived = {one.label: one.as_json() for one in plan.derived.values()}
     yield f'{to_json(report)[:-1]}, "derived": {json.dumps(derived)}, "copies": ['
     separator = "\n"
     for rank in range(len(plan.manifest.views)):
-        for supply in plan.of_rank(rank):
-            if supply.route and (copies := supply.route.copies(rank)):
-                yield separator + ",\n".join(map(_copy_json, labelled(copies, plan.trainer.derived)))
+        for target in plan.of_rank(rank):
+            if target.route and (copies := target.route.copies(rank)):
+                yield separator + ",\n".join(map(_copy_json, labelled(copies, plan.derived)))
                 separator = ",\n"
     yield "\n]}\n"
 
@@ -84,20 +83,20 @@ def print_plan(plan: Plan, report: JudgedCheck, stream: TextIO) -> None:
 def _body(plan: Plan, report: JudgedCheck) -> list[str]:
     alike: dict[_Filling, list[str]] = defaultdict(list)
     worked_out: dict[Hashable, list[_Filling]] = {}
-    for supply in plan:
-        if supply.route is None:  # a scale, which its weight's line names
+    for target in plan:
+        if target.route is None:  # a scale, which its weight's line names
             continue
-        if (form := _without_layer(supply)) not in worked_out:
-            worked_out[form] = list(_fillings(plan, supply, supply.route))
-        changes = tuple(_changes_of_values(plan, supply))
+        if (form := _without_layer(target, target.route)) not in worked_out:
+            worked_out[form] = list(_fillings(plan, target, target.route))
+        changes = tuple(_changes_of_values(target))
         for filling in worked_out[form]:
-            alike[filling._replace(notes=filling.notes + changes)].append(supply.key)
+            alike[filling._replace(notes=filling.notes + changes)].append(target.key)
     layers: dict[str, list[tuple[str, _Filling]]] = defaultdict(list)
     for filling, keys in alike.items():
         for pattern in fold(keys):
             layer = match[0] if (match := _LAYER.match(pattern.text)) else ""
             layers[layer].append(("  " * bool(layer) + pattern.text.removeprefix(layer), filling))
-    counts = f"{len(plan.supplies)} keys on {len(plan.manifest.views)} rank(s)"
+    counts = f"{len(plan.targets)} keys on {len(plan.manifest.views)} rank(s)"
     lines = [f"{report.source}{' (predicted)' * report.predicted}: {counts}", *_LEGEND, ""]
     for layer in sorted(layers, key=lambda text: natural_key(text.replace("{", ""))):
         lines += [layer] * bool(layer)
@@ -143,20 +142,15 @@ def _key_lines(key: str, filling: _Filling) -> list[str]:
     return [head + notes, *(f"      {target:{width}} <- {source}" for target, source in filling.steps)]
 
 
-def _without_layer(supply: Supply) -> Hashable:
+def _without_layer(target: Target, route: Route) -> Hashable:
     """Equal for stacks whose routes differ only in their layer. Their copies are nearly all of a large plan."""
-    route, layer = supply.route, _LAYER.match(supply.key)
-    if not (layer and isinstance(route, CutRoute) and route.stacked):
-        return id(supply)
-    ending = f"{'.'.join(layer[0].split('.')[-2:])}."  # such as `layers.3.`
-    names = tuple(tuple(name.replace(ending, "\0", 1) for name in row) for row in route.holding.names)
-    key, role = route.key.replace(ending, "\0", 1), replace(route.role, scale_key=None)
-    return replace(route, key=key, role=role, holding=route.holding._replace(names=names)), supply.ranks
+    layer = _LAYER.match(target.key)
+    return (route.pattern(f"{'.'.join(layer[0].split('.')[-2:])}.") if layer else id(route)), target.ranks
 
 
-def _fillings(plan: Plan, supply: Supply, route: Route) -> Iterator[_Filling]:
+def _fillings(plan: Plan, target: Target, route: Route) -> Iterator[_Filling]:
     alike: dict[tuple[tuple[_ShownCopy, ...], tuple[int, ...]], dict[int, tuple[int, ...]]] = defaultdict(dict)
-    for rank in supply.ranks:
+    for rank in target.ranks:
         intake = _intake(plan, route.copies(rank), route.stacked)
         alike[intake.steps, intake.experts][rank] = intake.starts
     for (steps, experts), starts in alike.items():
@@ -170,29 +164,27 @@ def _fillings(plan: Plan, supply: Supply, route: Route) -> Iterator[_Filling]:
                 notes.append("padded with zeros" if steps else "all zeros")
             sides = iter(formulas)
             texts = [
-                (_target(step, shape, bool(experts)), _source(step, [next(sides) for _ in step.lengths], supply.key))
+                (_target(step, shape, bool(experts)), _source(step, [next(sides) for _ in step.lengths], target.key))
                 for step in steps
             ]
             yield _Filling(route.shape, tuple(texts), tuple(notes))
 
 
-def _changes_of_values(plan: Plan, supply: Supply) -> Iterator[str]:
-    derived = plan.trainer.derived
-    derivations = [derived[name] for name in supply.names if name in derived] if derived else []
-    if any(one.scales for one in derivations):
-        yield "from FP8"
-    if any(one.merges for one in derivations):
-        yield "LoRA merged"
-    for words in conversions_of(plan, supply):
-        if words.startswith("cast"):
-            yield f"to {supply.parameter.dtype}"
-        elif words.startswith("quantize") and supply.role:
-            yield f"to {supply.role.quantization} with {_relative(supply.role.scale_key or '', supply.key)}"
+def _changes_of_values(target: Target) -> Iterator[str]:
+    for step in target.steps:
+        if isinstance(step, Dequantize):
+            yield "from FP8"
+        elif isinstance(step, MergeLora):
+            yield "LoRA merged"
+        elif isinstance(step, Cast):
+            yield f"to {step.target}"
+        elif isinstance(step, Quantize):
+            yield f"to {step.method} with {_relative(step.scale_key, target.key)}"
 
 
 def _intake(plan: Plan, copies: list[Copy], stacked: bool) -> _RankIntake:
     shown, experts = (_for_each_expert(copies) if stacked else None) or (copies, ())
-    shapes = [plan.trainer.headers[copy.name].shape or () for copy in copies[: len(shown)]]
+    shapes = [plan.trainer.tensors[copy.name].shape or () for copy in copies[: len(shown)]]
     steps = tuple(
         # Where the trainer stacks the experts, that axis has moved into the name.
         _ShownCopy(target, name, box_shape(source), shape[len(shape) - len(source) :], transpose, scale)
@@ -305,11 +297,9 @@ def _relative(name: str, key: str) -> str:
 
 
 def remarks(report: JudgedCheck) -> list[tuple[str, str]]:
-    """What must be said of a plan that passes, with labels. The plan itself makes the casts, so they are no warning."""
+    """What must be said of a plan that passes, with labels."""
     rows = [
-        ("warning", f"{finding.rule}: {finding.message}: {one_pattern(finding.keys)}")
-        for finding in report.findings
-        if finding.rule != "dtype-mismatch"
+        ("warning", f"{finding.rule}: {finding.message}: {one_pattern(finding.keys)}") for finding in report.findings
     ]
     rows += [("known", f"{known.kind} on {count} key(s): {known.reason}") for known, count in report.hidden.items()]
     rows += [("notice", text) for text in [_PREDICTED] * report.predicted + particular(report.notices)]

@@ -12,7 +12,6 @@ from snapshot.core.findings import Causes, Finding
 from snapshot.core.manifest import Manifest, Shape, TrainingNames, names_in
 from snapshot.core.patterns import Template, split_indices
 from snapshot.engines.fastdeploy import predictor
-from snapshot.sync.descriptions import ties_head
 
 # With more rivals than this, a word is a respelling that the whole mapping has, and tells no siblings apart.
 _MOST_RIVALS = 100
@@ -27,7 +26,7 @@ class _EntryWords(NamedTuple):
 
 
 def check_crossed(manifest: Manifest, families: Mapping[str, str] | None) -> list[Finding]:
-    ties, tied_head = manifest.union.ties(), ties_head(manifest)
+    ties, tied_head = manifest.union.ties(), manifest.ties_head
     owners: dict[str, str] = {}
     for key, owner in (*_by_family(manifest, families), *_by_words(manifest)):
         both = f"{key} {owner}"

@@ -10,9 +10,9 @@ from snapshot.core.findings import Causes, Finding, Outcome
 from snapshot.core.manifest import Manifest, View, names_in
 from snapshot.core.patterns import split_indices
 from snapshot.engines.fastdeploy.predictor import is_draft, known_twins
+from snapshot.planning.plan import QUANTIZATION_SCALE
 from snapshot.rules.crossed_names import check_crossed
 from snapshot.rules.expert_lists import check_expert_lists
-from snapshot.sync.plan import QUANTIZATION_SCALE
 
 _OWN_EXPERT = re.compile(r"experts?\.\d+\.")
 

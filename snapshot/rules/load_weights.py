@@ -6,17 +6,17 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from snapshot.core.dtypes import is_quantized, is_wide_integer
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.settings import Conventions
 from snapshot.engines.fastdeploy.predictor import Loader, loader_of
+from snapshot.planning.plan import Cause, Plan, Target
+from snapshot.planning.steps import PadVocabulary
+from snapshot.planning.ties import are_one
 from snapshot.rules.receivers import LOAD_WEIGHTS
-from snapshot.rules.trainer_names import are_one, check_names
+from snapshot.rules.trainer_names import check_names
 from snapshot.rules.trainer_shapes import check_shapes
-from snapshot.sync.descriptions import model_field, ties_head
-from snapshot.sync.fitting import is_quantized, is_wide_integer
-from snapshot.sync.plan import Plan, Supply
-from snapshot.sync.routes import CutRoute
-from snapshot.sync.spellings import plain_name
+from snapshot.trainers.naming import plain_name
 
 _STACK = re.compile(r"\.experts\.(gate_up_proj|down_proj)$")
 _FUSED_EXPERT = re.compile(r"\.experts\.[0-9]+\.up_gate_proj\.")
@@ -37,16 +37,17 @@ _UNQUANTIZED = "it is sent unquantized, and whether the loader quantizes a tenso
 
 def check_as_loaded(loaded: Plan, families: Mapping[str, str]) -> dict[str, Outcome]:
     """The names and shapes of what is sent, which is the trainer of the plan `loaded`."""
-    outcomes = {"sent names": check_names(loaded, Conventions()), "sent shapes": check_shapes(loaded)}
-    if not loaded.manifest.traces:
+    outcomes = {
+        "sent names": check_names(loaded, Conventions()),
+        "sent shapes": check_shapes(loaded, warns_of_casts=False),
+    }
+    if not loaded.loader.casts:
         _check_loadable(loaded, families, outcomes["sent names"])
     for outcome in outcomes.values():
         outcome.findings = [
-            replace(finding, message=f"as sent to {LOAD_WEIGHTS}: {finding.message}")
-            for finding in outcome.findings
-            if finding.rule != "dtype-mismatch"  # the loader casts
+            replace(finding, message=f"as sent to {LOAD_WEIGHTS}: {finding.message}") for finding in outcome.findings
         ]
-        outcome.conversions.clear()  # and converts
+        outcome.conversions.clear()  # the loader makes them
     return outcomes
 
 
@@ -58,36 +59,36 @@ def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -
         outcome.notices.append("the model is of no known family, so which spellings its loader takes was not checked")
     causes = Causes(len(plan.manifest.views))
     doubted = set()
-    for supply in plan:
-        if supply.route is None:  # another rule says why
+    for target in plan:
+        if target.route is None:  # another rule says why
             continue
-        for name in supply.names:
-            if loader and (why := _why_skipped(loader, name, supply)):
-                causes.add("unknown-to-rollout", why, name, supply.ranks)
-            if supply.role and supply.role.split_replicas > 1:
-                causes.add("rejected-by-loader", _ALL_RANKS, name, supply.ranks)
-        route = supply.route
-        if isinstance(route, CutRoute) and ".o_proj." in supply.key and route.size < route.tensor_parallel_size:
-            causes.add("not-checked", _SEQUENCE_PARALLEL, supply.key, supply.ranks)
-            doubted.add(supply.key)
+        for name in target.sources:
+            if loader and (why := _why_skipped(loader, name, target)):
+                causes.add("unknown-to-rollout", why, name, target.ranks)
+            if target.spec and target.spec.split_replicas > 1:
+                causes.add("rejected-by-loader", _ALL_RANKS, name, target.ranks)
+        is_whole = target.spec is not None and target.spec.split_axis is None
+        if is_whole and ".o_proj." in target.key and recipe and recipe.settings["tensor_parallel_size"] > 1:
+            causes.add("not-checked", _SEQUENCE_PARALLEL, target.key, target.ranks)
+            doubted.add(target.key)
         takes_stacks = loader and loader.stacked_experts
-        if takes_stacks and isinstance(route, CutRoute) and route.holding.slots and route.holding.out_in:
-            causes.add("sent-mismatch", _TURN, supply.key, supply.ranks)
-        codes = [dtype for dtype in supply.source_dtypes if is_quantized(dtype) or is_wide_integer(dtype)]
-        if codes and supply.gap and supply.gap.cause == "unknown layout":
-            if "float" in (wanted := supply.parameter.dtype or "") and not is_quantized(wanted):
-                causes.add("sent-mismatch", _ONLY_CAST.format(codes[0]), supply.key, supply.ranks)
+        if takes_stacks and target.source_layout and target.source_layout.slots and target.source_layout.out_in:
+            causes.add("sent-mismatch", _TURN, target.key, target.ranks)
+        codes = [dtype for dtype in target.source_dtypes if is_quantized(dtype) or is_wide_integer(dtype)]
+        if codes and target.unresolved and target.unresolved.cause is Cause.UNKNOWN_LAYOUT:
+            if "float" in (wanted := target.parameter.dtype or "") and not is_quantized(wanted):
+                causes.add("sent-mismatch", _ONLY_CAST.format(codes[0]), target.key, target.ranks)
             else:
-                causes.add("not-checked", supply.gap.message, supply.key, supply.ranks)
-                doubted.add(supply.key)
-        elif is_quantized(supply.parameter.dtype) and not all(
-            is_quantized(plan.trainer.stored(name).dtype) for name in supply.names
+                causes.add("not-checked", target.unresolved.message, target.key, target.ranks)
+                doubted.add(target.key)
+        elif is_quantized(target.parameter.dtype) and not all(
+            is_quantized(plan.trainer.stored(name).dtype) for name in target.sources
         ):
-            if model_field(plan.manifest, "quantization_config"):
-                causes.add("sent-mismatch", _UNSCALED, supply.key, supply.ranks)
+            if plan.manifest.config_field("quantization_config"):
+                causes.add("sent-mismatch", _UNSCALED, target.key, target.ranks)
             else:
-                causes.add("not-checked", _UNQUANTIZED, supply.key, supply.ranks)
-                doubted.add(supply.key)
+                causes.add("not-checked", _UNQUANTIZED, target.key, target.ranks)
+                doubted.add(target.key)
     if loader:
         _check_head(plan, loader, causes)
     outcome.findings += causes.findings()
@@ -97,29 +98,28 @@ def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -
 
 def _check_head(plan: Plan, loader: Loader, causes: Causes) -> None:
     """The plan pads the head and fills a tied one from the embedding. The loader does not always."""
-    ends = {supply.role.kind: supply for supply in plan if supply.role and supply.route}
+    ends = {target.spec.kind: target for target in plan if target.spec and target.route}
     head, embedding = ends.get("head"), ends.get("embedding")
-    if not (head and head.role and embedding and embedding.role and isinstance(head.route, CutRoute)):
+    if not (head and head.spec and embedding and embedding.spec):
         return
-    is_sent, vocabulary = head.names != embedding.names, head.role.whole_shape[1]
-    head_length = head.role.padded_to or vocabulary
-    if is_sent and head_length > vocabulary and not head.route.trainer_pads:
-        causes.add("rejected-by-loader", _PADDED_HEAD, head.names[0], head.ranks)
-    if not ties_head(plan.manifest):
+    is_sent, vocabulary = head.sources != embedding.sources, head.spec.full_shape[1]
+    head_length = head.spec.padded_to or vocabulary
+    if is_sent and head.step(PadVocabulary):
+        causes.add("rejected-by-loader", _PADDED_HEAD, head.sources[0], head.ranks)
+    if not plan.manifest.ties_head:
         return
     if not loader.copies_tied_head:
         if not is_sent:
             causes.add("never-sent", _UNTIED, head.key, head.ranks)
-    elif head_length != (embedding.role.padded_to or vocabulary):
-        causes.add("rejected-by-loader", _PADDED_EMBEDDING, embedding.names[0], embedding.ranks)
-    elif not are_one(plan, head.names[0], embedding.names[0]):
-        causes.add("left-behind", _TIED, head.names[0], head.ranks)
+    elif head_length != (embedding.spec.padded_to or vocabulary):
+        causes.add("rejected-by-loader", _PADDED_EMBEDDING, embedding.sources[0], embedding.ranks)
+    elif not are_one(plan, head.sources[0], embedding.sources[0]):
+        causes.add("left-behind", _TIED, head.sources[0], head.ranks)
 
 
-def _why_skipped(loader: Loader, name: str, supply: Supply) -> str | None:
-    route = supply.route
-    is_stack = isinstance(route, CutRoute) and route.holding.slots is not None
-    if name == supply.key and not is_stack:
+def _why_skipped(loader: Loader, name: str, target: Target) -> str | None:
+    is_stack = target.source_layout is not None and target.source_layout.slots is not None
+    if name == target.key and not is_stack:
         return None
     if is_stack and not (loader.stacked_experts and _STACK.search(name)):
         return _UNSTACK
@@ -129,6 +129,6 @@ def _why_skipped(loader: Loader, name: str, supply: Supply) -> str | None:
     root = re.match(rf"{loader.text_root}{text}|{loader.tower_root}{tower}|(?=lm_head\.)", name)
     if root is None:
         # A fork's own module keeps whatever name its mapping gives.
-        return None if supply.role is None else _SKIPPED
+        return None if target.spec is None else _SKIPPED
     rest = name[root.end() :]
     return None if is_stack or plain_name(rest) == rest.replace("qk_norm.", "") else _SKIPPED

@@ -1,4 +1,4 @@
-"""What would mend a literal check that fails: the `rewrites` table, or `--trainer_format`. Each is tried first."""
+"""What would fix a literal check that fails: the `rewrites` table, or `--trainer_format`. Each is tried first."""
 
 from __future__ import annotations
 
@@ -11,20 +11,21 @@ from snapshot.core.findings import Finding, Outcome
 from snapshot.core.manifest import names_in
 from snapshot.core.patterns import split_indices
 from snapshot.core.settings import Conventions, Rewrite, Settings
+from snapshot.planning.plan import Plan
+from snapshot.planning.planner import make_plan
 from snapshot.rules.missing_names import explain_missing, inline_table
-from snapshot.sync.plan import Plan, make_plan
-from snapshot.sync.spellings import own_names, plain_name
+from snapshot.trainers.naming import own_names, plain_name
 
 
 def advise(plan: Plan, settings: Settings, names: Outcome, shapes: Outcome) -> None:
-    """Adds to the last finding that the advice would mend, so that it is read after them all."""
-    if plan.manifest.traces:
+    """Adds to the last finding that the advice would fix, so that it is read after them all."""
+    if plan.loader.casts:  # a loader takes the names that it takes, whatever is declared
         return
     missing = [place for place, finding in enumerate(names.findings) if finding.rule == "missing-in-trainer"]
-    misfits = [place for place, finding in enumerate(shapes.findings) if finding.rule == "shape-mismatch"]
-    if not missing and not misfits:
+    mismatches = [place for place, finding in enumerate(shapes.findings) if finding.rule == "shape-mismatch"]
+    if not missing and not mismatches:
         return
-    findings, place = (names.findings, missing[-1]) if missing else (shapes.findings, misfits[-1])
+    findings, place = (names.findings, missing[-1]) if missing else (shapes.findings, mismatches[-1])
     if not plan.format.translates and (form := _format_that_fits(plan, settings)):
         findings[place] = _and(
             findings[place], f"With --trainer_format auto the trainer is read as {form}, and all names and shapes fit"
@@ -50,16 +51,16 @@ def _format_that_fits(plan: Plan, settings: Settings) -> str | None:
         translated = make_plan(plan.manifest, plan.trainer, settings, "auto")
     except SnapshotError:
         return None
-    is_wrong = any(supply.misfits or (supply.missing and not supply.second_name) for supply in translated)
+    is_wrong = any(target.mismatches or (target.missing and not target.is_alias) for target in translated)
     return None if is_wrong else translated.format.name
 
 
 def _rewrites(plan: Plan, declared: Conventions) -> tuple[tuple[Rewrite, ...], int]:
-    """The declared rewrites and those that mend the most names, in an order that works; and how many stay missing."""
-    mapping, held = plan.manifest.mapping, set(plan.trainer.headers)
-    asked = {name: supply for supply in plan for name in names_in(mapping.get(supply.key))[:1]}
+    """The declared rewrites and those that fix the most names, in an order that works; and how many stay missing."""
+    mapping, held = plan.manifest.mapping, set(plan.trainer.tensors)
+    asked = {name: target for target in plan for name in names_in(mapping.get(target.key))[:1]}
     # One name stands for its pattern. What the plan finds otherwise, such as a tied head, needs no rewrite.
-    patterns = {(split_indices(name)[0], False): name for name, supply in asked.items() if supply.missing}
+    patterns = {(split_indices(name)[0], False): name for name, target in asked.items() if target.missing}
     patterns |= {(split_indices(name)[0], True): name for name in asked if declared.trainer_name(name) in held}
     wanted = [declared.trainer_name(name) for name in patterns.values()]
     if wrapper := _wrapper(wanted, held):

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
-from typing import Any
-
 from snapshot.checkpoints.delivery import Delivery
+from snapshot.core.dtypes import number_name
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.manifest import Manifest, Parameter, Shape, View, names_in
 from snapshot.core.patterns import show_ids
 from snapshot.engines.fastdeploy.predictor import known_twins
 from snapshot.rules.receivers import RECEIVERS, UNKNOWN_RECEIVER, Receiver, old_receiver_notices, unreadable_files
-from snapshot.tensors.metadata import dtype_of, is_lazy, number_name, shape_of, went_through_numpy
-from snapshot.tensors.stored import StoredTensor
+from snapshot.weights.tensor import Tensor, Weights
 
 _SKIPPED = "the rollout model has no such key, so the receiver skips it silently"
 _LIKELY_TWIN = "not sent. In GLM it is a second name of a tensor that is sent, which this manifest cannot confirm"
@@ -85,7 +82,7 @@ class _SentCheck:
     def add(self, rule: str, message: str, key: str, rank: int) -> None:
         self.causes.add(rule, message, key, [rank])
 
-    def check_rank(self, rank: int, view: View, sent: Mapping[str, Any]) -> None:
+    def check_rank(self, rank: int, view: View, sent: Weights) -> None:
         ties = view.ties()
         for key, parameter in view.parameters.items():
             if key in sent:
@@ -94,25 +91,21 @@ class _SentCheck:
                 continue
             elif self.receiver.exact_keys:
                 self.add("never-sent", _UNSENT_BY_RSYNC, key, rank)
-            elif "ties" not in self.manifest.holds and any(twin in sent for twin in known_twins(key)):
+            elif "ties" not in self.manifest.holds and any(alias in sent for alias in known_twins(key)):
                 self.add("not-checked", _LIKELY_TWIN, key, rank)
-            elif not any(twin in sent for twin in ties.get(key, ())):
+            elif not any(alias in sent for alias in ties.get(key, ())):
                 self.add("never-sent", _UNSENT + self._why_unsent(key), key, rank)
         if unknown := [name for name in sent if name not in view.parameters]:
             self._check_unknown(rank, view, sent, unknown)
 
-    def check_tensor(self, rank: int, key: str, parameter: Parameter, tensor: Any) -> None:
-        try:
-            shape, dtype = shape_of(tensor), dtype_of(tensor)
-        except SnapshotError as error:
-            raise SnapshotError(f"{key!r}, as sent to rank {rank}: {error}") from error
+    def check_tensor(self, rank: int, key: str, parameter: Parameter, tensor: Tensor) -> None:
         self.compared.add(key)
         if parameter.shape is None or parameter.dtype is None:
             self.add("not-checked", "sent shapes and dtypes: the manifest holds none", key, rank)
             return
-        dtype, wanted = number_name(dtype), number_name(parameter.dtype)
-        lost_float8 = dtype == "int8" and wanted.startswith("float8") and went_through_numpy(tensor)
-        if lost_float8 and not (self.receiver.opens_files and isinstance(tensor, StoredTensor)):
+        shape, dtype, wanted = tensor.shape, number_name(tensor.dtype), number_name(parameter.dtype)
+        lost_float8 = dtype != wanted and tensor.stands_for(wanted)
+        if lost_float8 and not (self.receiver.opens_files and tensor.in_file):
             dtype = wanted
             self.notices["int8 was taken for float8, which numpy lacks; it must be sent as float8"] = None
         faults = []
@@ -124,22 +117,22 @@ class _SentCheck:
             faults.append(f"sent as {dtype} where it has {wanted}{remedy * lost_float8}")
         if faults:
             self.add("sent-mismatch", f"the receiver rejects it: {', and '.join(faults)}", key, rank)
-        elif is_lazy(tensor):
+        elif not tensor.has_values:
             self.add(
                 "not-checked", "its shape and dtype fit, but it is lazy or cleared, and holds no values", key, rank
             )
-        elif self.receiver is RECEIVERS["ipc"] and hasattr(tensor, "is_contiguous") and not tensor.is_contiguous():
+        elif self.receiver is RECEIVERS["ipc"] and tensor.is_strided:
             self.add("sent-mismatch", _STRIDED, key, rank)
 
-    def _check_unknown(self, rank: int, view: View, sent: Mapping[str, Any], unknown: list[str]) -> None:
+    def _check_unknown(self, rank: int, view: View, sent: Weights, unknown: list[str]) -> None:
         held = {key: sent[key] for key in view.parameters if key in sent}
-        arriving = set(map(_identity, held.values()))
+        arriving = {tensor.identity for tensor in held.values()}
         training_names = {name for names in view.mapping.values() for name in names_in(names)}
-        headless = self._ties_embeddings() and not any(map(_is_head, view.parameters))
+        headless = self.manifest.ties_head and not any(map(_is_head, view.parameters))
         for name in unknown:
             if self.receiver.exact_keys:
                 self.add("unknown-to-rollout", _REFUSED_BY_RSYNC, name, rank)
-            elif _identity(sent[name]) in arriving or (headless and _is_head(name)):
+            elif sent[name].identity in arriving or (headless and _is_head(name)):
                 self.notices["a second name of a tensor that does arrive is skipped, which does no harm"] = None
             elif name in self.manifest.union.parameters:
                 self.add("unknown-to-rollout", "it is another rank's key, so the receiver skips it", name, rank)
@@ -151,21 +144,13 @@ class _SentCheck:
     def _why_unsent(self, key: str) -> str:
         if "ties" not in self.manifest.holds:
             return ". The manifest does not say which keys share a tensor, so none is excused"
-        if _is_head(key) and self._ties_embeddings():
+        if _is_head(key) and self.manifest.ties_head:
             return ". Even with tied embeddings, the rollout model's head is a tensor of its own"
         return ""
-
-    def _ties_embeddings(self) -> bool:
-        recipe = self.manifest.recipe
-        return recipe is not None and recipe.config.get("tie_word_embeddings") is True
 
 
 def _is_head(key: str) -> bool:
     return "lm_head" in key.split(".") and key.endswith(".weight")
-
-
-def _identity(tensor: Any) -> Hashable:
-    return tensor.identity if isinstance(tensor, StoredTensor) else id(tensor)
 
 
 def _shape_hint(sent: Shape, held: Shape, ranks: int) -> str:

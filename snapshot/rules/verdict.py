@@ -39,7 +39,7 @@ class JudgedCheck(Judged):
         for outcome in outcomes.values():
             own = list(filter(None, map(self._shown_part, outcome.findings)))
             is_explained = any(finding.level == "error" for finding in own)
-            shown += own if is_explained else [*own, *filter(None, map(self._shown_part, outcome.echoes))]
+            shown += own if is_explained else [*own, *filter(None, map(self._shown_part, outcome.secondary))]
         self.findings: list[Finding] = sorted(shown, key=lambda finding: finding.level != "error")
         partial = [what for outcome in outcomes.values() for what in outcome.partial]
         undecided = [why for outcome in outcomes.values() for why in outcome.undecided]

@@ -18,7 +18,7 @@ from snapshot.core.validation import checked
 from snapshot.engines.recipes import check_recipe, layout_environment
 from snapshot.engines.registry import Request, find_engine
 from snapshot.formats.model_config import find_config, read_config
-from snapshot.launch.group import launcher_size
+from snapshot.launch.places import launcher_size
 
 DEFAULT_TIMEOUT = 600.0
 _Seconds = Annotated[float, Meta(gt=0, le=sys.float_info.max)]

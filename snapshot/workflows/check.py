@@ -11,12 +11,14 @@ from typing import Any
 from snapshot.checkpoints.delivery import open_sent
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
-from snapshot.core.findings import Finding, Outcome
+from snapshot.core.findings import Outcome
 from snapshot.core.manifest import Manifest
-from snapshot.core.model_fields import contradictions
 from snapshot.core.settings import Conventions, Settings
 from snapshot.core.verdict import Judged
+from snapshot.distributed.group import Group
 from snapshot.engines.fastdeploy.predictor import loads_torch_layout
+from snapshot.planning.assumed import assumed_plan
+from snapshot.planning.plan import Plan
 from snapshot.report.reports import CheckReport
 from snapshot.rules.expert_lists import with_whole_lists
 from snapshot.rules.lint import lint, missing_on_ranks
@@ -26,12 +28,12 @@ from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
 from snapshot.rules.remedies import advise
 from snapshot.rules.sent import check_delivery
 from snapshot.rules.trainer_names import check_names
-from snapshot.rules.trainer_shapes import check_shapes
+from snapshot.rules.trainer_shapes import check_shapes, config_mismatches
 from snapshot.rules.verdict import JudgedChecks
 from snapshot.store import matching
-from snapshot.sync.plan import Plan
+from snapshot.weights.tensor import Weights
 from snapshot.workflows.sources import Source, open_baseline, open_source, other_baselines, stands_for_several
-from snapshot.workflows.trainers import plan_as_loaded, plan_for, tensors_of_trainer
+from snapshot.workflows.trainers import OpenTrainer, open_for_loader, open_trainer, plan_for, ties_by_value
 
 # How FastDeploy's loader reads a checkpoint whose config is in Paddle's format.
 _PADDLE_LAYOUT = Conventions(orientation="in_out", head_orientation="in_out", router_orientation="in_out")
@@ -63,13 +65,15 @@ def run_check(
         _require_strategy(strategy, manifest, sent)
     plan = loaded = None
     if trainer is not None:
+        opened = open_trainer(trainer, settings, adapter)
         trainer_format = trainer_format or settings.trainer.format or ("auto" if values else None)
-        plan = plan_for(manifest, trainer, settings, trainer_format, adapter)
+        plan = _plan(manifest, opened, settings, trainer_format)
     if strategy == LOAD_WEIGHTS:
-        loaded = _plan_of_loader(manifest, sent, settings)
-    outcomes = {"mapping entries": check_mapping(manifest, loaded or plan, settings)}
+        for_loader = open_for_loader(sent, settings)
+        loaded = _plan(manifest, for_loader, _settings_of_loader(manifest, settings), "huggingface")
+    outcomes = {"mapping entries": _check_mapping(manifest, loaded or plan, settings)}
     if plan is not None:
-        outcomes |= against_trainer(plan, settings, already_cast=values)
+        outcomes |= _check_trainer(plan, settings, warns_of_casts=not values)
     if loaded is not None:
         outcomes |= check_as_loaded(loaded, settings.families)
     elif sent is not None:
@@ -77,20 +81,14 @@ def run_check(
         from_files = isinstance(sent, str | os.PathLike)
         outcomes["sent tensors"] = check_delivery(manifest, delivered, strategy, from_files=from_files)
     if values and plan is not None:
-        from snapshot.rules.values.checking import check_values  # these need numpy
-        from snapshot.sync.zeros import zero_weights
-
-        arrived = _after_loading(loaded) if loaded is not None else delivered
-        tensors = tensors_of_trainer(plan, "--values", allow_zeros=True)
-        outcomes["values"] = check_values(plan, tensors, arrived)
-        if reason := zero_weights(plan, tensors):
-            outcomes["values"].undecided.append(reason)
+        arrived = _after_loading(loaded, for_loader) if loaded is not None else delivered
+        outcomes["values"] = _check_values(plan, opened, arrived)
     stages = {"the trainer (--trainer)": trainer is not None, "a sync (--sent)": sent is not None, "values": values}
     left_out = ", ".join(stage for stage, asked in stages.items() if not asked)
     return CheckReport(
         source.name,
         outcomes,
-        predicted=manifest.predicted or (plan is not None and plan.trainer.predicted),
+        predicted=manifest.predicted or (plan is not None and plan.trainer.origin.predicted),
         notices=[*manifest.provenance.notes, *([f"not checked: {left_out}"] if left_out else [])],
         fail_on=fail_on,
         allow_partial=allow_partial,
@@ -128,24 +126,32 @@ def require_mapping(source: Source) -> None:
         )
 
 
-def check_mapping(manifest: Manifest, plan: Plan | None, settings: Settings) -> Outcome:
-    outcome = check_loader(manifest, plan) if manifest.traces else lint(manifest, settings.families)
+def check_layouts(plan: Plan, settings: Settings, *, warns_of_casts: bool) -> dict[str, Outcome]:
+    """All that names and shapes can show of a plan."""
+    mapping = _check_mapping(plan.manifest, plan, settings)
+    return {"mapping entries": mapping, **_check_trainer(plan, settings, warns_of_casts=warns_of_casts)}
+
+
+def _plan(manifest: Manifest, opened: OpenTrainer, settings: Settings, trainer_format: str | None) -> Plan:
+    plan = plan_for(manifest, [opened.trainer], settings, trainer_format)
+    return replace(plan, equal_by_value=ties_by_value(plan, opened.weights, Group()))
+
+
+def _check_mapping(manifest: Manifest, plan: Plan | None, settings: Settings) -> Outcome:
+    if manifest.traces:
+        outcome = check_loader(plan or assumed_plan(manifest, settings), trainer_is_assumed=plan is None)
+    else:
+        outcome = lint(manifest, settings.families)
     outcome.findings += missing_on_ranks(manifest)
     if not any(manifest.mapping.get(key) and 0 not in (one.shape or ()) for key, one in manifest.parameters.items()):
         outcome.undecided.append("every rollout tensor is empty or has no training name, so nothing was compared")
     return outcome
 
 
-def against_trainer(plan: Plan, settings: Settings, *, already_cast: bool = False) -> dict[str, Outcome]:
-    """`already_cast` is for a sync whose result is compared, which needs no warning that it must cast."""
-    names, shapes = check_names(plan, settings.trainer), check_shapes(plan)
-    if already_cast:
-        shapes.findings = [finding for finding in shapes.findings if finding.rule != "dtype-mismatch"]
+def _check_trainer(plan: Plan, settings: Settings, *, warns_of_casts: bool) -> dict[str, Outcome]:
+    names, shapes = check_names(plan, settings.trainer), check_shapes(plan, warns_of_casts=warns_of_casts)
     advise(plan, settings, names, shapes)
-    if recipe := plan.manifest.recipe:
-        for phrase in contradictions(recipe.config, plan.trainer.config):
-            message = f"{phrase}. Capture the baseline from the config of the model that is trained"
-            shapes.findings.append(Finding("config-mismatch", (phrase.split()[0],), message))
+    shapes.findings += config_mismatches(plan)
     return {"trainer names": names, "trainer shapes": shapes}
 
 
@@ -158,14 +164,27 @@ def _require_strategy(strategy: str, manifest: Manifest, sent: Any) -> None:
         raise SnapshotError(f"{strategy} is one of FastDeploy's strategies; a vLLM model takes {LOAD_WEIGHTS}")
 
 
-def _plan_of_loader(manifest: Manifest, sent: Any, settings: Settings) -> Plan:
-    """`load_weights` takes whole tensors as a checkpoint has them. What is declared about the trainer has no say."""
+def _settings_of_loader(manifest: Manifest, settings: Settings) -> Settings:
+    """`load_weights` takes full tensors as a checkpoint has them. What is declared about the trainer has no say."""
     paddle_layout = manifest.provenance.engine != "vllm" and manifest.recipe and not loads_torch_layout(manifest.recipe)
-    return plan_as_loaded(manifest, sent, replace(settings, trainers=(_PADDLE_LAYOUT,) if paddle_layout else ()))
+    return replace(settings, trainers=(_PADDLE_LAYOUT,) if paddle_layout else ())
 
 
-def _after_loading(loaded: Plan) -> dict[int, Mapping[str, Any]]:
-    from snapshot.sync.applying import Converted  # it needs numpy
+def _after_loading(loaded: Plan, sent: OpenTrainer) -> dict[int, Weights]:
+    from snapshot.sending.converting import as_converted  # these need numpy
+    from snapshot.sending.reader import TrainerReader
+    from snapshot.workflows.verification import require_whole_trainer
 
-    tensors = tensors_of_trainer(loaded, "--values", allow_zeros=True)
-    return {rank: Converted(loaded, tensors, rank) for rank in range(len(loaded.manifest.views))}
+    weights = sent.require_weights("--values")
+    require_whole_trainer(loaded)
+    reader = TrainerReader(loaded, weights)
+    return {rank: as_converted(reader, rank) for rank in range(len(loaded.manifest.views))}
+
+
+def _check_values(plan: Plan, trainer: OpenTrainer, arrived: Mapping[int, Weights]) -> Outcome:
+    from snapshot.verify.values import RowSample  # these need numpy
+    from snapshot.workflows.verification import Verification
+
+    weights = trainer.require_weights("--values")
+    rollouts = {rank: arrived[rank] for rank in range(len(plan.manifest.views)) if rank in arrived}
+    return Verification(plan, explains_all=True).run(weights, rollouts, Group(), RowSample())

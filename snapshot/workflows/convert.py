@@ -5,22 +5,22 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from snapshot.checkpoints.contents import some
 from snapshot.checkpoints.rank_folder import files_matching, publishing
 from snapshot.checkpoints.safetensors_writer import writing_safetensors
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
+from snapshot.distributed.group import Group
 from snapshot.formats.manifest_writer import to_json
 from snapshot.launch.processes import cleanup_on_sigterm
-from snapshot.sync.applying import SourceReader, parts_of, stored_forms
-from snapshot.sync.plan import Plan
-from snapshot.tensors.stored import StoredFile, StoredTensor
+from snapshot.planning.plan import Plan
+from snapshot.sending.converting import convert_matrices, stored_forms
+from snapshot.sending.reader import TrainerReader
+from snapshot.weights.stored import StoredFile
 from snapshot.workflows.plan import SyncPlan
-from snapshot.workflows.trainers import tensors_of_trainer
 
 _GPU_ID = re.compile(r"[0-9]{1,4}")
 _FOREIGN_FILE = re.compile(r"model_state\.tp(0[0-9]+|[0-9]+\.[0-9]+\.part[0-9]+)\.pdparams")
@@ -28,9 +28,8 @@ _FOREIGN_FILE = re.compile(r"model_state\.tp(0[0-9]+|[0-9]+\.[0-9]+\.part[0-9]+)
 
 def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: str | None = None) -> list[Path]:
     """Writes the files of these ranks, or of all, and returns their paths. After an error nothing has changed."""
-    checked.require_ok()
-    plan = checked.plan
-    tensors = tensors_of_trainer(plan, "convert")
+    _, reader = checked.reader(checked.checkpoint, 0, Group(), "convert")
+    plan = reader.plan
     count = len(plan.manifest.views)
     for rank in ranks:
         if not 0 <= rank < count:
@@ -41,28 +40,28 @@ def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: st
     name = "rank{rank}.safetensors" if plan.manifest.traces else "model_state.tp{rank}.{gpu}.pdparams"
     names = {rank: name.format(rank=rank, gpu=gpu) for rank, gpu in gpu_of.items()}
     pattern = re.compile(name.replace(".", r"\.").format(rank="[0-9]+", gpu="[0-9]+"))
-    checkpoint = set(_files_of([*tensors.values(), *plan.trainer.beside.values()]))
+    checkpoint = {file for tensor in reader.weights.values() for file in tensor.files}
     _refuse_inputs(files_matching(folder, pattern), {checked.report.source_file, *(file.path for file in checkpoint)})
     _refuse_other_senders_files(folder)
     with cleanup_on_sigterm(), publishing(folder, names.values(), pattern, _step_id(plan, checkpoint)) as staging:
-        _write(plan, SourceReader(plan, tensors), {rank: staging / name for rank, name in names.items()})
+        _write(reader, {rank: staging / name for rank, name in names.items()})
     if any(folder.samefile(file.path.parent) for file in checkpoint):
         progress.notice("warning: the trainer's folder now holds two checkpoints, so --trainer must name the file")
     return [folder / name for name in names.values()]
 
 
-def _write(plan: Plan, reader: SourceReader, paths: dict[int, Path]) -> None:
-    with writing_safetensors({path: stored_forms(plan, rank) for rank, path in paths.items()}) as writers:
+def _write(reader: TrainerReader, paths: dict[int, Path]) -> None:
+    with writing_safetensors({path: stored_forms(reader.plan, rank) for rank, path in paths.items()}) as writers:
         writer_of = dict(zip(paths, writers, strict=True))
-        for supply in progress.track(list(plan), "converting"):
-            for rank, key, place, array in parts_of(plan, supply, [r for r in supply.ranks if r in paths], reader):
-                writer_of[rank].write(key, array if place is None else array[None])
+        targets = progress.track(list(reader.plan), "converting")
+        for rank, key, position, array in convert_matrices(reader, targets, list(paths)):
+            writer_of[rank].write(key, array if position is None else array[None])
 
 
 def _step_id(plan: Plan, checkpoint: Iterable[StoredFile]) -> str:
     """Equal for two runs that convert the same, unchanged files in the same way, whichever ranks they write."""
     versions = sorted(file.version[1:] for file in checkpoint)  # without the device, which each node numbers itself
-    inputs = (versions, to_json(plan.manifest), plan.format.name, plan.trainer.derived)
+    inputs = (versions, to_json(plan.manifest), plan.format.name, plan.derived)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
@@ -80,13 +79,6 @@ def _gpu_ids(text: str | None, ranks: list[int], count: int) -> dict[int, int]:
         return dict(zip(ranks, map(int, words), strict=True))
     either = ", or one for each --rank" * (len(ranks) < count)
     raise SnapshotError(f"--gpus has {len(words)} id(s); give one for each of the {count} rank(s){either}")
-
-
-def _files_of(tensors: Iterable[Any]) -> Iterator[StoredFile]:
-    for tensor in tensors:
-        if isinstance(tensor, StoredTensor):
-            yield from (extent.file for extent in tensor.extents)
-            yield from _files_of(shard.tensor for shard in tensor.shards)
 
 
 def _refuse_inputs(paths: Iterable[Path], inputs: Collection[Path | None]) -> None:

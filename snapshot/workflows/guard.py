@@ -11,8 +11,9 @@ from snapshot.compare.comparison import compare
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, RequestedPrediction
 from snapshot.core.settings import Settings
+from snapshot.distributed.group import on_every_rank
 from snapshot.engines.live import capture_model
-from snapshot.launch.group import local_rank, on_every_rank
+from snapshot.launch.places import local_rank
 from snapshot.report.reports import DiffReport
 from snapshot.workflows.sources import Source, as_source
 

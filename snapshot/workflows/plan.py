@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,25 +11,52 @@ from snapshot.core.copies import Copy
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.settings import Settings
+from snapshot.distributed.cache import SharedCache
+from snapshot.distributed.group import Group
+from snapshot.planning.plan import Cause, Plan
 from snapshot.report.plan_report import plan_text
 from snapshot.report.reports import CheckReport
-from snapshot.rules.expert_lists import with_whole_lists
-from snapshot.sync.derived import labelled
-from snapshot.sync.plan import Plan
-from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
+from snapshot.trainers.derived import labelled
+from snapshot.trainers.trainer import Trainer
+from snapshot.weights.live import local_weights
+from snapshot.workflows.check import check_layouts, require_mapping
 from snapshot.workflows.sources import Source
-from snapshot.workflows.trainers import live_trainer, plan_for, tensors_of_trainer
+from snapshot.workflows.trainers import OpenTrainer, open_trainer, plan_for, ties_by_value
 
 if TYPE_CHECKING:
-    from snapshot.tensors.data import Array
+    from snapshot.sending.loading import Loader
+    from snapshot.sending.reader import TrainerReader
+    from snapshot.weights.numbers import Array
+
+
+@dataclass
+class _Planned:
+    """The plan for one layout of the trainer, with all that follows from it alone."""
+
+    plan: Plan
+    report: CheckReport | None = None
+    loaders: dict[int, Loader] = field(default_factory=dict)
 
 
 class SyncPlan:
-    """What a sync must copy. `str()` is the plan, folded; or, unless it is `ok`, what stands in its way."""
+    """What a sync must copy. `str()` is the plan, folded; or, unless it is `ok`, what stands in its way.
 
-    def __init__(self, plan: Plan, report: CheckReport, plan_again: Callable[[Any], SyncPlan]) -> None:
-        self.plan, self.report = plan, report
-        self._plan_again = plan_again  # for another trainer, with the same options
+    `apply` and `load` take the trainer again at each step. They plan anew only if its names, shapes, shards, ties or
+    adapters have changed.
+    """
+
+    def __init__(
+        self, source: Source, trainer: Any, settings: Settings, trainer_format: str | None, adapter: Any, group: Group
+    ) -> None:
+        require_mapping(source)
+        self._source, self._settings, self._adapter = source, settings.for_baseline(source.baseline_name), adapter
+        self._format = trainer_format or self._settings.trainer.format or "auto"
+        self._cache: SharedCache[Trainer | None, _Planned] = SharedCache()
+        opened = open_trainer(trainer, self._settings, adapter)
+        planned, self.report = self._planned(opened, group, None)
+        self.plan = planned.plan
+        # A checkpoint's tensors hold no memory. A live model is not kept, so that it can be freed or offloaded.
+        self.checkpoint = opened if self.plan.trainer.origin.in_files else OpenTrainer(opened.trainer)
 
     @property
     def ok(self) -> bool:
@@ -37,27 +64,94 @@ class SyncPlan:
 
     def copies(self, rank: int) -> list[Copy]:
         """Every copy for the rank's tensors. What none of them writes is zero."""
-        self.require_ok()
-        return labelled(self.plan.copies(rank), self.plan.trainer.derived)
+        _require_ok(self.report)
+        return labelled(self.plan.copies(rank), self.plan.derived)
 
-    def apply(self, trainer_tensors: Any, rank: int) -> Iterator[tuple[str, Array]]:
-        """Each key of the rank with its numpy array, cast and quantized, one at a time.
+    def apply(self, trainer_tensors: Any, rank: int | None, group: Any = None) -> Iterator[tuple[str, Array]]:
+        """Each key of a rollout rank with its numpy array, cast and quantized, one at a time.
 
-        `trainer_tensors` is a model, a mapping of name to tensor, or a checkpoint's path. It is planned anew, since
-        its names, shards, ties and adapters need not be those of this plan's trainer, or of the step before.
+        `trainer_tensors` is a model, a mapping of name to tensor, or a checkpoint's path. With the `group` of a sharded
+        trainer's ranks this is a collective: every rank must take all of its pairs, and one that fills no rollout rank
+        passes None for `rank`.
         """
-        from snapshot.sync.applying import apply_plan  # it needs numpy
+        ranks = Group(group)
+        with ranks.together():
+            reader = self.reader(open_trainer(trainer_tensors, self._settings, self._adapter), rank, ranks, "apply")[1]
+        pairs = _converted(reader, rank)
+        return iter(list(pairs)) if rank is None else pairs  # it has nothing to take, and serves the others at once
 
-        self.require_ok()
-        self.plan.manifest.rank(rank)  # a rank that does not exist is refused now, and not at the first array
-        is_path = isinstance(trainer_tensors, str | os.PathLike)
-        own = self._plan_again(trainer_tensors if is_path else live_trainer(trainer_tensors, self.plan.trainer))
-        own.require_ok()
-        return apply_plan(own.plan, tensors_of_trainer(own.plan, "apply"), rank)
+    def load(self, rollout_model: Any, trainer: Any, rank: int | None, group: Any = None) -> None:
+        """Writes a rollout rank's tensors in place, on their device. Their addresses stay the same.
 
-    def require_ok(self) -> None:
-        if not self.ok:
-            raise SnapshotError(f"the plan is not whole, so it cannot be carried out:\n{self.report}")
+        Nothing is written if the plan does not fit either side, or if the trainer holds NaN or infinity. With the
+        `group` of a sharded trainer's ranks this is a collective, and all return or all raise. A process that fills no
+        rollout rank passes None for both `rollout_model` and `rank`.
+        """
+        from snapshot.sending.loading import Loader, require_sendable  # it needs numpy
+
+        ranks = Group(group)
+        with ranks.together():
+            if (rollout_model is None) != (rank is None):
+                raise SnapshotError("give both rollout_model and rank, or None for both")
+            planned, reader = self.reader(open_trainer(trainer, self._settings, self._adapter), rank, ranks, "load")
+            if rank is not None:
+                if rank not in planned.loaders:
+                    planned.loaders[rank] = Loader(planned.plan, rank)
+                rollout = local_weights(rollout_model, "the rollout model")
+                planned.loaders[rank].require_fit(rollout)
+            require_sendable(reader)
+            if not any(ranks.gather(rank is not None)):  # no rank writes until all have found no fault
+                raise SnapshotError("no process was given a rollout model, so nothing was loaded")
+            if rank is not None:
+                planned.loaders[rank].write(reader, rollout)
+            reader.transfer.finish()
+
+    def reader(
+        self, opened: OpenTrainer, rank: int | None, group: Group, needed_by: str
+    ) -> tuple[_Planned, TrainerReader]:
+        """A collective. It raises unless the trainer, as it is now, is whole and has a plan that passes."""
+        from snapshot.sending.reader import TrainerReader  # these need numpy
+        from snapshot.verify.zeros import zero_weights
+        from snapshot.workflows.verification import require_whole_trainer
+
+        _require_ok(self.report)
+        if rank is not None or group.size == 1:
+            self.plan.manifest.rank(rank)  # type: ignore[arg-type]
+        weights = opened.require_weights(needed_by)
+        planned, report = self._planned(opened, group, self.plan.trainer)
+        _require_ok(report)
+        require_whole_trainer(planned.plan)
+        reader = TrainerReader(planned.plan, weights, group)
+        if reason := zero_weights(planned.plan, reader.weights):
+            raise SnapshotError(reason)
+        return planned, reader
+
+    def _planned(self, opened: OpenTrainer, group: Group, first: Trainer | None) -> tuple[_Planned, CheckReport]:
+        planned = self._cache.get(group, opened.trainer, partial(self._make, first=first))
+        equal = ties_by_value(planned.plan, opened.weights, group)
+        if planned.report is None or equal != planned.plan.equal_by_value:
+            planned.plan = replace(planned.plan, equal_by_value=equal)
+            planned.report = self._report(planned.plan)
+        return planned, planned.report
+
+    def _make(self, of_ranks: Sequence[Trainer | None], first: Trainer | None) -> _Planned:
+        if first is not None:
+            of_ranks = [trainer and _like_first(trainer, first) for trainer in of_ranks]
+        adapters = first.adapters if first else ()
+        return _Planned(plan_for(self._source.manifest, of_ranks, self._settings, self._format, adapters))
+
+    def _report(self, plan: Plan) -> CheckReport:
+        outcomes = check_layouts(plan, self._settings, warns_of_casts=False)
+        outcomes["trainer shapes"].partial.clear()  # no option excuses an unresolved key in a plan
+        outcomes["planned keys"] = _unresolved_keys(plan, outcomes["trainer shapes"])
+        return CheckReport(
+            self._source.name,
+            outcomes,
+            predicted=plan.manifest.predicted or plan.trainer.origin.predicted,
+            notices=plan.manifest.provenance.notes,
+            known=self._settings.known,
+            source_file=self._source.file,
+        )
 
     def __str__(self) -> str:
         return plan_text(self.plan, self.report) if self.ok else str(self.report)
@@ -66,36 +160,41 @@ class SyncPlan:
         raise TypeError("a plan is neither true nor false; use its `ok`")
 
 
-def make_sync_plan(
-    source: Source, trainer: Any, settings: Settings, trainer_format: str | None, adapter: Any = None
-) -> SyncPlan:
-    plan_again = partial(make_sync_plan, source, settings=settings, trainer_format=trainer_format, adapter=adapter)
-    manifest, settings = with_whole_lists(source.manifest), settings.for_baseline(source.baseline_name)
-    require_mapping(source)
-    plan = plan_for(manifest, trainer, settings, trainer_format or settings.trainer.format or "auto", adapter)
-    outcomes = {"mapping entries": check_mapping(manifest, plan, settings), **against_trainer(plan, settings)}
-    outcomes["trainer shapes"].partial.clear()  # no option excuses a gap in a plan
-    outcomes["planned keys"] = _planned(plan, outcomes["trainer shapes"])
-    report = CheckReport(
-        source.name,
-        outcomes,
-        predicted=manifest.predicted or plan.trainer.predicted,
-        notices=manifest.provenance.notes,
-        known=settings.known,
-        source_file=source.file,
-    )
-    return SyncPlan(plan, report, plan_again)
+def _converted(reader: TrainerReader, rank: int | None) -> Iterator[tuple[str, Array]]:
+    from snapshot.sending.converting import convert_tensors
+
+    with reader.group.together():
+        if rank is not None:
+            yield from convert_tensors(reader, reader.plan.of_rank(rank), rank)
+        reader.transfer.finish()
 
 
-def _planned(plan: Plan, shapes: Outcome) -> Outcome:
-    """A gap is never excused, not even by a declaration: a sender would fill that tensor with zeros."""
-    said = {key for finding in shapes.findings if finding.rule == "not-checked" for key in finding.keys}
+def _require_ok(report: CheckReport) -> None:
+    if not report.ok:
+        raise SnapshotError(f"the plan is not whole, so it cannot be carried out:\n{report}")
+
+
+def _like_first(trainer: Trainer, first: Trainer) -> Trainer:
+    """What bare tensors cannot tell is as it was for the plan's own trainer: their config, and their framework."""
+    if trainer.origin.in_files:
+        return trainer
+    origin = trainer.origin
+    shapes = {name: meta.shape for name, meta in trainer.tensors.items()}
+    # Under other names or shapes, they may well be another framework's.
+    if origin.framework is None and all(shapes.get(name) == meta.shape for name, meta in first.tensors.items()):
+        origin = origin._replace(framework=first.origin.framework, evidence=first.origin.evidence)
+    return replace(trainer, origin=origin, config=trainer.config or first.config)
+
+
+def _unresolved_keys(plan: Plan, shapes: Outcome) -> Outcome:
+    """No declaration excuses one: a sender would fill that tensor with zeros."""
+    reported = {key for finding in shapes.findings if finding.rule == "not-checked" for key in finding.keys}
     causes = Causes(len(plan.manifest.views))
-    gaps = {supply.key for supply in plan if supply.gap}
-    for supply in plan:
-        if supply.gap and supply.gap.cause != "fault" and supply.key not in said:
-            causes.add("not-checked", f"not planned: {supply.gap.message}", supply.key, supply.ranks)
-    outcome = Outcome(causes.findings(), len(plan.supplies) - len(gaps))
-    if gaps:
-        outcome.undecided.append(f"the plan cannot say how {len(gaps)} tensor(s) are filled, such as {min(gaps)}")
+    keys = {target.key for target in plan if target.unresolved}
+    for target in plan:
+        if target.unresolved and target.unresolved.cause is not Cause.FAULT and target.key not in reported:
+            causes.add("not-checked", f"not planned: {target.unresolved.message}", target.key, target.ranks)
+    outcome = Outcome(causes.findings(), len(plan.targets) - len(keys))
+    if keys:
+        outcome.undecided.append(f"the plan cannot say how {len(keys)} tensor(s) are filled, such as {min(keys)}")
     return outcome

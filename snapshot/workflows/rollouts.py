@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from snapshot.compare.comparison import compare
 from snapshot.compare.verdict import JudgedDiff
+from snapshot.core.dtypes import number_name
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.manifest import Facet, Manifest, Parameter, View
 from snapshot.core.settings import Settings
-from snapshot.engines.live import capture_model, join_ranks, tensors_of
-from snapshot.launch.group import name_ranks, stated_places
-from snapshot.sync.trainer import is_split
-from snapshot.tensors.metadata import number_name, went_through_numpy
+from snapshot.distributed.group import name_ranks
+from snapshot.engines.live import capture_model, join_ranks
+from snapshot.launch.places import stated_places
+from snapshot.weights.live import local_weights
+from snapshot.weights.tensor import Weights
 from snapshot.workflows.sources import Source
 
 _BY_RANK = "say which it is by giving a list by rank, such as [None, model] for rank 1 of 2"
@@ -36,29 +39,25 @@ class Rollout(NamedTuple):
     ranks: list[list[int | None]]
     layout: Outcome
 
-    def tensors(self, own_rank: int, models: Sequence[dict[str, Any]]) -> dict[int, dict[str, Any]]:
-        """By rollout rank, the tensors of a group rank's models, under all of their names."""
-        by_rank = {rank: held for rank, held in zip(self.ranks[own_rank], models, strict=True) if rank is not None}
-        for rank, held in by_rank.items():
-            for key, twins in self.manifest.views[rank].ties().items():
-                if key not in held and (found := sorted(twins & held.keys())):
-                    held[key] = held[found[0]]
-        return by_rank
+    def by_rank(self, process: int, models: Sequence[Weights]) -> dict[int, Weights]:
+        """The tensors of one process's models, by rollout rank."""
+        return {rank: tensors for rank, tensors in zip(self.ranks[process], models, strict=True) if rank is not None}
 
 
-def read_rollouts(given: Any, trainer_degree: int | None) -> list[tuple[RolloutRank, dict[str, Any]]]:
+def read_rollouts(given: Any, trainer_degree: int | None) -> list[tuple[RolloutRank, Weights]]:
     """`given` is a model, None, or a list by rank with None for those held elsewhere. Each comes with its tensors."""
+    if isinstance(given, str | os.PathLike):
+        raise SnapshotError("assert_synced takes a live rollout model; for files, use check(..., values=True)")
     if isinstance(given, Mapping) and given and all(type(rank) is int for rank in given):
         raise SnapshotError(f"a dict by rank does not tell how many ranks the rollout model has; {_BY_RANK}")
     by_rank = isinstance(given, list | tuple)
-    found = []
+    found: list[tuple[RolloutRank, Weights]] = []
     for rank, model in enumerate(given if by_rank else [given]):
         if model is not None:
             manifest = capture_model(model, trainer_degree=trainer_degree, refuse_stale=True)
-            tensors = tensors_of(model)
+            tensors = local_weights(model, "the rollout model")
             places = {"the list": [(rank, len(given))]} if by_rank else stated_places(model)
-            int8 = (key for key, parameter in manifest.union.parameters.items() if parameter.dtype == "int8")
-            numpy_int8 = tuple(key for key in int8 if went_through_numpy(tensors[key]))
+            numpy_int8 = tuple(key for key, tensor in tensors.items() if tensor.may_be_float8)
             found.append((RolloutRank(manifest, places, numpy_int8), tensors))
     return found
 
@@ -73,11 +72,11 @@ def join_rollouts(of_ranks: Sequence[Sequence[RolloutRank]], baseline: Source | 
     firsts = [layouts[ranks.index(rank)] for rank in range(size)]
     manifest, outcome, causes = join_ranks(firsts), Outcome(), Causes(size)
     if baseline is not None:
-        outcome = _hold_against(baseline, manifest, settings, causes, "its baseline")
+        outcome = _compare_layouts(baseline, manifest, settings, causes, "its baseline")
     unlike = [n for n, rank in enumerate(ranks) if layouts[n] != firsts[rank]]
     for n in unlike:
         replica = join_ranks([layouts[n] if rank == ranks[n] else first for rank, first in enumerate(firsts)])
-        _hold_against(Source("replica", manifest), replica, Settings(), causes, "another replica")
+        _compare_layouts(Source("replica", manifest), replica, Settings(), causes, "another replica")
     if unlike:
         outcome.undecided.append("the rollout model's replicas differ in their layout, so not all were compared")
     if who not in ("", "the list"):
@@ -93,7 +92,7 @@ def _size(models: Sequence[RolloutRank], baseline: Source | None) -> int:
     if not sizes and baseline and (baseline.manifest.recipe or len(baseline.manifest.views) > 1):
         sizes = {max(len(baseline.manifest.views), baseline.manifest.recipe.ranks if baseline.manifest.recipe else 1)}
     sizes |= {size for model in models for _, size in model.places.get("the list", ())}
-    if not sizes and any(any(map(is_split, model.manifest.parameters.values())) for model in models):
+    if not sizes and any(one.is_split for model in models for one in model.manifest.parameters.values()):
         sizes = {size for model in models for found in model.places.values() for _, size in found if size > 1}
         if not sizes:
             raise SnapshotError(f"the rollout model is not whole: it is one rank of an unknown number; {_BY_RANK}")
@@ -168,16 +167,16 @@ def _layout(model: RolloutRank, rank: int, size: int, baseline: Source | None) -
         return Manifest(
             [View(parameters, live.union.mapping)], live.holds, live.provenance, live.recipe or contract.recipe
         )
-    # As in what is sent, a second name may be left out, and so may what the engine fills by itself.
-    twins = (twin for key, names in known.ties().items() if key in parameters for twin in sorted(names))
-    for key in [*twins, *sorted(known.trace.never_loaded if known.trace else ())]:
+    # As in what is sent, an alias may be left out, and so may what the engine fills by itself.
+    aliases = (alias for key, names in known.ties().items() if key in parameters for alias in sorted(names))
+    for key in [*aliases, *sorted(known.trace.never_loaded if known.trace else ())]:
         if key in known.parameters and key not in parameters:
             parameters[key] = known.parameters[key]._replace(digest=None)
     holds: list[Facet] = ["shapes", *(contract.holds - {"digests"})]
     return Manifest([known._replace(parameters=parameters)], holds, contract.provenance, contract.recipe)
 
 
-def _hold_against(contract: Source, live: Manifest, settings: Settings, causes: Causes, what: str) -> Outcome:
+def _compare_layouts(contract: Source, live: Manifest, settings: Settings, causes: Causes, what: str) -> Outcome:
     old = contract.manifest
     if "digests" in old.holds:  # values change at every step
         views = (

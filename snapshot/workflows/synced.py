@@ -2,42 +2,36 @@
 
 from __future__ import annotations
 
-import hashlib
-import io
-import os
-import pickle
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Outcome
-from snapshot.core.manifest import Manifest
 from snapshot.core.settings import Settings
-from snapshot.launch.exchange import Exchange
-from snapshot.launch.group import launcher_place
+from snapshot.distributed.cache import SharedCache
+from snapshot.distributed.group import Group
+from snapshot.launch.places import launcher_place
+from snapshot.planning.plan import Plan
+from snapshot.planning.ties import Pair
 from snapshot.report.reports import CheckReport
-from snapshot.rules.values.across_ranks import SpreadCheck
-from snapshot.rules.values.by_digest import RowSample
-from snapshot.sync.plan import Plan
-from snapshot.sync.shards import TrainerRank, join_trainer, read_trainer
-from snapshot.sync.zeros import require_nonzero_weights
-from snapshot.workflows.check import against_trainer, check_mapping, require_mapping
+from snapshot.trainers.trainer import Trainer
+from snapshot.verify.values import RowSample
+from snapshot.workflows.check import check_layouts, require_mapping
 from snapshot.workflows.rollouts import Rollout, RolloutRank, join_rollouts, read_rollouts
 from snapshot.workflows.sources import Source, as_source
-from snapshot.workflows.trainers import plan_for
-
-_MOST_KEPT = 2  # preparations; a job may sync a second model, such as a draft
+from snapshot.workflows.trainers import open_trainer, plan_for, ties_by_value
+from snapshot.workflows.verification import Verification
 
 
 class _Layouts(NamedTuple):
     """All that one rank brings to the plan. The plan may depend on nothing else."""
 
     rollouts: list[RolloutRank]
-    trainer: TrainerRank | None
+    trainer: Trainer | None
     baseline: Source | None
+    context: list[Any]  # what the equality of its manifests leaves out
     settings: Settings
     trainer_format: str | None
     world_size: int
@@ -45,17 +39,19 @@ class _Layouts(NamedTuple):
 
 @dataclass
 class _Prepared:
+    """What follows from the layouts alone. It keeps no tensor."""
+
     name: str
     rollout: Rollout
     settings: Settings
-    outcomes: dict[str, Outcome]  # of all but the values
-    check: SpreadCheck
+    verification: Verification
     predicted_baseline: bool
+    absent_ranks: int  # of the job, which are not in this call
+    outcomes: dict[frozenset[tuple[Pair, bool]], dict[str, Outcome]] = field(default_factory=dict)  # by the ties
+    sampled_calls: int = 0
 
 
-# By the fingerprints of every rank's layouts, so that no change on any rank is served an old plan. No tensor is kept.
-_prepared: dict[bytes, _Prepared] = {}
-_turns: Counter[bytes] = Counter()
+_prepared: SharedCache[_Layouts, _Prepared] = SharedCache()
 
 
 def synced_report(
@@ -70,37 +66,32 @@ def synced_report(
     trainer_format: str | None,
     trainer_degree: int | None,
 ) -> CheckReport:
-    exchange = Exchange(group)
-
-    def job() -> CheckReport:
-        if any(isinstance(side, str | os.PathLike) for side in (rollout_model, trainer)):
-            raise SnapshotError("assert_synced takes live tensors; for files, use check(..., values=True)")
+    ranks = Group(group)
+    with ranks.together():
         step, settings = _step(sample), read_settings()
         source = None if baseline is None else as_source(baseline, settings.baselines_dir, "baseline")
         models = read_rollouts(rollout_model, trainer_degree)
-        shares, tensors = (None, {}) if trainer is None else read_trainer(trainer)
-        settings = replace(settings, baselines_dir=Settings.baselines_dir)  # it may differ from node to node
-        world_size = (launcher_place() or (0, 1))[1]
-        layouts = _Layouts([model for model, _ in models], shares, source, settings, trainer_format, world_size)
+        opened = open_trainer(trainer, settings)
+        weights = opened.require_weights("assert_synced")
+        _require_same("sample or allow_partial", ranks.gather((step, bool(allow_partial))))
 
-        posts = exchange.gather((_fingerprint(layouts), step, bool(allow_partial)))
-        _require_same("sample or allow_partial", [post[1:] for post in posts])
-        key = hashlib.sha256(b"%d " % exchange.rank + b"".join(post[0] for post in posts)).digest()
-        prepared = _prepared.get(key)
-        kept, turns = zip(*exchange.gather((prepared is not None, _turns[key])), strict=True)
-        if prepared is None or not all(kept):
-            for old in list(_prepared)[: 1 - _MOST_KEPT]:
-                _prepared.pop(old, None)
-            prepared = _prepared[key] = _prepare(exchange.gather(layouts), exchange)
-        turn = max(turns)
-        _turns[key] = turn + (step > 1)
-
-        rollouts = prepared.rollout.tensors(exchange.rank, [held for _, held in models])
-        require_nonzero_weights(prepared.check.plan, tensors)
-        values = prepared.check.run(exchange, tensors, rollouts, RowSample(step, turn))
-        return _report(prepared, {"values": values}, allow_partial=allow_partial)
-
-    return exchange.run(job)
+        manifests = [*(model.manifest for model, _ in models), *([source.manifest] if source else [])]
+        layouts = _Layouts(
+            [model for model, _ in models],
+            opened.trainer,
+            source and source._replace(baseline=None),
+            [(manifest.provenance, manifest.recipe) for manifest in manifests],
+            replace(settings, baselines_dir=Settings.baselines_dir),  # it may differ from node to node
+            trainer_format,
+            (launcher_place() or (0, 1))[1],
+        )
+        prepared = _prepared.get(ranks, layouts, lambda of_ranks: _prepare(of_ranks, ranks))
+        outcomes = _layout_outcomes(prepared, ties_by_value(prepared.verification.plan, weights, ranks), ranks)
+        row_sample = RowSample(step, prepared.sampled_calls)
+        prepared.sampled_calls += step > 1
+        rollouts = prepared.rollout.by_rank(ranks.rank, [tensors for _, tensors in models])
+        values = prepared.verification.run(weights, rollouts, ranks, row_sample)
+        return _report(prepared, outcomes | {"values": values}, allow_partial=allow_partial)
 
 
 def _step(sample: Any) -> int:
@@ -118,74 +109,64 @@ def _require_same(what: str, of_ranks: Sequence[Any]) -> None:
         raise SnapshotError(f"rank {others[0]} was given another {what} than rank {first}")
 
 
-class _ByValue(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Manifest):  # without what it has cached, and with all that its equality leaves out
-            return Manifest, (value.views, sorted(value.holds), value.provenance, value.recipe)
-        return NotImplemented
-
-
-def _fingerprint(layouts: _Layouts) -> bytes:
-    stream = io.BytesIO()
-    pickler = _ByValue(stream)
-    pickler.fast = True  # else the bytes would depend on which equal values are one object
-    pickler.dump(layouts)
-    return hashlib.sha256(stream.getbuffer()).digest()
-
-
-def _prepare(of_ranks: Sequence[_Layouts], exchange: Exchange) -> _Prepared:
-    _require_same(
-        "baseline", [one.baseline and (one.baseline.manifest, one.baseline.manifest.recipe) for one in of_ranks]
-    )
+def _prepare(of_ranks: Sequence[_Layouts], group: Group) -> _Prepared:
+    baselines = [one.baseline and (one.baseline.manifest, one.baseline.manifest.recipe) for one in of_ranks]
+    _require_same("baseline", baselines)
     first = next((one for one in of_ranks if one.baseline), of_ranks[0])
     baseline = first.baseline
     # A rank that names no baseline has not read the project's settings, so it only must not differ from them.
-    settings_of_ranks = [
+    given = [
         one.settings if one.baseline or not baseline else first.settings.extended(one.settings) for one in of_ranks
     ]
-    formats = [one.trainer_format for one in of_ranks]
-    _require_same("settings or trainer_format", list(zip(settings_of_ranks, formats, strict=True)))
-    name = f"rollout model against {baseline.name}" if baseline else "rollout model"
+    _require_same("settings or trainer_format", list(zip(given, (one.trainer_format for one in of_ranks), strict=True)))
     settings = first.settings.for_baseline(baseline.baseline_name if baseline else None)
 
-    trainer, held = join_trainer([one.trainer for one in of_ranks])
     rollout = join_rollouts([one.rollouts for one in of_ranks], baseline, settings)
     require_mapping(Source(baseline.name if baseline else "the rollout model", rollout.manifest))
-    plan = plan_for(rollout.manifest, trainer, settings, first.trainer_format or settings.trainer.format or "auto")
-    # One rank words the findings, so that every rank has the same to the letter.
-    outcomes = exchange.gather(_judge_layouts(plan, rollout, settings) if exchange.rank == 0 else {})[0]
-    own_ranks = [rank for rank in rollout.ranks[exchange.rank] if rank is not None]
-    check = SpreadCheck(plan, held, exchange.rank, own_ranks)
-    prepared = _Prepared(name, rollout, settings, outcomes, check, baseline is not None and baseline.manifest.predicted)
-    if len(of_ranks) < first.world_size:
-        _require_every_name(_report(prepared, {}, allow_partial=True), len(of_ranks), first.world_size)
-    return prepared
+    trainer_format = first.trainer_format or settings.trainer.format or "auto"
+    plan = plan_for(rollout.manifest, [one.trainer for one in of_ranks], settings, trainer_format)
+    return _Prepared(
+        f"rollout model against {baseline.name}" if baseline else "rollout model",
+        rollout,
+        settings,
+        Verification(plan, group.rank),
+        baseline is not None and baseline.manifest.predicted,
+        max(first.world_size - group.size, 0),
+    )
 
 
-def _judge_layouts(plan: Plan, rollout: Rollout, settings: Settings) -> dict[str, Outcome]:
-    outcomes = {"mapping entries": check_mapping(rollout.manifest, plan, settings)}
-    outcomes |= against_trainer(plan, settings, already_cast=True)
+def _layout_outcomes(prepared: _Prepared, equal_by_value: Any, group: Group) -> dict[str, Outcome]:
+    """A collective. One rank words the findings, so that every rank has the same to the letter."""
+    ties = frozenset(equal_by_value.items())
+    if ties not in prepared.outcomes:
+        plan = replace(prepared.verification.plan, equal_by_value=equal_by_value)
+        outcomes = group.gather(_check_layouts(prepared, plan) if group.rank == 0 else {})[0]
+        report = _report(prepared, outcomes, allow_partial=True)
+        # Nothing in a pipeline stage's or an expert rank's tensors shows that there are others.
+        if prepared.absent_ranks and any(finding.rule == "missing-in-trainer" for finding in report.findings):
+            raise SnapshotError(
+                f"the trainer may not be whole: this call spans {group.size} of the job's "
+                f"{group.size + prepared.absent_ranks} ranks, and the others may hold what these lack. "
+                f"Give the group of all the trainer's ranks\n\n{report}"
+            )
+        prepared.outcomes[ties] = outcomes
+    return prepared.outcomes[ties]
+
+
+def _check_layouts(prepared: _Prepared, plan: Plan) -> dict[str, Outcome]:
+    outcomes, layout = check_layouts(plan, prepared.settings, warns_of_casts=False), prepared.rollout.layout
     shapes = outcomes["trainer shapes"]
     shapes.conversions = {}  # the sync has already made them
-    if rollout.layout.compared or rollout.layout.undecided:
-        return {"layout": rollout.layout, **outcomes}
-    shapes.notices += rollout.layout.notices
+    if layout.compared or layout.undecided:
+        return {"layout": layout, **outcomes}
+    shapes.notices += layout.notices
     return outcomes
 
 
-def _require_every_name(report: CheckReport, group_size: int, world_size: int) -> None:
-    """Nothing in a pipeline stage's or an expert rank's tensors shows that there are others."""
-    if any(finding.rule == "missing-in-trainer" for finding in report.findings):
-        raise SnapshotError(
-            f"the trainer may not be whole: this call spans {group_size} of the job's {world_size} ranks, and the "
-            f"others may hold what these lack. Give the group of all the trainer's ranks\n\n{report}"
-        )
-
-
-def _report(prepared: _Prepared, more: dict[str, Outcome], *, allow_partial: bool) -> CheckReport:
+def _report(prepared: _Prepared, outcomes: dict[str, Outcome], *, allow_partial: bool) -> CheckReport:
     return CheckReport(
         prepared.name,
-        prepared.outcomes | more,
+        outcomes,
         predicted=prepared.predicted_baseline,
         notices=prepared.rollout.manifest.provenance.notes,
         allow_partial=allow_partial,

@@ -15,14 +15,14 @@ import safetensors.numpy
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from reading import open_checkpoint, read_array
 from saved_tensors import block_of, random_tensor, save_as_ranks
 
 from snapshot import SnapshotError
-from snapshot.checkpoints import checkpoint_manifest, open_checkpoint
-from snapshot.checkpoints.distributed import coverage_fault
+from snapshot.checkpoints import checkpoint_manifest
 from snapshot.checkpoints.pickles import walk_pickle
-from snapshot.tensors.data import read_array
-from snapshot.tensors.stored import Shard, StoredFile, StoredTensor
+from snapshot.core.shards import coverage_fault
+from snapshot.weights.stored import StoredFile
 
 seeded = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)),
@@ -125,12 +125,13 @@ spans = st.tuples(st.integers(0, 2), st.integers(1, 3))
 
 @seeded
 @given(
-    blocks=st.lists(st.tuples(spans, spans), min_size=1, max_size=4), shape=st.sampled_from([(1, 2), (2, 2), (3, 3)])
+    blocks=st.lists(st.tuples(spans, spans), min_size=1, max_size=4, unique=True),
+    shape=st.sampled_from([(1, 2), (2, 2), (3, 3)]),
 )
 def test_coverage_agrees_with_counting(blocks, shape):
     counts, shards = np.zeros((5, 5), int), []
     for (top, height), (left, width) in blocks:
         counts[top : top + height, left : left + width] += 1
-        shards.append(Shard((top, left), (height, width), StoredTensor((height, width), "int8")))
+        shards.append(((top, top + height), (left, left + width)))
     counts[: shape[0], : shape[1]] -= 1
-    assert (coverage_fault(shape, shards) is None) == (not counts.any())
+    assert (coverage_fault(shape, tuple(shards)) is None) == (not counts.any())

@@ -8,12 +8,12 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from reading import open_checkpoint, read_array
 from saved_tensors import block_of, digests_of, every_kind, paddle_digests, random_tensor, save_as_ranks
 
 import snapshot
 from snapshot import SnapshotError
-from snapshot.checkpoints import checkpoint_manifest, open_checkpoint
-from snapshot.tensors.data import read_array
+from snapshot.checkpoints import checkpoint_manifest
 
 WHOLE = {
     "by_column": random_tensor((4, 5), "bfloat16", 1),

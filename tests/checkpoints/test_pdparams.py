@@ -10,11 +10,11 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
+from reading import open_checkpoint, read_array
 from saved_tensors import digests_of, every_kind, paddle_digests, random_tensor
 
 from snapshot import SnapshotError
-from snapshot.checkpoints import checkpoint_manifest, open_checkpoint
-from snapshot.tensors.data import read_array
+from snapshot.checkpoints import checkpoint_manifest
 from support import ROOT, run
 
 

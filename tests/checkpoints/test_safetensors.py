@@ -8,11 +8,12 @@ import paddle
 import pytest
 import safetensors.numpy
 import safetensors.paddle
+from reading import open_checkpoint
 from saved_tensors import digests_of, every_kind, paddle_digests
 
 import snapshot
 from snapshot import SnapshotError
-from snapshot.checkpoints import checkpoint_manifest, open_checkpoint
+from snapshot.checkpoints import checkpoint_manifest
 
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -5,13 +5,13 @@ import json
 import numpy as np
 import paddle
 import pytest
+from reading import open_checkpoint, read_array
 from safetensors.numpy import save_file
 
 import snapshot
 from snapshot import SnapshotError
-from snapshot.checkpoints import open_checkpoint, read_checkpoint
+from snapshot.checkpoints import read_checkpoint
 from snapshot.checkpoints.delivery import open_sent
-from snapshot.tensors.data import read_array
 
 
 def save(folder, files):
@@ -43,14 +43,14 @@ def test_pipeline_stages_join(tmp_path):
     ],
 )
 def test_tensor_parallel_files_give_parts_by_rank_and_never_whole_tensors(tmp_path, files):
-    parts = read_checkpoint(save(tmp_path, files)).parts
-    assert {key: [read_array(part)[0, 0] for part in ranks] for key, ranks in parts.items()} == {
+    parts = read_checkpoint(save(tmp_path, files)).tensors
+    assert {key: [read_array(part)[0, 0] for part in one.parts] for key, one in parts.items()} == {
         "a": [1, 2],
         "b": [3, 4],
     }
     assert [list(view.parameters) for view in snapshot.load(tmp_path).views] == [["a", "b"], ["a", "b"]]
-    with pytest.raises(SnapshotError, match="2 tensor-parallel ranks"):
-        open_checkpoint(tmp_path)
+    with pytest.raises(SnapshotError, match="nothing says how their parts join"):
+        read_array(parts["a"])
     with pytest.raises(SnapshotError, match="files of several ranks"):
         open_sent([tmp_path], 1)
 

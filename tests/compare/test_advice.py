@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import snapshot
-from snapshot.core.copies import whole_box
+from snapshot.core.copies import full_box
 from snapshot.core.manifest import Manifest, Parameter, Recipe, View, names_in
 from snapshot.core.trace import Trace, Write
 from snapshot.report.reports import DiffReport, render
@@ -273,7 +273,7 @@ def test_a_change_that_passes_but_strands_files(old):
 
 def traced(**sources):
     fed = {name: Parameter((2, 2), "bfloat16") for name, _ in sources.values()}
-    box = whole_box((2, 2))
+    box = full_box((2, 2))
     writes = {key: (Write((name,), box, box, transpose),) for key, (name, transpose) in sources.items()}
     trace = Trace(fed, "trainer", writes)
     return manifest_of(

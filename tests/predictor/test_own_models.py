@@ -6,7 +6,7 @@ import pytest
 
 import snapshot
 from snapshot import SnapshotError
-from snapshot.core.roles import QKV, GateUp, Role, rank_shape
+from snapshot.core.specs import QKV, GateUp, ParameterSpec, rank_shape
 from snapshot.engines.fastdeploy.predictor import describe, describe_usual, predict, training_names
 from support import run
 
@@ -54,17 +54,19 @@ def test_the_commands_and_the_library_take_the_declaration(models, tmp_path):
 def test_the_usual_modules_are_described_under_any_root(models):
     layer, qkv = "acme.text.layers.2", QKV(heads=8, kv_heads=2, head_dim=10)
     expected = {
-        "acme.text.embed_tokens.embeddings.weight": Role("embedding", (1000, 48), 0, padded_to=1024, dtype=BF16),
-        f"{layer}.self_attn.qkv_proj.weight": Role("linear", (48, 120), 1, qkv, dtype=BF16),
-        f"{layer}.self_attn.qkv_proj.bias": Role("plain", (120,), 0, qkv, dtype=BF16),
-        f"{layer}.self_attn.o_proj.weight": Role("linear", (80, 48), 0, dtype=BF16),
-        f"{layer}.self_attn.q_norm.weight": Role("plain", (10,), dtype=BF16),
-        f"{layer}.self_attn.qk_norm.k_norm.weight": Role("plain", (10,), dtype=BF16),
-        f"{layer}.mlp.up_gate_proj.weight": Role("linear", (48, 160), 1, GateUp(), dtype=BF16),
-        f"{layer}.mlp.down_proj.weight": Role("linear", (80, 48), 0, dtype=BF16),
-        f"{layer}.input_layernorm.weight": Role("plain", (48,), dtype=BF16),
-        "acme.text.norm.weight": Role("plain", (48,), dtype=BF16),
-        "acme.lm_head.linear.weight": Role("head", (48, 1000), 1, dtype=BF16),
+        "acme.text.embed_tokens.embeddings.weight": ParameterSpec(
+            "embedding", (1000, 48), 0, padded_to=1024, dtype=BF16
+        ),
+        f"{layer}.self_attn.qkv_proj.weight": ParameterSpec("linear", (48, 120), 1, qkv, dtype=BF16),
+        f"{layer}.self_attn.qkv_proj.bias": ParameterSpec("plain", (120,), 0, qkv, dtype=BF16),
+        f"{layer}.self_attn.o_proj.weight": ParameterSpec("linear", (80, 48), 0, dtype=BF16),
+        f"{layer}.self_attn.q_norm.weight": ParameterSpec("plain", (10,), dtype=BF16),
+        f"{layer}.self_attn.qk_norm.k_norm.weight": ParameterSpec("plain", (10,), dtype=BF16),
+        f"{layer}.mlp.up_gate_proj.weight": ParameterSpec("linear", (48, 160), 1, GateUp(), dtype=BF16),
+        f"{layer}.mlp.down_proj.weight": ParameterSpec("linear", (80, 48), 0, dtype=BF16),
+        f"{layer}.input_layernorm.weight": ParameterSpec("plain", (48,), dtype=BF16),
+        "acme.text.norm.weight": ParameterSpec("plain", (48,), dtype=BF16),
+        "acme.lm_head.linear.weight": ParameterSpec("head", (48, 1000), 1, dtype=BF16),
     }
     others = [
         *(f"{layer}.self_attn.sinks", f"{layer}.self_attn.o_proj.bias", f"{layer}.mlp.shared_experts.down_proj.weight"),

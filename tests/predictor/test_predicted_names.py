@@ -2,7 +2,7 @@
 
 import pytest
 
-from snapshot.core.roles import QKV, GateUp, Role
+from snapshot.core.specs import QKV, GateUp, ParameterSpec
 from snapshot.engines.fastdeploy.predictor import describe, training_names
 
 
@@ -132,7 +132,7 @@ def test_text_config_fills_in_for_the_top_level(models, family):
 def test_roles_say_how_a_tensor_is_made(models):
     roles = describe(models.recipe("qwen3_moe", 2, quantization="block_wise_fp8"))
     stack = "model.layers.0.mlp.experts.up_gate_proj_weight"
-    assert roles[stack] == Role(
+    assert roles[stack] == ParameterSpec(
         "linear",
         (48, 112),
         split_axis=1,
@@ -150,7 +150,7 @@ def test_roles_say_how_a_tensor_is_made(models):
 
 def test_describe_knows_older_names_and_passes_over_settings_of_a_newer_fastdeploy(models):
     recipe = models.recipe("qwen3", environment={"FD_NEW_SWITCH": "1"}, a_new_setting=1)
-    assert describe(recipe)["model.layers.0.self_attn.k_norm.weight"].whole_shape == (10,)
+    assert describe(recipe)["model.layers.0.self_attn.k_norm.weight"].full_shape == (10,)
     assert "model.layers.0.self_attn.k_norm.weight" not in models.predict("qwen3").parameters
 
 
@@ -171,6 +171,8 @@ def test_an_unfused_vision_mlp_is_described_where_the_capture_has_one(models):
     keys = [f"{mlp}.{name}_proj.{part}" for name in ("gate", "up", "down") for part in ("weight", "bias")]
     roles = describe(recipe, keys=keys)
     assert [key for key in roles if key.startswith(mlp)] == keys
-    assert roles[f"{mlp}.down_proj.weight"] == Role("linear", (72, 32), split_axis=0, dtype="bfloat16", tower=True)
+    assert roles[f"{mlp}.down_proj.weight"] == ParameterSpec(
+        "linear", (72, 32), split_axis=0, dtype="bfloat16", tower=True
+    )
     assert not roles[f"{mlp}.down_proj.bias"].divided
     assert [training_names(recipe, keys=keys)[key] for key in keys] == keys

@@ -18,7 +18,7 @@ PROMISED = {
     "diff": "old new fail_on allow_partial baselines_dir settings",
     "check": "manifest trainer sent values fail_on allow_partial baselines_dir settings trainer_format strategy "
     "adapter",
-    "plan": "manifest trainer baselines_dir settings trainer_format adapter",
+    "plan": "manifest trainer group baselines_dir settings trainer_format adapter",
     "accept": "name manifest reason allow_partial baselines_dir",
     "assert_matches": "model baseline trainer_degree group fail_on allow_partial baselines_dir settings",
     "assert_synced": "rollout_model trainer baseline group sample allow_partial baselines_dir settings "

@@ -24,7 +24,7 @@ from snapshot.engines.fastdeploy.predictor.families import FAMILIES
 from snapshot.engines.fastdeploy.predictor.options import Options
 from snapshot.engines.recipes import LAYOUT_VARIABLES
 from snapshot.engines.registry import ENGINES
-from snapshot.sync.trainer_formats import FORMATS
+from snapshot.trainers.formats import FORMATS
 from support import ROOT, manifest_of, run
 
 DOCS = ROOT / "docs"

@@ -111,8 +111,8 @@ def test_nested_keys_are_not_joined_into_a_pass(tmp_path):
     [
         ({"w": tensor()}, "does not say which"),
         ([None, None], "nothing for any rank"),
-        ([state(0), 3], "rank 1 must be a path, a model, or a mapping"),
-        ([state(0), {"w": 3}], "'w', as sent to rank 1: not a tensor"),
+        ([state(0), 3], "rank 1's sent model must have a state_dict"),
+        ([state(0), {"w": 3}], "rank 1's sent model's tensor 'w': not a tensor"),
         ("no/such/folder", "no such file"),
         ("", "empty word"),
     ],

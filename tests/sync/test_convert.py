@@ -13,7 +13,7 @@ from synced.planted import trainer_rank
 
 import snapshot
 from snapshot.core.manifest import Parameter, View
-from snapshot.sync import applying
+from snapshot.weights import file_reading
 from support import ROOT, manifest_of, run
 
 DOWN = "model.layers.1.mlp.experts.3.down_proj.weight"
@@ -133,11 +133,11 @@ def test_the_example_sender_on_paddle_tensors(tiny):
 def test_each_tensor_is_read_once_for_all_ranks(tiny, convert, monkeypatch):
     reads = Counter()
 
-    def read_array(tensor, read=applying.read_array):
-        reads[id(tensor)] += 1
-        return read(tensor)
+    def read_bits(tensor, box, read=file_reading.read_bits):
+        reads[id(tensor)] += box == tuple((0, length) for length in tensor.shape)
+        return read(tensor, box)
 
-    monkeypatch.setattr(applying, "read_array", read_array)
+    monkeypatch.setattr(file_reading, "read_bits", read_bits)
     assert convert(size=4)[0] == 0
     assert Counter(reads.values()) == {1: len(tiny.export) - 1, 2: 1}  # the router's bias has two keys
 
@@ -208,7 +208,7 @@ def test_a_late_failure_leaves_every_old_file(tiny, convert):
     before = written(tiny)
     tiny.export[DOWN][-1, -1] = np.nan
     resave(tiny, tiny.export)
-    with pytest.raises(snapshot.SnapshotError, match="down_proj_weight, for rank 1: the weight holds NaN"):
+    with pytest.raises(snapshot.SnapshotError, match=r"down_proj_weight, for rank 1: the trainer's .* holds NaN"):
         convert(quantization="block_wise_fp8")
     assert written(tiny) == before
     assert list(before) == FILES

@@ -8,8 +8,8 @@ from rules.values.reference_sync import FLOAT8, in_fp8, paddle_quantized
 from rules.values.tiny_models import BFLOAT16
 
 from snapshot import SnapshotError
-from snapshot.rules.values.quantized import received_quantized
-from snapshot.sync.quantizers import quantize
+from snapshot.sending.quantizers import quantize
+from snapshot.verify.quantized import received_quantized
 
 LARGEST = {"wint8": 127, "wint4": 7}
 WHOLE = (slice(0, 16), slice(0, 64))
@@ -22,7 +22,7 @@ def weights(outputs=16, inputs=64, dtype=BFLOAT16):
 
 def wrong_places(codes, scales, method, wanted):
     received = received_quantized(codes, scales.astype(np.float32), method, (16, 64))
-    return np.argwhere(received._compare(WHOLE, wanted, wanted.dtype.name)[2]).tolist()
+    return np.argwhere(received._disagrees(WHOLE, received.numbers(WHOLE), wanted)).tolist()
 
 
 def whole_numbers(method, shape=(16, 64)):
@@ -38,7 +38,7 @@ def test_unpacking_undoes_paddles_packing(method, arch):
     for shape in [(16, 64), (32, 64), (48, 128), (64, 64), (80, 192), (128, 704), (1040, 320)]:
         numbers = whole_numbers(method, shape)
         codes, scales = paddle_quantized(numbers.T.astype(BFLOAT16), method, arch)
-        assert (received_quantized(codes, scales.astype(np.float32), method, None, arch).bits == numbers).all()
+        assert (received_quantized(codes, scales.astype(np.float32), method, None, arch).stored == numbers).all()
 
 
 @methods
@@ -120,7 +120,7 @@ def test_an_oversized_scale_excuses_no_lost_precision(method, factor):
     numbers = whole_numbers(method).astype(np.float32)
     codes, scales = paddle_quantized(numbers.T.astype(BFLOAT16), method)
     received = received_quantized(codes, scales.astype(np.float32), method, None)
-    assert (received.bits == numbers).all()
+    assert (received.stored == numbers).all()
     # Paddle packs only rows that reach the largest code. Packing is a reordering, so round the packed codes.
     middle = LARGEST[method] + 1
     halves = [codes.view(np.uint8)] if method == "wint8" else [codes.view(np.uint8) & 15, codes.view(np.uint8) >> 4]

@@ -1,7 +1,5 @@
-"""More ranks than a test can launch: threads, with a barrier in the place of Paddle's collective."""
+"""The guard on more ranks than a test can launch."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,47 +9,8 @@ from synced.planted import NORM, OUTPUT, QKV, plant, trainer_rank
 from traced.real_load import random_weights
 
 import snapshot
-from snapshot.launch import exchange, group
+from snapshot.distributed import transfer
 from support import ROOT, keys_by_rule
-
-
-class Ranks:
-    def __init__(self):
-        self.sizes = []  # of all that rank 0 got in each round
-
-    def gather(self, outcome, member):
-        member.posts[member.rank] = outcome
-        member.barrier.wait()
-        outcomes = list(member.posts)
-        member.barrier.wait()
-        if member.rank == 0:
-            self.sizes.append(sum(map(len, outcomes)))
-        return outcomes
-
-    def call(self, rollouts, trainers, baseline, **options):
-        """The report or the error, which every rank must have alike. A rank left waiting breaks the barrier."""
-        count = len(rollouts)
-        shared = {"nranks": count, "posts": [None] * count, "barrier": threading.Barrier(count, timeout=60)}
-
-        def one(rank):
-            member = SimpleNamespace(rank=rank, **shared)
-            try:
-                return snapshot.assert_synced(rollouts[rank], trainers[rank], baseline, member, **options)
-            except (snapshot.MismatchError, snapshot.SnapshotError) as error:
-                return error
-
-        with ThreadPoolExecutor(count) as pool:
-            results = list(pool.map(one, range(count)))
-        assert not shared["barrier"].broken
-        assert len({(type(result), str(result)) for result in results}) == 1
-        return results[0]
-
-
-@pytest.fixture
-def ranks(monkeypatch):
-    ranks = Ranks()
-    monkeypatch.setattr(group, "_gather", ranks.gather)
-    return ranks
 
 
 def sharded(moe, size, rank):
@@ -147,20 +106,18 @@ def test_a_change_on_one_rank_is_not_served_the_old_plan(ranks, moe):
 def test_a_right_sync_sends_digests_and_no_values(ranks, moe):
     arguments = [sync(moe, 1)[0], None], [sharded(moe, 2, rank) for rank in (0, 1)], moe.predict(1)
     assert ranks.call(*arguments).ok
-    ranks.sizes.clear()
+    ranks.gathered.clear()
     assert ranks.call(*arguments).ok
-    assert sum(ranks.sizes) < sum(array.nbytes for array in moe.export.values()) / 100
+    assert not ranks.buckets
+    assert sum(ranks.gathered) < sum(array.nbytes for array in moe.export.values()) / 100
 
 
 def test_values_travel_in_bounded_rounds(ranks, moe, monkeypatch):
-    monkeypatch.setattr(exchange, "_ROUND_BYTES", 3000)
-    monkeypatch.setattr("snapshot.rules.values.across_ranks._ANSWER", 1000)
+    monkeypatch.setattr(transfer, "BUCKET_BYTES", 3000)
     rollouts = [in_fp8(sync(moe, 1)[0], (128, 128)), None, None]
     arguments = rollouts, [None, sharded(moe, 2, 0), sharded(moe, 2, 1)], moe.predict(1, quantization="block_wise_fp8")
     assert ranks.call(*arguments).ok
-    ranks.sizes.clear()
-    assert ranks.call(*arguments).ok
-    assert max(ranks.sizes) < 10_000 < sum(ranks.sizes) / 30
+    assert max(ranks.buckets) <= 3000 < sum(ranks.buckets) / 100
 
 
 def test_a_rank_that_fails_at_any_read_stops_all_alike(ranks, moe):

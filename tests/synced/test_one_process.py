@@ -37,20 +37,6 @@ class Rollout:
         return self.mapping
 
 
-class OnDevice:
-    """A tensor that is not in host memory, and counts what is copied there."""
-
-    def __init__(self, array, copied):
-        self.array, self.copied, self.shape, self.dtype = array, copied, array.shape, array.dtype.name
-
-    def __getitem__(self, index):
-        return OnDevice(self.array[index], self.copied)
-
-    def numpy(self):
-        self.copied.append(self.array.size)
-        return self.array.copy()
-
-
 @sampled_or_not
 @pytest.mark.parametrize("size", [1, 2, 8])
 @pytest.mark.parametrize("form", ["huggingface", "paddleformers"])
@@ -62,7 +48,7 @@ def test_a_right_sync_passes(moe, form, size, sample):
     )
     assert not report.findings
     assert report.outcomes["values"].compared == len(sent[0])
-    assert ("sampled: one row in 100" in str(report)) == bool(sample)
+    assert "sampled" not in str(report)  # checksums always cover every element
     assert "(predicted)" in str(report)
 
 
@@ -104,8 +90,7 @@ def test_eleven_calls_at_a_tenth_meet_each_row(moe, method):
             snapshot.assert_synced(sent, moe.export, baseline, sample=0.1)
         except snapshot.MismatchError:
             caught += 1
-    # A wrong scale spoils its whole block of rows.
-    assert caught in (1, 2) if method is None else caught >= 1
+    assert caught == 11 if method is None else caught >= 1
 
 
 def test_replicas_that_are_sampled_in_turn_each_have_every_row_met():
@@ -224,14 +209,6 @@ def test_a_matrix_of_many_tiles(transposed):
         rollout.tensors["w"][corner] = before
 
 
-def test_only_the_sampled_rows_leave_a_device(moe):
-    copied = []
-    sides = sync(moe, 1)[0], moe.export
-    sent, trainer = ({key: OnDevice(array, copied) for key, array in side.items()} for side in sides)
-    assert snapshot.assert_synced(sent, trainer, moe.predict(1), sample=0.05).ok
-    assert 0.04 < sum(copied) / sum(array.size for side in sides for array in side.values()) < 0.07
-
-
 def test_the_trainers_side_is_accounted_for(moe):
     sent, baseline = sync(moe, 1)[0], moe.predict(1)
     extra = "model.layers.0.self_attn.o_proj.bias"
@@ -308,7 +285,7 @@ def test_other_things_that_cannot_be_told(moe):
     with cannot_tell("give a baseline that has its mapping"):
         snapshot.assert_synced(sent, moe.export)
     with cannot_tell("for files, use check"):
-        snapshot.assert_synced(sent, "checkpoint", baseline)
+        snapshot.assert_synced("sent", moe.export, baseline)
     with cannot_tell("no rank was given a trainer"):
         snapshot.assert_synced(sent, None, baseline)
     with cannot_tell("not all 2"):

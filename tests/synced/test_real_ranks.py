@@ -50,10 +50,9 @@ def test_each_stage_of_the_pipeline_held_one_layer(results):
 @pytest.mark.parametrize("sample", [None, 0.01])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_on_one_rank_is_named_on_both(results, fault, sample):
-    text, findings = agreed(results, f"{fault}, {sample}", "mismatch")
+    _, findings = agreed(results, f"{fault}, {sample}", "mismatch")
     rule, key, _ = FAULTS[fault]
     assert findings == [[rule, [key], [1]]]
-    assert ("sampled: one row in 100" in text) == bool(sample)
 
 
 @pytest.mark.parametrize("sample", [None, 0.01])

@@ -260,9 +260,16 @@ def in_fp8(tensors, block, suffix="_scale_inv"):
     return stored, values
 
 
+def make_plan(manifest, trainer, **options):
+    """A plan that remembers its trainer, for `converted`."""
+    plan = snapshot.plan(manifest, trainer, **options)
+    plan.given = trainer
+    return plan
+
+
 def converted(plan, tensors=None):
     assert plan.ok, str(plan)
-    tensors = tensors or plan.plan.trainer.tensors
+    tensors = tensors or plan.given
     return [dict(plan.apply(tensors, rank)) for rank in range(len(plan.plan.manifest.views))]
 
 

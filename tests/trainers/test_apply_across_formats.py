@@ -3,9 +3,7 @@
 from itertools import permutations
 
 import pytest
-from trainers.published import KV_HEADS, Published, converted, exactly, fused, in_out, renamed
-
-import snapshot
+from trainers.published import KV_HEADS, Published, converted, exactly, fused, in_out, make_plan, renamed
 
 
 @pytest.mark.parametrize(("planned", "given"), list(permutations(["huggingface", "paddleformers", "ernie"], 2)))
@@ -19,13 +17,13 @@ def test_the_tensors_are_read_in_their_own_format(tmp_path, planned, given):
     }
     wanted = model.sync(model.manifest(), tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]})
 
-    assert exactly(converted(snapshot.plan(model.manifest(), forms[planned]), forms[given])) == exactly(wanted)
+    assert exactly(converted(make_plan(model.manifest(), forms[planned]), forms[given])) == exactly(wanted)
 
 
 @pytest.mark.parametrize("inner", [32, 48], ids=["square", "oblong"])
 def test_the_planned_files_metadata_does_not_speak_for_other_tensors(tmp_path, monkeypatch, inner):
     monkeypatch.setattr("trainers.published.INNER", inner)
     model = Published("qwen3", tmp_path, intermediate_size=inner)
-    plan = snapshot.plan(model.manifest(), model.save(model.tensors, metadata="pt"))
+    plan = make_plan(model.manifest(), model.save(model.tensors, metadata="pt"))
 
     assert exactly(converted(plan, fused(in_out(model.tensors), KV_HEADS))) == exactly(model.sync(model.manifest()))

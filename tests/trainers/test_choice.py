@@ -3,7 +3,18 @@
 import sys
 
 import pytest
-from trainers.published import FAMILIES, KV_HEADS, Published, converted, exactly, fused, in_out, nested, renamed
+from trainers.published import (
+    FAMILIES,
+    KV_HEADS,
+    Published,
+    converted,
+    exactly,
+    fused,
+    in_out,
+    make_plan,
+    nested,
+    renamed,
+)
 
 import snapshot
 from support import keys_by_rule
@@ -37,7 +48,7 @@ def test_any_one_transposed_matrix_is_reported_and_changes_no_choice(tmp_path, f
     manifest, (tensors, metadata) = model.manifest(), layouts(model)[form]
     for name, array in tensors.items():
         if array.ndim == 2 and len({1, *array.shape}) == 3:
-            plan = snapshot.plan(manifest, model.save(tensors | {name: array.T}, metadata=metadata))
+            plan = make_plan(manifest, model.save(tensors | {name: array.T}, metadata=metadata))
             assert plan.plan.format.name == form, name
             assert [(error.rule, len(error.keys)) for error in errors(plan.report)] == [("shape-mismatch", 1)], name
 
@@ -47,7 +58,7 @@ def test_one_kind_of_matrix_does_not_turn_the_square_ones(tmp_path, metadata):
     """With every down_proj transposed, a native model has the shapes of the mixed layout, but not its o_proj."""
     model = Published("qwen2", tmp_path)
     tensors = {name: a.T if "down_proj" in name else a for name, a in layouts(model)["paddleformers"][0].items()}
-    report = snapshot.plan(model.manifest(), model.save(tensors, metadata=metadata)).report
+    report = make_plan(model.manifest(), model.save(tensors, metadata=metadata)).report
     assert report.exit_code == 1
     assert any("give --trainer_format paddleformers_mixed" in notice for notice in report.notices)
 
@@ -58,13 +69,13 @@ def test_two_kinds_of_matrix_do_not_turn_the_square_ones_against_the_metadata(tm
     tensors, metadata = layouts(model)[form]
     tensors = {name: a.T if name.endswith(("down_proj.weight", ".gate.weight")) else a for name, a in tensors.items()}
     with pytest.raises(snapshot.SnapshotError, match=r"which way round \S+o_proj.weight lies.*--trainer_format"):
-        snapshot.plan(model.manifest(), model.save(tensors, metadata=metadata))
+        make_plan(model.manifest(), model.save(tensors, metadata=metadata))
 
 
 def test_shapes_that_all_agree_overrule_the_metadata(tmp_path):
     model = Published("qwen2", tmp_path)
     for tensors, metadata in ((model.tensors, "np"), (in_out(model.tensors), "pt")):
-        plan = snapshot.plan(model.manifest(), model.save(tensors, metadata=metadata))
+        plan = make_plan(model.manifest(), model.save(tensors, metadata=metadata))
         assert exactly(converted(plan)) == exactly(model.sync(model.manifest()))
 
 
@@ -72,10 +83,8 @@ def test_a_transposed_head_does_not_make_a_qwen_an_ernie(tmp_path):
     model = Published("qwen2", tmp_path)
     tensors = layouts(model)["paddleformers"][0]
     tensors["lm_head.weight"] = tensors["lm_head.weight"].T
-    assert keys_by_rule(snapshot.plan(model.manifest(), tensors).report) == {
-        "shape-mismatch": {"lm_head.linear.weight"}
-    }
-    plan = snapshot.plan(model.manifest(), tensors, settings={"trainer": {"head_orientation": "in_out"}})
+    assert keys_by_rule(make_plan(model.manifest(), tensors).report) == {"shape-mismatch": {"lm_head.linear.weight"}}
+    plan = make_plan(model.manifest(), tensors, settings={"trainer": {"head_orientation": "in_out"}})
     assert exactly(converted(plan)) == exactly(model.sync(model.manifest()))
 
 
@@ -85,12 +94,12 @@ def test_where_every_matrix_is_square_the_metadata_decides_or_it_asks(tmp_path, 
     model = Published("qwen2", tmp_path, intermediate_size=32, num_key_value_heads=8)
     manifest = model.manifest()
     for tensors, metadata in ((model.tensors, "pt"), (in_out(model.tensors), "np")):
-        plan = snapshot.plan(manifest, model.save(tensors, metadata=metadata))
+        plan = make_plan(manifest, model.save(tensors, metadata=metadata))
         assert exactly(converted(plan)) == exactly(model.sync(manifest))
         assert f"metadata says '{metadata}'" in " ".join(plan.report.notices)
     with pytest.raises(snapshot.SnapshotError, match=r"both paddleformers and huggingface.*--trainer_format"):
-        snapshot.plan(manifest, model.tensors)
-    plan = snapshot.plan(manifest, model.tensors, settings={"trainer": {"format": "huggingface"}})
+        make_plan(manifest, model.tensors)
+    plan = make_plan(manifest, model.tensors, settings={"trainer": {"format": "huggingface"}})
     assert exactly(converted(plan)) == exactly(model.sync(manifest))
 
 
@@ -99,8 +108,8 @@ def test_a_fused_qkv_that_is_out_in_has_no_known_order(tmp_path, groups, order):
     model = Published("qwen2", tmp_path)
     manifest, checkpoint = model.manifest(), model.save(in_out(fused(in_out(model.tensors), groups)))
     with pytest.raises(snapshot.SnapshotError, match="Declare qkv_order"):
-        snapshot.plan(manifest, checkpoint)
-    plan = snapshot.plan(manifest, checkpoint, settings={"trainer": {"qkv_order": order}})
+        make_plan(manifest, checkpoint)
+    plan = make_plan(manifest, checkpoint, settings={"trainer": {"qkv_order": order}})
     assert exactly(converted(plan)) == exactly(model.sync(manifest))
 
 

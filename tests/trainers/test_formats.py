@@ -11,6 +11,7 @@ from trainers.published import (
     exactly,
     fused,
     in_out,
+    make_plan,
     nested,
     renamed,
     stacked,
@@ -24,12 +25,12 @@ MOE = ["qwen3_moe", "glm", "ernie", "qwen3_vl_moe"]
 
 def assert_converts(model, trainer, form, **settings):
     manifest = model.manifest(**settings)
-    plan = snapshot.plan(manifest, trainer)
+    plan = make_plan(manifest, trainer)
     assert exactly(converted(plan)) == exactly(model.sync(manifest))
     assert f"format is taken to be {form} (" in " ".join(plan.report.notices)
     report = snapshot.check(manifest, trainer, model.sync(manifest), values=True, trainer_format="auto")
     assert report.ok, str(report)
-    assert exactly(converted(snapshot.plan(manifest, trainer, trainer_format=form))) == exactly(model.sync(manifest))
+    assert exactly(converted(make_plan(manifest, trainer, trainer_format=form))) == exactly(model.sync(manifest))
 
 
 def as_paddle(model, tensors=None):
@@ -111,7 +112,7 @@ def test_ernie_vls_experts_of_one_width_do_not_show_their_order(tmp_path):
     model = Published("ernie_vl", tmp_path, moe_intermediate_size=[24, 24])
     assert_converts(model, model.tensors, "huggingface")
     with pytest.raises(snapshot.SnapshotError, match="--trainer_degree"):
-        snapshot.plan(model.manifest(), as_paddle(model))
+        make_plan(model.manifest(), as_paddle(model))
     assert_converts(model, as_paddle(model), "paddleformers", trainer_degree=1)
 
 
@@ -121,14 +122,14 @@ def test_glms_draft_is_the_layer_after_the_last(tmp_path, layout):
     assert_converts(model, layout(model.tensors), "huggingface", enable_speculative_decoding=True)
     assert_converts(model, layout(model.tensors), "huggingface")
     del model.tensors["model.layers.2.hnorm.weight"]
-    plan = snapshot.plan(model.manifest(enable_speculative_decoding=True), model.tensors)
+    plan = make_plan(model.manifest(enable_speculative_decoding=True), model.tensors)
     assert keys_by_rule(plan.report)["missing-in-trainer"] == {"model.layers.0.hnorm.weight"}
 
 
 def test_a_trainer_without_a_draft_does_not_lend_it_the_first_layer(tmp_path):
     model = Published("glm", tmp_path, first_k_dense_replace=0)
     manifest = model.manifest(enable_speculative_decoding=True)
-    missing = keys_by_rule(snapshot.plan(manifest, model.tensors).report)["missing-in-trainer"]
+    missing = keys_by_rule(make_plan(manifest, model.tensors).report)["missing-in-trainer"]
     assert {key for key in manifest.mapping if "mtp_block" in key} <= missing
 
 
@@ -140,7 +141,7 @@ def test_a_wrapper_around_the_model(tmp_path, prefix):
 
 def test_two_tensors_that_could_be_meant_are_neither_taken(tmp_path):
     model = Published("qwen2", tmp_path)
-    plan = snapshot.plan(model.manifest(), model.tensors | {"module.model.norm.weight": np.ones(32, "float32")})
+    plan = make_plan(model.manifest(), model.tensors | {"module.model.norm.weight": np.ones(32, "float32")})
     assert keys_by_rule(plan.report)["missing-in-trainer"] == {"qwen2.norm.weight"}
 
 
@@ -149,13 +150,13 @@ def test_a_stack_of_another_length_is_an_error(tmp_path, count):
     model = Published("glm", tmp_path)
     tensors, name = stacked(model.tensors), "model.layers.1.mlp.experts.down_proj"
     tensors[name] = np.resize(tensors[name], (count, *tensors[name].shape[1:]))
-    assert keys_by_rule(snapshot.plan(model.manifest(), tensors).report)["shape-mismatch"] == {f"{name}_weight"}
+    assert keys_by_rule(make_plan(model.manifest(), tensors).report)["shape-mismatch"] == {f"{name}_weight"}
 
 
 def test_a_missing_part_is_named_as_the_trainer_would(tmp_path):
     model = Published("qwen3_vl_moe", tmp_path)
     tensors = nested(model.tensors)
     del tensors["model.language_model.layers.1.mlp.experts.0.gate_proj.weight"]
-    (error,) = [one for one in snapshot.plan(model.manifest(), tensors).report.findings if one.level == "error"]
+    (error,) = [one for one in make_plan(model.manifest(), tensors).report.findings if one.level == "error"]
     assert error.keys == ("model.layers.1.mlp.experts.up_gate_proj_weight",)
     assert "lacks 1 of the 8 listed names: `mlp.experts.0.gate_proj.weight`" in error.message

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from rules.values.reference_sync import FLOAT8
-from trainers.published import KV_HEADS, Published, converted, exactly, fused, in_fp8, in_out, stacked
+from trainers.published import KV_HEADS, Published, converted, exactly, fused, in_fp8, in_out, make_plan, stacked
 
 import snapshot
 
@@ -23,7 +23,7 @@ def test_a_model_that_is_not_quantized_gets_the_values(tmp_path, block, suffix, 
     stored, values = in_fp8(model.tensors, block, suffix)
     manifest, checkpoint = model.manifest(), model.save(stored, config=config)
     sent = model.sync(manifest, values)
-    assert exactly(converted(snapshot.plan(manifest, checkpoint))) == exactly(sent)
+    assert exactly(converted(make_plan(manifest, checkpoint))) == exactly(sent)
     assert snapshot.check(manifest, checkpoint, sent, values=True, trainer_format="auto").ok
     codes_alone = model.sync(manifest, {name: array.astype("float32") for name, array in stored.items()})
     assert snapshot.check(manifest, checkpoint, codes_alone, values=True, trainer_format="auto").exit_code == 1
@@ -34,7 +34,7 @@ def test_one_scale_for_the_whole_matrix(tmp_path, shape):
     model = Published("qwen3", tmp_path)
     stored, values = in_fp8(model.tensors, (999, 999), "_scale")
     stored = {name: array.reshape(shape) if name.endswith("_scale") else array for name, array in stored.items()}
-    plan = snapshot.plan(model.manifest(), model.save(stored))
+    plan = make_plan(model.manifest(), model.save(stored))
     assert exactly(converted(plan)) == exactly(model.sync(model.manifest(), values))
 
 
@@ -43,10 +43,10 @@ def test_codes_that_came_through_numpy_as_int8(tmp_path):
     stored, values = in_fp8(model.tensors, (128, 128))
     bits = {name: array.view("int8") if array.dtype == FLOAT8 else array for name, array in stored.items()}
     sent = model.sync(model.manifest(), values)
-    assert snapshot.plan(model.manifest(), bits).report.exit_code == 2
+    assert make_plan(model.manifest(), bits).report.exit_code == 2
     assert snapshot.check(model.manifest(), bits, sent, values=True, allow_partial=True).exit_code == 2
     declared = SimpleNamespace(state_dict=lambda: bits, config=quantization(128))
-    assert exactly(converted(snapshot.plan(model.manifest(), declared), declared)) == exactly(sent)
+    assert exactly(converted(make_plan(model.manifest(), declared), declared)) == exactly(sent)
     report = snapshot.check(model.manifest(), declared, sent, values=True, trainer_format="auto")
     assert report.ok
     assert "taken for float8" in " ".join(report.notices)
@@ -56,7 +56,7 @@ def test_true_int8_codes_are_not_taken_for_fp8(tmp_path):
     model = Published("qwen3", tmp_path)
     stored, _ = in_fp8(model.tensors, (128, 128))
     codes = {name: np.ones(array.shape, "int8") for name, array in stored.items() if array.dtype == FLOAT8}
-    assert snapshot.plan(model.manifest(), model.save(stored | codes)).report.exit_code == 2
+    assert make_plan(model.manifest(), model.save(stored | codes)).report.exit_code == 2
 
 
 def test_load_weights_dequantizes_nothing(tmp_path):
@@ -70,15 +70,15 @@ def test_load_weights_dequantizes_nothing(tmp_path):
 def test_stacked_experts_give_what_separate_ones_do(tmp_path):
     model = Published("qwen3_moe", tmp_path)
     stored, values = in_fp8(stacked(model.tensors), (8, 8))
-    plan = snapshot.plan(model.manifest(), model.save(stored, config=quantization(8)))
-    assert exactly(converted(plan)) == exactly(converted(snapshot.plan(model.manifest(), values)))
+    plan = make_plan(model.manifest(), model.save(stored, config=quantization(8)))
+    assert exactly(converted(plan)) == exactly(converted(make_plan(model.manifest(), values)))
 
 
 def test_where_blocks_line_up_codes_and_scales_are_copied_as_they_are(tmp_path):
     model = Published("qwen3", tmp_path, **quantization(8))
     stored, _ = in_fp8(model.tensors, (8, 8))
     manifest, checkpoint = model.manifest(), model.save(stored)
-    sent = converted(snapshot.plan(manifest, checkpoint))
+    sent = converted(make_plan(manifest, checkpoint))
     for rank, tensors in enumerate(sent):
         for end in ("weight", "weight_scale_inv"):
             layer = "model.layers.1.self_attn"
@@ -94,14 +94,14 @@ def test_where_blocks_line_up_codes_and_scales_are_copied_as_they_are(tmp_path):
 def test_where_they_do_not_the_values_are_quantized_anew(tmp_path):
     model = Published("qwen3", tmp_path, **quantization(8))
     stored, values = in_fp8(model.tensors, (10, 10))
-    plan = snapshot.plan(model.manifest(), model.save(stored, config=quantization(10)))
-    assert exactly(converted(plan)) == exactly(converted(snapshot.plan(model.manifest(), values)))
+    plan = make_plan(model.manifest(), model.save(stored, config=quantization(10)))
+    assert exactly(converted(plan)) == exactly(converted(make_plan(model.manifest(), values)))
 
 
 def test_no_copy_names_the_bare_codes(tmp_path):
     model = Published("qwen3", tmp_path)
     stored, _ = in_fp8(model.tensors, (128, 128))
-    names = {copy.name for copy in snapshot.plan(model.manifest(), stored).copies(0) if "o_proj" in copy.key}
+    names = {copy.name for copy in make_plan(model.manifest(), stored).copies(0) if "o_proj" in copy.key}
     assert names == {f"dequantized(model.layers.{index}.self_attn.o_proj.weight)" for index in range(2)}
 
 
@@ -132,4 +132,4 @@ def test_codes_without_scales_are_the_inputs_fault_in_any_format(tmp_path, dtype
 def test_a_block_size_is_never_guessed(tmp_path):
     model = Published("qwen3", tmp_path)
     with pytest.raises(snapshot.SnapshotError, match="weight_block_size"):
-        snapshot.plan(model.manifest(), in_fp8(model.tensors, (8, 8))[0])
+        make_plan(model.manifest(), in_fp8(model.tensors, (8, 8))[0])

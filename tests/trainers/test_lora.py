@@ -12,7 +12,7 @@ from rules.values.reference_sync import sync
 from rules.values.tiny_models import BFLOAT16, tiny_model
 from sync.tiny_moe import command
 from traced.real_load import random_weights
-from trainers.published import KV_HEADS, Published, converted, exactly, fused, in_fp8, in_out, renamed
+from trainers.published import KV_HEADS, Published, converted, exactly, fused, in_fp8, in_out, make_plan, renamed
 from trainers.real_saves import saved
 
 import snapshot
@@ -67,8 +67,8 @@ def assert_frozen(report):
 def test_a_checkpoint_with_both_fails_the_frozen_base_and_passes_paddleformers_merge(glm, save_of, layout):
     manifest, both = glm.predict(2), save_of(f"{layout}-lora-both")
     with pytest.raises(snapshot.SnapshotError, match="already merged"):
-        snapshot.plan(manifest, both)
-    merged = converted(snapshot.plan(manifest, save_of(f"{layout}-lora-merged.pdparams")))
+        make_plan(manifest, both)
+    merged = converted(make_plan(manifest, save_of(f"{layout}-lora-merged.pdparams")))
     report = snapshot.check(manifest, both, merged, values=True, settings=UNMERGED)
     assert report.ok, str(report)
     assert "below rounding" not in " ".join(report.notices)
@@ -81,8 +81,8 @@ def test_a_checkpoint_with_both_fails_the_frozen_base_and_passes_paddleformers_m
 def test_an_adapter_goes_over_a_base_of_any_layout(glm, save_of, base, way):
     """The unfused adapter has rslora. The tensor-parallel one has the values of the fused one."""
     manifest, merged = glm.predict(4), save_of(f"{'un' * way.startswith('un')}fused-lora-merged.pdparams")
-    sent = converted(snapshot.plan(manifest, save_of(base), adapter=save_of(way)))
-    for ours, theirs in zip(sent, converted(snapshot.plan(manifest, merged)), strict=True):
+    sent = converted(make_plan(manifest, save_of(base), adapter=save_of(way)))
+    for ours, theirs in zip(sent, converted(make_plan(manifest, merged)), strict=True):
         for key, array in ours.items():  # two float32 sums may round to neighbouring bfloat16 values
             np.testing.assert_allclose(array.astype("float32"), theirs[key].astype("float32"), rtol=2**-7, atol=1e-8)
     report = snapshot.check(manifest, save_of(base), sent, True, trainer_format="auto", adapter=save_of(way))
@@ -91,7 +91,7 @@ def test_an_adapter_goes_over_a_base_of_any_layout(glm, save_of, base, way):
 
 def test_a_planned_scaling_is_not_kept_for_an_adapter_of_another_rank(qwen):
     (same, _), (wider, _) = peft_adapter(qwen), peft_adapter(qwen, rank=lambda module: 16)
-    plan = snapshot.plan(qwen.manifest(), qwen.save(qwen.tensors | same, adapter_config=PEFT))
+    plan = make_plan(qwen.manifest(), qwen.save(qwen.tensors | same, adapter_config=PEFT))
 
     assert exactly(converted(plan, qwen.tensors | same)) == exactly(converted(plan))
     with pytest.raises(snapshot.SnapshotError, match=r"scaling .* is unknown"):
@@ -112,7 +112,7 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
     config = Qwen2Config(**{key: value for key, value in model.config.items() if key != "torch_dtype"})
     live = Qwen2ForCausalLM(config)
     live.set_state_dict({name: array.astype("float32") for name, array in in_out(model.tensors).items()})
-    early = snapshot.plan(model.manifest(), live)
+    early = make_plan(model.manifest(), live)
     live = LoRAModel(live, LoRAConfig(target_modules=[".*[qo]_proj"], r=4, lora_alpha=6, rslora=True, dtype="float32"))
     for name, tensor in live.state_dict().items():
         if name.endswith(("lora_A", "lora_B")):  # with exact products, so that every way to merge gives the same bits
@@ -120,7 +120,7 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
 
     assert len(assert_frozen(check(model, live, model.tensors))) == 4
     assert snapshot.assert_synced(converted(early, live.model), live, model.manifest()).ok
-    plan = snapshot.plan(model.manifest(), live, settings=UNMERGED)
+    plan = make_plan(model.manifest(), live, settings=UNMERGED)
     sent = converted(plan, live)
     assert exactly(converted(plan, live.state_dict())) == exactly(sent)
     assert snapshot.assert_synced(sent, live, model.manifest()).ok
@@ -132,7 +132,7 @@ def test_a_live_model_says_its_scaling_and_whether_it_is_merged(tmp_path, monkey
     assert snapshot.assert_synced(converted(plan, live), live, model.manifest()).ok  # not merged a second time
     with pytest.raises(snapshot.SnapshotError, match="already merged"):
         snapshot.assert_synced(sent, live.state_dict(), model.manifest(), settings={"trainer": {"lora_scaling": 3}})
-    plan = snapshot.plan(model.manifest(), live, settings={"trainer": {"lora_merged": True}})
+    plan = make_plan(model.manifest(), live, settings={"trainer": {"lora_merged": True}})
     again = converted(plan, live.state_dict())
     assert snapshot.assert_synced(again, live, model.manifest()).ok
     merged = in_out({name: tensor.numpy() for name, tensor in live.model.state_dict().items()})
@@ -192,8 +192,8 @@ def test_a_traced_loader_is_fed_the_merged_weights():
     base = random_weights(manifest.traces[0].fed)
     adapter, merged = peft_adapter(SimpleNamespace(tensors=base), size=5)
     options = {"adapter": adapter, "settings": {"trainer": {"lora_scaling": 1.5}}}
-    assert snapshot.check(manifest, base, converted(snapshot.plan(manifest, merged)), True, **options).ok
-    assert_frozen(snapshot.check(manifest, base, converted(snapshot.plan(manifest, base)), True, **options))
+    assert snapshot.check(manifest, base, converted(make_plan(manifest, merged)), True, **options).ok
+    assert_frozen(snapshot.check(manifest, base, converted(make_plan(manifest, base)), True, **options))
 
 
 def test_pefts_patterns_and_rslora(qwen):
@@ -267,7 +267,7 @@ def test_an_adapter_over_an_fp8_base_into_an_fp8_model(tmp_path):
     assert check(model, stored, merged, **options).ok
     manifest = model.manifest(quantization="block_wise_fp8")
     for weights, code in ((merged, 0), (model.tensors, 1)):
-        sent = converted(snapshot.plan(manifest, weights))
+        sent = converted(make_plan(manifest, weights))
         assert snapshot.check(manifest, stored, sent, True, trainer_format="auto", **options).exit_code == code
 
 
@@ -338,7 +338,7 @@ def test_gate_and_up_of_an_adapter_that_was_joined_from_ranks_have_no_known_orde
     config = json.loads((folder / "lora_config.json").read_text())
     (folder / "lora_config.json").write_text(json.dumps(config | {"tensor_model_parallel_size": 2}))
     with pytest.raises(snapshot.SnapshotError, match="order of gate and up"):
-        snapshot.plan(glm.predict(), glm.trainer, adapter=folder)
+        make_plan(glm.predict(), glm.trainer, adapter=folder)
 
 
 def test_load_weights_merges_nothing(qwen):
@@ -386,11 +386,11 @@ def test_the_commands(qwen, monkeypatch, capsys):
 def test_every_module_that_pefts_config_targets_needs_an_adapter(qwen, layout, targets, adapted):
     adapter = {name: array for name, array in peft_adapter(qwen)[0].items() if re.search(adapted, name)}
     manifest, base = qwen.manifest(), layout(qwen.tensors)
-    assert snapshot.plan(manifest, base, adapter=qwen.save(adapter, "all", adapter_config=PEFT | targets)).ok
+    assert make_plan(manifest, base, adapter=qwen.save(adapter, "all", adapter_config=PEFT | targets)).ok
     module = max(adapter).removesuffix(".lora_B.weight")
     fewer = {name: array for name, array in adapter.items() if not name.startswith(module)}
     with pytest.raises(snapshot.SnapshotError, match=r"targets 1 module\(s\) that have no adapter"):
-        snapshot.plan(manifest, base, adapter=qwen.save(fewer, "fewer", adapter_config=PEFT | targets))
+        make_plan(manifest, base, adapter=qwen.save(fewer, "fewer", adapter_config=PEFT | targets))
 
 
 @pytest.mark.parametrize("base", ["fused-native", "unfused-default"])

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from rules.values.reference_sync import sync
 from rules.values.tiny_models import tiny_model
-from trainers.published import converted, exactly
+from trainers.published import converted, exactly, make_plan
 from trainers.real_saves import saved
 
 import snapshot
@@ -30,10 +30,10 @@ def test_every_save_converts_to_the_same_bytes(tmp_path_factory, name, way):
     checkpoint = saved(tmp_path_factory, name, way)
     for size in (1, 4):
         manifest = model.predict(size)
-        plan = snapshot.plan(manifest, checkpoint)
+        plan = make_plan(manifest, checkpoint)
         assert plan.plan.format.name == SAVES[name][way]
         # The independent sender knows two of the families. For the others, the live weights are the measure.
-        right = sync(model, size) if name in ("glm", "qwen2") else converted(snapshot.plan(manifest, model.trainer))
+        right = sync(model, size) if name in ("glm", "qwen2") else converted(make_plan(manifest, model.trainer))
         assert exactly(converted(plan)) == exactly(right)
     report = snapshot.check(manifest, checkpoint, right, values=True, trainer_format="auto")
     assert report.ok, str(report)
@@ -53,7 +53,7 @@ def test_the_half_size_matrices_of_a_tensor_parallel_unified_save_stay_an_error(
 
 def test_rank_files_of_another_model_do_not_join(tmp_path_factory, tmp_path):
     wider = tiny_model(tmp_path_factory, "qwen2").with_config(tmp_path, intermediate_size=96)
-    report = snapshot.plan(wider.predict(2), saved(tmp_path_factory, "qwen2", "tp-native")).report
+    report = make_plan(wider.predict(2), saved(tmp_path_factory, "qwen2", "tp-native")).report
     assert keys_by_rule(report) == {
         "shape-mismatch": {key for key in wider.predict().mapping if ".mlp." in key},
         "config-mismatch": {"intermediate_size"},
@@ -64,4 +64,4 @@ def test_a_missing_rank_file_is_refused(tmp_path_factory, tmp_path):
     folder = shutil.copytree(saved(tmp_path_factory, "qwen2", "tp-native"), tmp_path / "checkpoint-1")
     (folder / "model_state.tp01.pdparams").unlink()
     with pytest.raises(snapshot.SnapshotError, match="a rank's file is missing"):
-        snapshot.plan(tiny_model(tmp_path_factory, "qwen2").predict(2), folder)
+        make_plan(tiny_model(tmp_path_factory, "qwen2").predict(2), folder)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
-from snapshot.core.errors import SnapshotError
+from snapshot.core.errors import SnapshotError, explain
 from snapshot.core.manifest import Manifest, Recipe
 from snapshot.engines.building import build_on_paddle_ranks, has_accelerator, start_fleet
 from snapshot.engines.fastdeploy.fd_config import configured, loader_of
@@ -19,7 +19,6 @@ from snapshot.engines.fastdeploy.predictor import check_buildable, check_format
 from snapshot.engines.live import rank_manifest
 from snapshot.engines.mapping import ModelMapping, stable_mapping
 from snapshot.engines.registry import Request
-from snapshot.launch.group import explain
 
 # A capture depends on these: without dynamic loading, FastDeploy builds another class and reads the weights.
 _FIXED = ("model_name_or_path", "local_rank", "dynamic_load_weight")

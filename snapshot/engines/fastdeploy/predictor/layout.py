@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Parameter, Recipe, TrainingNames
-from snapshot.core.roles import QKV, GateUp, Role, padded_vocabulary, rank_shape
+from snapshot.core.specs import QKV, GateUp, ParameterSpec, padded_vocabulary, rank_shape
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS_IN_MODEL, MAX_LAYERS, Config, is_torch_format
 from snapshot.engines.fastdeploy.predictor.options import (
@@ -57,7 +57,7 @@ class Layout:
         self.captured = (
             captured or {}
         )  # the parameters of the manifest to describe, which may be of an older FastDeploy
-        self.roles: dict[str, Role] = {}
+        self.specs: dict[str, ParameterSpec] = {}
         self.older_keys: dict[str, str] = {}  # what an older FastDeploy calls a key -> the key
         self.layer_names: dict[str, str] = {}  # a part of a key -> what stands for it in FastDeploy's name of the layer
         self.notes: list[str] = []
@@ -75,49 +75,49 @@ class Layout:
         self._out_in = old_loader and (forced or is_torch_format(config))
         self._scheme = choose_scheme(config, options.quantization, family.wint4_experts_only, self.notes)
 
-    def add(self, key: str, role: Role) -> None:
+    def add(self, key: str, spec: ParameterSpec) -> None:
         """A tensor that is stored as it is described."""
-        self.roles[key] = role if role.dtype else replace(role, dtype=self.options.dtype)
+        self.specs[key] = spec if spec.dtype else replace(spec, dtype=self.options.dtype)
 
-    def add_matrix(self, key: str, role: Role) -> None:
+    def add_matrix(self, key: str, spec: ParameterSpec) -> None:
         """A weight of FastDeploy's own linear or expert layers, which the format and the quantization act on."""
-        role = replace(role, dtype=role.dtype or self.options.dtype, transposed=self._out_in)
+        spec = replace(spec, dtype=spec.dtype or self.options.dtype, transposed=self._out_in)
         name = key
         for part, spelled in self.layer_names.items():
             name = name.replace(part, spelled)
-        method = self._scheme.method_for(name.split(".")[:-1], role)
-        self.roles.update(self._scheme.store(key, role, method) if method else {key: role})
+        method = self._scheme.method_for(name.split(".")[:-1], spec)
+        self.specs.update(self._scheme.store(key, spec, method) if method else {key: spec})
 
-    def add_sequence_parallel(self, key: str, role: Role, *, applies: bool = True) -> None:
-        """A matrix that is split as `role` says, unless sequence-parallel MoE keeps it whole on each rank.
+    def add_sequence_parallel(self, key: str, spec: ParameterSpec, *, applies: bool = True) -> None:
+        """A matrix that is split as `spec` says, unless sequence-parallel MoE keeps it whole on each rank.
 
         FastDeploy's version and the device have a say in that too, so a captured shape outweighs the settings.
         """
         if self.expert_parallel_size > 1 and self.size > 1:
-            self.add_matrix(key, replace(role, split_axis=None))
+            self.add_matrix(key, replace(spec, split_axis=None))
             if key in self.captured and (shape := self.captured[key].shape):
-                if math.prod(shape) == math.prod(rank_shape(self.roles[key], self.size)):
+                if math.prod(shape) == math.prod(rank_shape(self.specs[key], self.size)):
                     return
             elif applies and self.options.sequence_parallel_moe:
                 layer = int(key.partition(".layers.")[2].partition(".")[0])
                 if layer >= self.config.integer(self.family.first_moe_layer, 0, least=0):
                     return
-        self.add_matrix(key, role)
+        self.add_matrix(key, spec)
 
-    def described(self) -> dict[str, Role]:
-        return self.roles | {older: self.roles[key] for older, key in self.older_keys.items()}
+    def described(self) -> dict[str, ParameterSpec]:
+        return self.specs | {older: self.specs[key] for older, key in self.older_keys.items()}
 
     def decoder(self, root: str) -> Iterator[tuple[int, str]]:
         """Add what surrounds the layers, and give each layer's index and prefix."""
         vocabulary = self.config.integer("vocab_size")
         padded = padded_vocabulary(vocabulary)
-        embedding = Role("embedding", (vocabulary, self.hidden), split_axis=0, padded_to=padded)
+        embedding = ParameterSpec("embedding", (vocabulary, self.hidden), split_axis=0, padded_to=padded)
         self.add(f"{root}.embed_tokens.embeddings.weight", embedding)
         for index in range(self.layers):
             yield index, f"{root}.layers.{index}"
         self.norm(f"{root}.norm")
         # Tying copies the embedding while a checkpoint loads, so a tied head is still a tensor of its own.
-        head = Role(
+        head = ParameterSpec(
             "head",
             (self.hidden, vocabulary),
             split_axis=1,
@@ -127,7 +127,7 @@ class Layout:
         self.add("lm_head.linear.weight", head)
 
     def norm(self, prefix: str, width: int | None = None) -> None:
-        self.add(f"{prefix}.weight", Role("plain", (width or self.hidden,)))
+        self.add(f"{prefix}.weight", ParameterSpec("plain", (width or self.hidden,)))
 
     def attention(self, layer: str, *, bias: bool = False, qk_norm: bool = False, square: bool = False) -> None:
         """A layer's attention and its two norms. A `square` output projection ignores `head_dim`, as Qwen2's does."""
@@ -135,11 +135,15 @@ class Layout:
         heads = config.integer("num_attention_heads")
         qkv = QKV(heads, config.integer("num_key_value_heads"), config.integer("head_dim", hidden // heads or None))
         width = (heads + 2 * qkv.kv_heads) * qkv.head_dim
-        self.add_matrix(f"{layer}.self_attn.qkv_proj.weight", Role("linear", (hidden, width), split_axis=1, fused=qkv))
+        self.add_matrix(
+            f"{layer}.self_attn.qkv_proj.weight", ParameterSpec("linear", (hidden, width), split_axis=1, fused=qkv)
+        )
         if bias:
-            self.add(f"{layer}.self_attn.qkv_proj.bias", Role("plain", (width,), split_axis=0, fused=qkv))
+            self.add(f"{layer}.self_attn.qkv_proj.bias", ParameterSpec("plain", (width,), split_axis=0, fused=qkv))
         inputs = hidden if square else heads * qkv.head_dim
-        self.add_sequence_parallel(f"{layer}.self_attn.o_proj.weight", Role("linear", (inputs, hidden), split_axis=0))
+        self.add_sequence_parallel(
+            f"{layer}.self_attn.o_proj.weight", ParameterSpec("linear", (inputs, hidden), split_axis=0)
+        )
         for name in ("q_norm", "k_norm") if qk_norm else ():
             self.norm(f"{layer}.self_attn.qk_norm.{name}", qkv.head_dim)
             self.older_keys[f"{layer}.self_attn.{name}.weight"] = f"{layer}.self_attn.qk_norm.{name}.weight"
@@ -147,22 +151,24 @@ class Layout:
         self.norm(f"{layer}.post_attention_layernorm")
 
     def mlp(self, prefix: str) -> None:
-        for key, role in self._mlp_roles(prefix, self.config.integer("intermediate_size")).items():
-            self.add_matrix(key, role)
+        for key, spec in self._mlp_specs(prefix, self.config.integer("intermediate_size")).items():
+            self.add_matrix(key, spec)
 
     def shared_experts(self, prefix: str, count: int, width: int) -> None:
         if count:
-            for key, role in self._mlp_roles(f"{prefix}.shared_experts", count * width).items():
-                self.add_sequence_parallel(key, role, applies=self.family.whole_shared_experts)
+            for key, spec in self._mlp_specs(f"{prefix}.shared_experts", count * width).items():
+                self.add_sequence_parallel(key, spec, applies=self.family.whole_shared_experts)
 
-    def _mlp_roles(self, prefix: str, width: int) -> dict[str, Role]:
+    def _mlp_specs(self, prefix: str, width: int) -> dict[str, ParameterSpec]:
         return {
-            f"{prefix}.up_gate_proj.weight": Role("linear", (self.hidden, 2 * width), split_axis=1, fused=GateUp()),
-            f"{prefix}.down_proj.weight": Role("linear", (width, self.hidden), split_axis=0),
+            f"{prefix}.up_gate_proj.weight": ParameterSpec(
+                "linear", (self.hidden, 2 * width), split_axis=1, fused=GateUp()
+            ),
+            f"{prefix}.down_proj.weight": ParameterSpec("linear", (width, self.hidden), split_axis=0),
         }
 
-    def router(self, count: int, *, always_float32: bool = False) -> Role:
-        return Role(
+    def router(self, count: int, *, always_float32: bool = False) -> ParameterSpec:
+        return ParameterSpec(
             "router", (self.hidden, count), dtype="float32" if always_float32 or self._float32_routers else None
         )
 
@@ -174,11 +180,11 @@ class Layout:
             ("down_proj", (width, hidden), 0, None),
         ):
             split = axis if groups == 1 else None
-            role = Role("linear", shape, split, fused, experts=count, expert_parallel_size=groups)
-            self.add_matrix(f"{prefix}.experts.{name}_weight", role)
+            spec = ParameterSpec("linear", shape, split, fused, experts=count, expert_parallel_size=groups)
+            self.add_matrix(f"{prefix}.experts.{name}_weight", spec)
 
     def correction_bias(self, key: str, count: int, rows: int = 1, same_as: str | None = None) -> None:
-        self.add(key, Role("plain", (rows, count), dtype="float32", same_as=same_as))
+        self.add(key, ParameterSpec("plain", (rows, count), dtype="float32", same_as=same_as))
 
 
 class Tower:
@@ -197,7 +203,7 @@ class Tower:
             )
 
     def tensor(self, name: str, *shape: int) -> None:
-        self._add(name, Role("plain", shape))
+        self._add(name, ParameterSpec("plain", shape))
 
     def rms_norm(self, name: str, width: int) -> None:
         self.tensor(f"{name}.weight", width)
@@ -207,26 +213,26 @@ class Tower:
         self.tensor(f"{name}.bias", width)
 
     def linear(self, name: str, inputs: int, outputs: int, *, bias: bool = True) -> None:
-        self._add(f"{name}.weight", Role("linear", (inputs, outputs)))
+        self._add(f"{name}.weight", ParameterSpec("linear", (inputs, outputs)))
         if bias:
             self.tensor(f"{name}.bias", outputs)
 
     def column(self, name: str, inputs: int, outputs: int, fused: QKV | None = None) -> None:
-        self._add(f"{name}.weight", Role("linear", (inputs, outputs), 1, fused, split_replicas=self._replicas))
-        self._add(f"{name}.bias", Role("plain", (outputs,), 0, fused, split_replicas=self._replicas))
+        self._add(f"{name}.weight", ParameterSpec("linear", (inputs, outputs), 1, fused, split_replicas=self._replicas))
+        self._add(f"{name}.bias", ParameterSpec("plain", (outputs,), 0, fused, split_replicas=self._replicas))
 
     def row(self, name: str, inputs: int, outputs: int) -> None:
-        self._add(f"{name}.weight", Role("linear", (inputs, outputs), 0, split_replicas=self._replicas))
+        self._add(f"{name}.weight", ParameterSpec("linear", (inputs, outputs), 0, split_replicas=self._replicas))
         self.tensor(f"{name}.bias", outputs)
 
     def fused_mlp(self, name: str, width: int, inner: int) -> None:
         """FastDeploy's own linears, as in a language model, but with biases. Every rank adds the second one."""
-        up_gate = Role("linear", (width, 2 * inner), split_axis=1, fused=GateUp(), tower=True)
+        up_gate = ParameterSpec("linear", (width, 2 * inner), split_axis=1, fused=GateUp(), tower=True)
         self._layout.add_matrix(f"{self._root}.{name}.up_gate_proj.weight", up_gate)
-        self._add(f"{name}.up_gate_proj.bias", Role("plain", (2 * inner,), split_axis=0, fused=GateUp()))
-        down = Role("linear", (inner, width), split_axis=0, tower=True)
+        self._add(f"{name}.up_gate_proj.bias", ParameterSpec("plain", (2 * inner,), split_axis=0, fused=GateUp()))
+        down = ParameterSpec("linear", (inner, width), split_axis=0, tower=True)
         self._layout.add_matrix(f"{self._root}.{name}.down_proj.weight", down)
-        self._add(f"{name}.down_proj.bias", Role("plain", (width,), divided=True))
+        self._add(f"{name}.down_proj.bias", ParameterSpec("plain", (width,), divided=True))
 
     def blocks(self, width: int, norm: Callable[[str, int], None]) -> Iterator[str]:
         """Add each block's norms and attention, and give the prefix of its MLP."""
@@ -241,8 +247,8 @@ class Tower:
             self.row(f"{block}.attn.proj", width, width)
             yield f"{block}.mlp"
 
-    def _add(self, name: str, role: Role) -> None:
-        self._layout.add(f"{self._root}.{name}", replace(role, tower=True))
+    def _add(self, name: str, spec: ParameterSpec) -> None:
+        self._layout.add(f"{self._root}.{name}", replace(spec, tower=True))
 
 
 def complete(keys: Iterable[str], root: str, renamed: Names) -> Names:

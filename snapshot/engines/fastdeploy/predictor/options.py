@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import MAX_RANKS, Recipe
-from snapshot.core.roles import Role
+from snapshot.core.specs import ParameterSpec
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import shown
 
@@ -112,11 +112,11 @@ def forces_old_loader(environment: Mapping[str, str]) -> bool:
     return _moe_backend(environment) == "marlin"
 
 
-def refuse_other_layouts(environment: Mapping[str, str], roles: Collection[Role]) -> None:
+def refuse_other_layouts(environment: Mapping[str, str], specs: Collection[ParameterSpec]) -> None:
     """Refuse a variable that would give this model a layout that is not modelled."""
-    if _moe_backend(environment) != "cutlass" and any(role.experts and role.quantization for role in roles):
+    if _moe_backend(environment) != "cutlass" and any(spec.experts and spec.quantization for spec in specs):
         raise _refusal(environment, _MOE_BACKEND, "quantized experts")
-    if _is_on(environment, _BLACKWELL) and any(role.block for role in roles):
+    if _is_on(environment, _BLACKWELL) and any(spec.block for spec in specs):
         raise _refusal(environment, _BLACKWELL, "FP8 scales")
 
 

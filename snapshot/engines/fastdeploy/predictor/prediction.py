@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from snapshot.core.manifest import UNCONFIRMED, Manifest, Parameter, Provenance, Recipe, View
-from snapshot.core.roles import Role, placement, rank_shape
+from snapshot.core.specs import ParameterSpec, placement, rank_shape
 from snapshot.engines.fastdeploy.predictor.config import Config, shown
 from snapshot.engines.fastdeploy.predictor.families import family_of
 from snapshot.engines.fastdeploy.predictor.layout import Captured, Layout, Names
@@ -32,8 +32,8 @@ def predict(recipe: Recipe, families: Mapping[str, str] | None = None) -> Manife
     check_format(recipe)
     check_expert_parallelism(layout)
     parameters = {
-        key: Parameter(rank_shape(role, layout.size), role.dtype, placement(role, layout.size), same_as=role.same_as)
-        for key, role in layout.roles.items()
+        key: Parameter(rank_shape(spec, layout.size), spec.dtype, placement(spec, layout.size), same_as=spec.same_as)
+        for key, spec in layout.specs.items()
     }
     view = View(parameters, layout.family.mapping(layout))
     versions = {"snapshot": __version__, "fastdeploy_modelled": MODELLED_COMMIT}
@@ -46,7 +46,7 @@ def predict(recipe: Recipe, families: Mapping[str, str] | None = None) -> Manife
 
 def describe(
     recipe: Recipe, families: Mapping[str, str] | None = None, keys: Captured | None = None
-) -> dict[str, Role]:
+) -> dict[str, ParameterSpec]:
     """What each parameter is. The manifest's `keys` show where it is of an older FastDeploy, which is described too."""
     return _lay_out(recipe, families, keys).described()
 
@@ -64,8 +64,8 @@ def _lay_out(recipe: Recipe, families: Mapping[str, str] | None, keys: Captured 
     check_parallelism(recipe, families)
     layout = Layout(recipe, family, keys)
     family.tensors(layout)
-    check_even_shares(layout.roles, layout.size)
-    refuse_other_layouts(recipe.environment, layout.roles.values())
+    check_even_shares(layout.specs, layout.size)
+    refuse_other_layouts(recipe.environment, layout.specs.values())
     return layout
 
 
@@ -75,7 +75,7 @@ def _notes(recipe: Recipe, layout: Layout, declared_as: str | None) -> Iterator[
     yield f"{what} {UNCONFIRMED}"
     if declared_as:
         yield f"{recipe.architecture} is laid out as {declared_as} only because `families` declares it so."
-    if any(role.block for role in layout.roles.values()):
+    if any(spec.block for spec in layout.specs.values()):
         yield (
             "The FP8 layout is that of GPUs before SM100. From SM100 (Blackwell) on, FastDeploy packs the scales, "
             "four to an int32, so capture on such a GPU with --engine fastdeploy."
@@ -86,7 +86,7 @@ def _notes(recipe: Recipe, layout: Layout, declared_as: str | None) -> Iterator[
             "Sequence-parallel MoE is taken to be off, as it is with CUDA graphs, the default. If the server has it "
             "on, give its splitwise_role or graph_optimization_config, since o_proj is then not split."
         )
-    if any(role.tower and role.split_replicas > 1 for role in layout.roles.values()):
+    if any(spec.tower and spec.split_replicas > 1 for spec in layout.specs.values()):
         yield (
             f"FastDeploy splits the vision tower over all {recipe.ranks} ranks, but its attention reshapes by the "
             "tensor-parallel size, so it may not run with data parallelism."

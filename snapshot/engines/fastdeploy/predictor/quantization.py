@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, get_args
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.roles import Quantization, Role
+from snapshot.core.specs import ParameterSpec, Quantization
 from snapshot.engines.fastdeploy.predictor.config import Config, is_torch_format, shown
 
 _METHODS: tuple[Quantization, ...] = get_args(Quantization)
@@ -26,22 +26,22 @@ class Scheme:
     block: tuple[int, int] = (128, 128)
     spared: frozenset[str] = frozenset()  # modules, or globs, whose linears stay unquantized
 
-    def method_for(self, path: list[str], role: Role) -> Quantization | None:
+    def method_for(self, path: list[str], spec: ParameterSpec) -> Quantization | None:
         """`path` is the name that FastDeploy gives the layer, which is not always its key."""
-        if role.experts is not None:
+        if spec.experts is not None:
             return self.experts
-        if role.kind == "router" or self.linears is None or self._spares(path):
+        if spec.kind == "router" or self.linears is None or self._spares(path):
             return None
         return self.linears
 
-    def store(self, key: str, role: Role, method: Quantization) -> dict[str, Role]:
+    def store(self, key: str, spec: ParameterSpec, method: Quantization) -> dict[str, ParameterSpec]:
         """The weight and its scale. With dynamic loading, both are created in their final form."""
         fp8 = method == _FP8
         scale_key = f"{key}_scale_inv" if fp8 else f"{key}_scale"
-        stored = replace(role, transposed=True, quantization=method, block=self.block if fp8 else None)
+        stored = replace(spec, transposed=True, quantization=method, block=self.block if fp8 else None)
         return {
             key: replace(stored, dtype="float8_e4m3fn" if fp8 else "int8", scale_key=scale_key),
-            scale_key: replace(stored, kind="scale", dtype="float32" if fp8 else role.dtype, weight_key=key),
+            scale_key: replace(stored, kind="scale", dtype="float32" if fp8 else spec.dtype, weight_key=key),
         }
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import Any
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import MAX_RANKS, Recipe
-from snapshot.core.roles import QKV, Role, rank_shape, shard_count
+from snapshot.core.specs import QKV, ParameterSpec, rank_shape, shard_count
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import Config, is_torch_format, shown
 from snapshot.engines.fastdeploy.predictor.families import FAMILIES, WITHOUT_RL_CLASS, family_of
@@ -106,25 +106,25 @@ def no_rl_class(architecture: str | None) -> SnapshotError:
     )
 
 
-def check_even_shares(roles: Mapping[str, Role], size: int) -> None:
+def check_even_shares(specs: Mapping[str, ParameterSpec], size: int) -> None:
     """Refuse a tensor that does not divide. FastDeploy fails on most, and silently drops the rest of an expert."""
-    for key, role in roles.items():
-        if role.experts is not None and role.experts % role.expert_parallel_size:
+    for key, spec in specs.items():
+        if spec.experts is not None and spec.experts % spec.expert_parallel_size:
             raise SnapshotError(
-                f"config.json: expert-parallel size {role.expert_parallel_size} (data_parallel_size times "
-                f"tensor_parallel_size) does not divide the {role.experts} experts of {key}"
+                f"config.json: expert-parallel size {spec.expert_parallel_size} (data_parallel_size times "
+                f"tensor_parallel_size) does not divide the {spec.experts} experts of {key}"
             )
-        if role.quantization == "wint4" and role.kind == "scale" and rank_shape(role, size)[-1] % 2:
-            raise SnapshotError(f"config.json: wint4 packs outputs in pairs, but {role.weight_key} has an odd number")
-        if role.split_axis is None or (isinstance(role.fused, QKV) and role.split_replicas == 1):
+        if spec.quantization == "wint4" and spec.kind == "scale" and rank_shape(spec, size)[-1] % 2:
+            raise SnapshotError(f"config.json: wint4 packs outputs in pairs, but {spec.weight_key} has an odd number")
+        if spec.split_axis is None or (isinstance(spec.fused, QKV) and spec.split_replicas == 1):
             continue
-        if isinstance(role.fused, QKV):
-            length, what = role.fused.heads, "number of heads"
-        elif role.padded_to:
-            length, what = role.padded_to, "padded vocabulary"
+        if isinstance(spec.fused, QKV):
+            length, what = spec.fused.heads, "number of heads"
+        elif spec.padded_to:
+            length, what = spec.padded_to, "padded vocabulary"
         else:
-            length, what = role.whole_shape[role.split_axis] // (2 if role.fused else 1), "width"
-        if length % (shards := shard_count(role, size)):
+            length, what = spec.full_shape[spec.split_axis] // (2 if spec.fused else 1), "width"
+        if length % (shards := shard_count(spec, size)):
             divisor = "tensor-parallel size" if shards == size else "world size"
             raise SnapshotError(f"config.json: {divisor} {shards} does not divide {length}, the {what} of {key}")
 

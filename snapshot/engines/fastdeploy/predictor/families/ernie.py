@@ -44,7 +44,7 @@ def _tensors(layout: Layout) -> None:
 def _mapping(layout: Layout) -> Names:
     aux_free = layout.config.flag("moe_use_aux_free", False)
     renamed = moe_names("ernie", _moe_layers(layout), _experts(layout.config), moe_statics=aux_free)
-    return complete(layout.roles, "ernie", renamed)
+    return complete(layout.specs, "ernie", renamed)
 
 
 def _note_lost_biases(layout: Layout) -> None:
@@ -118,7 +118,7 @@ def _vl_mapping(layout: Layout) -> Names:
             renamed |= expert_lists(f"{mlp}.{modality.name}", mlp, ids)
             if layout.config.flag("moe_use_aux_free", False):
                 renamed[f"{mlp}.gate_correction_bias"] = f"{mlp}.moe_statics.e_score_correction_bias"
-    return complete(layout.roles, "ernie", renamed)
+    return complete(layout.specs, "ernie", renamed)
 
 
 def _modalities(layout: Layout) -> list[_Modality]:

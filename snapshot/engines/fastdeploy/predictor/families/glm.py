@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.roles import Role
+from snapshot.core.specs import ParameterSpec
 from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS
 from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Loader, Names, complete, moe_names, unchanged
 
@@ -28,7 +28,7 @@ def _mapping(layout: Layout) -> Names:
     if layout.options.mtp:
         # The draft's rules are written for layer 1, whatever the model's depth, though its tensors are in layer 0.
         renamed |= _moe_names(layout, range(1, 2)) | unchanged("model.layers.1", *_DRAFT_NAMES)
-    return complete((key for key in layout.roles if not key.endswith(_BIAS_ALIAS)), "model", renamed)
+    return complete((key for key in layout.specs if not key.endswith(_BIAS_ALIAS)), "model", renamed)
 
 
 def _layer(layout: Layout, layer: str, *, moe: bool) -> None:
@@ -59,7 +59,9 @@ def _draft(layout: Layout, layer: str) -> None:
     for name in ("enorm", "hnorm", "shared_head.norm"):
         layout.norm(f"{layer}.{name}")
     # This is one of Paddle's parallel layers, so it is split over fleet's group, which is every rank.
-    projection = Role("linear", (2 * layout.hidden, layout.hidden), split_axis=1, split_replicas=layout.replicas)
+    projection = ParameterSpec(
+        "linear", (2 * layout.hidden, layout.hidden), split_axis=1, split_replicas=layout.replicas
+    )
     layout.add(f"{layer}.eh_proj.linear.weight", projection)
     layout.layer_names[".mtp_block."] = "."
     _layer(layout, f"{layer}.mtp_block", moe=True)

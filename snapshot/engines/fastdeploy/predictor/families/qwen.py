@@ -36,14 +36,14 @@ def _qwen3_moe(layout: Layout) -> None:
 def _dense_mapping(layout: Layout, root: str = "model") -> Names:
     mlps = (f"{root}.layers.{index}.mlp" for index in range(layout.layers))
     renamed: Names = {f"{mlp}.up_gate_proj.weight": f"{mlp}.gate_up_fused_proj.weight" for mlp in mlps}
-    return complete(layout.roles, root, renamed)
+    return complete(layout.specs, root, renamed)
 
 
 def _moe_mapping(layout: Layout) -> Names:
     # Dense layers get these entries too, and the model has no correction bias: neither has a tensor behind it.
     aux_free = layout.config.flag("moe_use_aux_free", False)
     renamed = moe_names("model", range(layout.layers), _experts(layout), moe_statics=aux_free)
-    return complete(layout.roles, "model", renamed)
+    return complete(layout.specs, "model", renamed)
 
 
 def _experts(layout: Layout) -> int:

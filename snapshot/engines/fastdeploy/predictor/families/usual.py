@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import partial
 
 from snapshot.core.manifest import Recipe
-from snapshot.core.roles import Role
+from snapshot.core.specs import ParameterSpec
 from snapshot.engines.fastdeploy.predictor.families.ernie import is_ernie
 from snapshot.engines.fastdeploy.predictor.layout import Captured, Family, Layout
 from snapshot.engines.fastdeploy.predictor.options import refuse_other_layouts
@@ -14,7 +14,7 @@ from snapshot.engines.fastdeploy.predictor.options import refuse_other_layouts
 _HEAD = "lm_head.linear.weight"
 
 
-def describe_usual(recipe: Recipe, keys: Captured) -> dict[str, Role]:
+def describe_usual(recipe: Recipe, keys: Captured) -> dict[str, ParameterSpec]:
     """What those of a real capture's keys are that have the usual module names. The others get no description."""
     root = _root(keys)
     if root is None:
@@ -24,14 +24,14 @@ def describe_usual(recipe: Recipe, keys: Captured) -> dict[str, Role]:
     )
     layout = Layout(recipe, family, keys)
     family.tensors(layout)
-    roles = layout.described()
+    specs = layout.described()
     # The head stands beside the root, or beside a module that holds it.
     parents = root.split(".")
-    roles |= {".".join([*parents[:depth], _HEAD]): roles[_HEAD] for depth in range(1, len(parents) + 1)}
+    specs |= {".".join([*parents[:depth], _HEAD]): specs[_HEAD] for depth in range(1, len(parents) + 1)}
     held = set(keys)
-    roles = {key: role for key, role in roles.items() if key in held and _is_stored_so(key, role, held)}
-    refuse_other_layouts(recipe.environment, roles.values())
-    return roles
+    specs = {key: spec for key, spec in specs.items() if key in held and _is_stored_so(key, spec, held)}
+    refuse_other_layouts(recipe.environment, specs.values())
+    return specs
 
 
 def _root(keys: Collection[str]) -> str | None:
@@ -50,8 +50,8 @@ def _tensors(layout: Layout, root: str) -> None:
             layout.mlp(f"{layer}.mlp")
 
 
-def _is_stored_so(key: str, role: Role, held: set[str]) -> bool:
+def _is_stored_so(key: str, spec: ParameterSpec, held: set[str]) -> bool:
     """A model may quantize other modules than FastDeploy's own models do, which its scales show."""
-    if other := role.scale_key or role.weight_key:
+    if other := spec.scale_key or spec.weight_key:
         return other in held
     return held.isdisjoint((f"{key}_scale", f"{key}_scale_inv"))

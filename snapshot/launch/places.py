@@ -1,0 +1,77 @@
+"""Which rank of how many this process is, going by its launcher and its frameworks. No other rank is asked."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from snapshot.core.errors import SnapshotError
+
+
+def launcher_place() -> tuple[int, int] | None:
+    """This process's rank and the world's size, when Paddle's launcher started it."""
+    rank, size = os.environ.get("PADDLE_TRAINER_ID", ""), os.environ.get("PADDLE_TRAINERS_NUM", "")
+    if rank.isdecimal() and size.isdecimal() and int(rank) < int(size):
+        return int(rank), int(size)
+    return None
+
+
+def under_launcher() -> bool:
+    # Cluster schedulers set the rank and the count for a whole node; the endpoint is the launcher's own.
+    return launcher_place() is not None and "PADDLE_CURRENT_ENDPOINT" in os.environ
+
+
+def launcher_size() -> int:
+    place = launcher_place()
+    return place[1] if place and under_launcher() else 1
+
+
+def local_rank(model: Any, size: int) -> int:
+    """Which rank of a `size`-rank baseline this process is. Nothing is initialised, and no other rank is asked."""
+    if size == 1:
+        return 0
+    # FastDeploy's config comes last: it says rank 0 in every process whose caller did not pass `local_rank`.
+    for place in (_vllm_place(), _fleet_place(), launcher_place(), *_configured_places(model)):
+        if place is not None and place[1] == size:
+            return place[0]
+    raise SnapshotError(
+        f"the baseline holds {size} ranks, and this process is not one of {size}, going by vLLM, fleet, the launcher's "
+        "variables and the model's fd_config. Run at the baseline's size, or choose its part with baseline.rank(N)"
+    )
+
+
+def tensor_parallel_size() -> int:
+    """Of Paddle's fleet in this process."""
+    return (_fleet_place() or (0, 1))[1]
+
+
+def stated_places(model: Any) -> dict[str, list[tuple[int, int]]]:
+    """The rank and the size that each of those who may know gives for the model in this process, the surest first."""
+    vllm, fleet = ([place] if place else [] for place in (_vllm_place(), _fleet_place()))
+    return {"vLLM": vllm, "fd_config": _configured_places(model), "fleet": fleet}
+
+
+def _vllm_place() -> tuple[int, int] | None:
+    state = sys.modules.get("vllm.distributed.parallel_state")
+    if state is None or not state.model_parallel_is_initialized():
+        return None
+    tensor, pipeline = state.get_tp_group(), state.get_pp_group()
+    return pipeline.rank_in_group * tensor.world_size + tensor.rank_in_group, pipeline.world_size * tensor.world_size
+
+
+def _fleet_place() -> tuple[int, int] | None:
+    fleet = getattr(sys.modules.get("paddle.distributed.fleet"), "fleet", None)
+    groups = getattr(fleet, "_hcg", None)
+    if groups is None:
+        return None
+    return groups.get_model_parallel_rank(), groups.get_model_parallel_world_size()
+
+
+def _configured_places(model: Any) -> list[tuple[int, int]]:
+    parallel = getattr(getattr(model, "fd_config", None), "parallel_config", None)
+    places = [
+        (getattr(parallel, f"{kind}_parallel_rank", None), getattr(parallel, f"{kind}_parallel_size", None))
+        for kind in ("tensor", "expert")
+    ]
+    return [(rank, size) for rank, size in places if isinstance(rank, int) and isinstance(size, int) and rank < size]

@@ -1,1 +1,0 @@
-"""`--values`: does each rank hold the numbers that the plan gives it?"""

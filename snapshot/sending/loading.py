@@ -1,0 +1,118 @@
+"""Carries a plan out in place, into a live rollout model's own tensors on their device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from snapshot.core.copies import Box, Copy, box_shape, box_size, full_box, paired_axes, uncovered, with_source
+from snapshot.core.dtypes import is_float, number_name
+from snapshot.core.errors import SnapshotError
+from snapshot.planning.plan import Plan, Target
+from snapshot.sending.converting import checked_cast, convert_matrices, stored_forms
+from snapshot.sending.reader import TrainerReader
+from snapshot.weights.arrays import ArrayTensor
+from snapshot.weights.numbers import number_type
+from snapshot.weights.tensor import Tensor, Weights, naming
+
+
+class _Direct(NamedTuple):
+    """A tensor that is only copied and cast, which its framework does on the device."""
+
+    target: Target
+    copies: list[Copy]
+    padding: list[Box]
+
+
+class Loader:
+    """The work for one rollout rank. It follows from the plan alone, so it serves every step."""
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        self.rank, self._view, self._forms = rank, plan.manifest.views[rank], stored_forms(plan, rank)
+        self._ties = self._view.ties()
+        self._direct: list[_Direct] = []
+        self._through_host: list[Target] = []
+        for target in plan.of_rank(rank):
+            if (route := target.resolved_route) is None:
+                continue
+            copies = route.copies(rank)
+            is_plain_cast = all(_casts_alike(dtype, target.dtype) for dtype in target.source_dtypes)
+            if target.is_computed or not is_plain_cast or any(paired_axes(copy) is None for copy in copies):
+                self._through_host.append(target)
+            else:
+                is_filled = sum(box_size(copy.target) for copy in copies) == math.prod(route.shape)
+                padding = [] if is_filled else uncovered(route.shape, (copy.target for copy in copies))
+                self._direct.append(_Direct(target, copies, padding))
+
+    def require_fit(self, rollout: Weights) -> None:
+        """Every tensor that the plan fills can be written, and the model has none that it would leave stale."""
+        for key, (shape, dtype) in self._forms.items():
+            tensor = rollout.get(key)
+            if tensor is None:
+                if not any(alias in rollout for alias in self._ties.get(key, ())):
+                    raise self._unfit(f"it has no {key}")
+            elif tensor.shape != shape or not tensor.stands_for(dtype):
+                raise self._unfit(f"its {key} is {tensor.dtype} {list(tensor.shape)}, and not {dtype} {list(shape)}")
+            elif not tensor.is_writable and 0 not in shape:
+                raise self._unfit(f"its {key} cannot be written: it is lazy, freed, read-only or no live tensor")
+        if others := sorted(rollout.keys() - self._view.parameters.keys()):
+            raise self._unfit(f"it has {len(others)} tensor(s) that the plan does not fill, such as {others[0]}")
+        first_keys: dict[Hashable, str] = {}
+        for key in (key for key in self._forms if key in rollout and 0 not in rollout[key].shape):
+            if (first := first_keys.setdefault(rollout[key].identity, key)) not in self._ties.get(key, (key,)):
+                raise self._unfit(f"its {first} and {key} are one tensor, and the plan fills them apart")
+
+    def _unfit(self, cause: str) -> SnapshotError:
+        return SnapshotError(f"nothing was written, as the rollout model is not the plan's rank {self.rank}: {cause}")
+
+    def write(self, reader: TrainerReader, rollout: Weights) -> None:
+        # An alias is written once. If the model holds apart what the baseline ties, each key is written.
+        keys = {rollout[key].identity: key for key in self._forms if key in rollout}
+        written = set(keys.values())
+        # Quantizing comes first, so that a quantizer that cannot run stops the load before it has written anything.
+        through_host = [target for target in self._through_host if target.key in written]
+        for _, key, position, array in convert_matrices(reader, through_host, [self.rank]):
+            box = full_box(array.shape) if position is None else ((position, position + 1), *full_box(array.shape))
+            if array.size:
+                rollout[key].write(box, ArrayTensor(array))
+        direct = [one for one in self._direct if one.target.key in written]
+        wanted = ((copy, copy.name, copy.source) for one in direct for copy in one.copies)
+        for copy, source, piece in reader.transfer.stream(wanted):
+            rollout[copy.key].write(with_source(copy, source).target, piece, copy.transpose, copy.scale)
+        for target, _, padding in direct:
+            for box in padding:
+                rollout[target.key].write(box, ArrayTensor(np.zeros(box_shape(box), number_type(target.dtype))))
+
+
+def _casts_alike(source: str | None, target: str) -> bool:
+    """A framework would wrap an integer that does not fit, and round float64 in one step where numpy takes two."""
+    return number_name(source) == target or (is_float(source) and is_float(target) and source != "float64")
+
+
+def require_sendable(reader: TrainerReader) -> None:
+    """Looks at this process's shards before anything is written, since a half-written model cannot be restored."""
+    plan = reader.plan
+    dtypes = {name: {"float64"} for name in plan.stored_sources if name in reader.weights}
+    for target in plan:
+        if target.resolved_route and is_float(target.dtype) and not target.is_computed:
+            for name in filter(dtypes.__contains__, target.sources):
+                dtypes[name].add(target.dtype)
+    for name, targets in dtypes.items():
+        if is_float(reader.stored_dtype(name)):
+            with naming(f"the trainer's {name}"):
+                largest = _as_stored(reader, name).largest_magnitude()
+            if not largest <= _SMALLEST_LIMIT:
+                for dtype in targets:
+                    checked_cast(np.array([largest]), dtype, name)
+
+
+_SMALLEST_LIMIT = 1.0  # every floating-point dtype holds this
+
+
+def _as_stored(reader: TrainerReader, name: str) -> Tensor:
+    tensor = reader.weights[name].local
+    is_as_planned = number_name(tensor.dtype) == reader.stored_dtype(name)
+    return tensor if is_as_planned else ArrayTensor(tensor.read().view(number_type(reader.stored_dtype(name))))

@@ -1,1 +1,0 @@
-"""One tensor, live or in a file: its shape and dtype, its values, its digest."""

@@ -1,0 +1,193 @@
+"""A trainer's tensor that is computed from several stored ones: FP8 values times their scales, plus LoRA adapters.
+
+It has the name, the shape and so the boxes of its base tensor. Any box of it follows from boxes of its ingredients.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from snapshot.core.copies import Box, Copy, box_shape
+from snapshot.core.manifest import Shape
+
+if TYPE_CHECKING:
+    from snapshot.weights.numbers import Array
+
+    # A box of a stored tensor, by its name, in a true number dtype.
+    Read = Callable[[str, Box], Array]
+
+# The most that rounding to a dtype changes a value, as a part of the value.
+ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-24}
+_SMALLEST_FLOAT16 = 2.0**-24
+
+
+class Scales(NamedTuple):
+    """The base tensor is quantized. Each block of it is multiplied by one element of the tensor `name`."""
+
+    name: str
+    block: Shape  # a length for each axis of the base tensor
+    shape: Shape  # of the scales, which may lack the axes that are one block long
+
+    def box(self, box: Box) -> Box:
+        blocks = tuple((a // side, -(-b // side)) for (a, b), side in zip(box, self.block, strict=True))
+        return blocks[: len(self.shape)]
+
+
+class Run(NamedTuple):
+    """Outputs that lie next to each other both in the base matrix and in the adapter."""
+
+    in_base: int
+    in_adapter: int
+    length: int
+
+
+class Merge(NamedTuple):
+    """Adds `scaling` times A B, as [in, out], to a base matrix."""
+
+    a: str  # [in, rank]
+    b: str  # [rank, out]
+    rank: int
+    scaling: float
+    out_in: bool  # A and B are stored the other way round, as peft does
+    base_out_in: bool
+    runs: tuple[Run, ...]  # several where only one of the two fuses q, k and v, or each does in its own order
+
+    def parts(self, box: Box) -> Iterator[tuple[slice, Box, Box]]:
+        """For each run that the box meets: its outputs within the box, and the boxes of A and B."""
+        inputs, (start, stop) = box[::-1] if self.base_out_in else box
+        for in_base, in_adapter, length in self.runs:
+            first, last = max(start, in_base), min(stop, in_base + length)
+            if first < last:
+                outputs, ranks = (first - in_base + in_adapter, last - in_base + in_adapter), (0, self.rank)
+                a, b = ((ranks, inputs), (outputs, ranks)) if self.out_in else ((inputs, ranks), (ranks, outputs))
+                yield slice(first - start, last - start), a, b
+
+
+@dataclass(frozen=True)
+class Derivation:
+    name: str  # of the base tensor
+    scales: Scales | None = None
+    merges: tuple[Merge, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """What a sender's copies call it. No trainer has that name, so none can copy the base by mistake."""
+        return f"{'merged' if self.merges else 'dequantized'}({self.name})"
+
+    @property
+    def others(self) -> list[str]:
+        """The stored tensors that it is computed from, beside the base."""
+        return [*([self.scales.name] if self.scales else []), *(half for one in self.merges for half in (one.a, one.b))]
+
+    def needs(self, box: Box) -> list[tuple[str, Box]]:
+        """All that `read` is asked for to compute this box."""
+        needs = [(self.name, box), *([(self.scales.name, self.scales.box(box))] if self.scales else [])]
+        for merge in self.merges:
+            needs += [need for _, a, b in merge.parts(box) for need in ((merge.a, a), (merge.b, b))]
+        return list(dict.fromkeys(needs))
+
+    def base(self, box: Box, read: Read) -> Array:
+        """The values without the adapters."""
+        values = read(self.name, box)
+        if self.scales is None:
+            return values
+        import numpy as np
+
+        scales = read(self.scales.name, self.scales.box(box)).astype(np.float32)
+        scales = scales.reshape(scales.shape + (1,) * (len(box) - scales.ndim))
+        for axis, ((start, stop), side) in reversed(list(enumerate(zip(box, self.scales.block, strict=True)))):
+            if scales.shape[axis] > 1:
+                scales = scales.take(np.arange(start, stop) // side - start // side, axis)
+        numbers = np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32).take(values.view(np.uint8))
+        numbers *= scales
+        return numbers
+
+    def values(self, box: Box, read: Read) -> Array:
+        """As float32."""
+        values = self.base(box, read).astype("float32", copy=self.scales is None)
+        for window, delta, _ in self._deltas(box, read, with_error=False):
+            values[window] += delta
+        return values
+
+    def bounds(self, box: Box, read: Read) -> tuple[Array, Array]:
+        """The least and the greatest float32 values that a right merge can give, before the sync's own cast.
+
+        A merge may round the product, the scaled product and the sum, each to the trainer's dtype.
+        """
+        import numpy as np
+
+        from snapshot.weights.numbers import number_type
+
+        base = self.base(box, read)
+        dtype = number_type("bfloat16") if self.scales else base.dtype
+        low, high = base.astype(np.float32), base.astype(np.float32)
+        for window, delta, error in self._deltas(box, read, with_error=True, base_dtype=dtype.name):
+            if self.scales:  # the dequantized base may be rounded too
+                error += np.abs(base[window]) * np.float32(ROUNDING[dtype.name])
+            low[window] += delta - error
+            high[window] += delta + error
+        np.minimum(low, low.astype(dtype).astype(np.float32), out=low)
+        np.maximum(high, high.astype(dtype).astype(np.float32), out=high)
+        return low, high
+
+    def as_json(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {"base": self.name}
+        if self.scales:
+            fields |= {"scales": self.scales.name, "block": list(self.scales.block)}
+        if self.merges:
+            fields["adapters"] = [
+                merge._asdict() | {"runs": [run._asdict() for run in merge.runs]} for merge in self.merges
+            ]
+        return fields
+
+    def _deltas(
+        self, box: Box, read: Read, *, with_error: bool, base_dtype: str = "float32"
+    ) -> Iterator[tuple[tuple[slice, slice], Array, Any]]:
+        for merge in self.merges:
+            for outputs, a_box, b_box in merge.parts(box):
+                a, b = read(merge.a, a_box), read(merge.b, b_box)
+                dtypes = (a.dtype.name, b.dtype.name, base_dtype)
+                a, b = (one.T.astype("float32") if merge.out_in else one.astype("float32") for one in (a, b))
+                left, right = (b.T, a.T) if merge.base_out_in else (a, b)
+                delta: Array = left @ right
+                delta *= merge.scaling
+                error = None
+                if with_error:
+                    # A float32 sum of `rank` terms, here and in the trainer, is exact only relative to their sizes.
+                    error = abs(left) @ (abs(right) * (2 * (merge.rank + 2) * ROUNDING["float32"] * abs(merge.scaling)))
+                    error += abs(delta) * (2.01 * max(ROUNDING[dtype] for dtype in dtypes))
+                    if "float16" in dtypes:  # it has few exponents, so a small product loses more
+                        error += (delta != 0) * (_SMALLEST_FLOAT16 * (1 + abs(merge.scaling)) / 2)
+                yield (outputs, slice(None)) if merge.base_out_in else (slice(None), outputs), delta, error
+
+
+def labelled(copies: list[Copy], derived: Mapping[str, Derivation]) -> list[Copy]:
+    """The copies as a sender gets them."""
+    return [copy._replace(name=derived[copy.name].label) if copy.name in derived else copy for copy in copies]
+
+
+def scale_copies(
+    derived: Mapping[str, Derivation], copies: Sequence[Copy], shape: Shape, block: tuple[int, int], scale_key: str
+) -> list[Copy] | None:
+    """Where each block of an FP8 rollout tensor lies in one block of the trainer's, the copies that fill its scales.
+
+    The tensor's own copies then take the stored values as they are. None when it must be quantized anew.
+    """
+    found = []
+    for copy in copies:
+        derivation = derived.get(copy.name)
+        scales = derivation.scales if derivation and not derivation.merges else None
+        if scales is None or copy.scale is not None or len(scales.shape) != len(copy.source):
+            return None
+        order = -1 if copy.transpose else 1
+        source, target = copy.source[-2:][::order], copy.target[-2:]
+        if scales.block[-2:][::order] != block or box_shape(source) != box_shape(target):
+            return None
+        for (first, _), (start, stop), side, length in zip(source, target, block, shape[-2:], strict=True):
+            if first % side or start % side or (stop % side and stop != length):
+                return None
+        blocks = Scales(scale_key, (*(1,) * (len(shape) - 2), *block), shape).box(copy.target)
+        found.append(copy._replace(key=scale_key, target=blocks, name=scales.name, source=scales.box(copy.source)))
+    return found or None

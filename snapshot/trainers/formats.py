@@ -1,0 +1,176 @@
+"""How a trainer lays out its tensors. Each format is one row of FORMATS."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from snapshot.core.manifest import TrainingNames, names_in
+from snapshot.core.settings import Conventions
+from snapshot.core.shards import Metadata
+from snapshot.core.specs import QKV, ParameterSpec, sections
+from snapshot.trainers.naming import Rows, TrainerNames, as_given
+
+# For each kind of matrix that a trainer may hold either way round, the setting that declares which.
+ORIENTATION_SETTINGS = {"linear": "orientation", "head": "head_orientation", "router": "router_orientation"}
+
+HEAD = re.compile(r"(^|\.)lm_head\.weight$")
+_EMBEDDING = re.compile(r"(^|\.)embed_tokens\.weight$")
+PADDLES_FUSED = re.compile(r"(^|\.)(qkv_proj|up_gate_proj|gate_up_fused_proj)\.")
+
+
+class SourceLayout(NamedTuple):
+    """How the trainer holds one rollout parameter."""
+
+    # A row for each name of the mapping. A row has one name, or one for each section: q, k and v, or gate and up.
+    names: Rows
+    out_in: bool = False  # its matrices are transposed from the spec's full shape
+    grouped: bool = False  # its qkv is grouped by KV head
+    slots: tuple[int, ...] | None = None  # where one tensor stacks the experts: each expert's place in it
+    spec: ParameterSpec | None = None  # where the key must be seen otherwise than its own spec has it
+
+    def all_names(self) -> list[str]:
+        return [name for row in self.names for name in row]
+
+
+class FormatHints(NamedTuple):
+    """What a trainer's names, files and shapes show, from which its format is detected."""
+
+    tied: bool = False  # the config ties the head to the embedding
+    framework: str | None = None
+    fused: bool = False  # it has names that Paddle gives to fused tensors
+    ernie_root: bool = False  # its names start with `ernie.`
+    ernie_vl: bool = False  # the rollout model is an ERNIE-VL
+    # These differ between versions of one library, so the shapes decide.
+    stacks_in_out: bool = False
+    head_in_out: bool = False
+
+
+class Matrix(NamedTuple):
+    spec: ParameterSpec
+    name: str  # the trainer's
+    stacked: bool
+
+
+def _paddleformers(matrix: Matrix, hints: FormatHints) -> bool:
+    return not hints.head_in_out if matrix.spec.kind == "head" else matrix.spec.trainer_out_in
+
+
+def _huggingface(matrix: Matrix, hints: FormatHints) -> bool:
+    if matrix.stacked:
+        return not hints.stacks_in_out
+    if matrix.spec.kind == "router" and hints.ernie_vl:  # files have them as Paddle does, and transformers turns them
+        return "_moe.gate." in matrix.name
+    return not (matrix.spec.kind == "head" and hints.head_in_out)
+
+
+def _mixed(matrix: Matrix, hints: FormatHints) -> bool:
+    return not (PADDLES_FUSED.search(matrix.name) or matrix.stacked) and _huggingface(matrix, hints)
+
+
+def _ernie(matrix: Matrix, hints: FormatHints) -> bool:
+    return matrix.spec.kind == "head" and hints.tied and not hints.head_in_out
+
+
+@dataclass(frozen=True)
+class TrainerFormat:
+    name: str
+    summary: str
+    out_in: Callable[[Matrix, FormatHints], bool]
+    grouped_qkv: bool
+    frameworks: tuple[str | None, ...] = ()  # that hold or write it; None is for tensors that do not tell
+    has_names: Callable[[FormatHints], bool] = lambda hints: True
+    text_experts_first: bool = False  # whatever the degree that ERNIE-VL's mapping was made for
+    translates: bool = True  # False takes the mapping's names literally
+
+
+LITERAL = TrainerFormat("literal", "", _paddleformers, grouped_qkv=True, translates=False)
+FORMATS = {
+    one.name: one
+    for one in (
+        TrainerFormat(
+            "paddleformers",
+            "linears [in, out], a fused qkv grouped by KV head",
+            _paddleformers,
+            grouped_qkv=True,
+            frameworks=("paddle", None),
+            has_names=lambda hints: not hints.ernie_root,
+        ),
+        TrainerFormat(
+            "huggingface",
+            "linears [out, in]",
+            _huggingface,
+            grouped_qkv=False,
+            frameworks=("torch", None),
+            has_names=lambda hints: not hints.fused,
+            text_experts_first=True,
+        ),
+        TrainerFormat(
+            "paddleformers_mixed",
+            "as save_to_hf leaves a fused model: fused linears [in, out] and grouped by KV head, the others [out, in]",
+            _mixed,
+            grouped_qkv=True,
+            frameworks=("torch",),
+            has_names=lambda hints: hints.fused and not hints.ernie_root,
+        ),
+        TrainerFormat(
+            "ernie",
+            "ERNIE's published Paddle layout: linears and the head [in, out], a fused qkv as three blocks",
+            _ernie,
+            grouped_qkv=False,
+            frameworks=("paddle", None),
+            has_names=lambda hints: hints.ernie_root,
+        ),
+    )
+}
+
+
+@dataclass
+class Locator:
+    """Finds the tensors behind training names in one trainer. What the user declares overrides the format."""
+
+    format: TrainerFormat
+    declared: Conventions
+    tensors: Metadata
+    names: TrainerNames
+    hints: FormatHints
+
+    def layout_of(self, names: TrainingNames, spec: ParameterSpec | None) -> SourceLayout:
+        """Where the trainer lacks the tensors, the result has the names that were looked for."""
+        own = tuple(map(self.declared.trainer_name, names_in(names)))
+        stack = spec.experts if spec and isinstance(names, str) else None
+        if self.format.translates:
+            rows, slots = self.names.find(own, stack, described=spec is not None)
+        else:
+            rows, slots = as_given(own, stack)
+        if rows[0][0] not in self.tensors and HEAD.search(own[0]) and len(self._embeddings) == 1:
+            return SourceLayout(((self._embeddings[0],),), out_in=True)  # a tie is stored once
+        if spec is None:
+            return SourceLayout(rows)
+        if len(rows[0]) > 1 and len(rows[0]) != len(sections(spec)):  # the layout that is declared has no such parts
+            rows, slots = as_given(own, stack)
+        if len(rows) > len(own) and spec.experts is None:  # a tensor for each row, which stack as experts do
+            return SourceLayout(rows, spec=replace(spec, full_shape=spec.full_shape[1:], experts=spec.full_shape[0]))
+        grouped = self.groups_qkv and len(rows[0]) == 1 and isinstance(spec.fused, QKV) and not spec.tower
+        out_in = self.holds_out_in(spec, rows[0][0], slots is not None)
+        return SourceLayout(rows, out_in, grouped, slots)
+
+    @cached_property
+    def _embeddings(self) -> list[str]:
+        return [name for name in self.tensors if _EMBEDDING.search(name)] if self.hints.tied else []
+
+    @property
+    def groups_qkv(self) -> bool:
+        order = self.declared.qkv_order
+        return self.format.grouped_qkv if order is None else order == "grouped"
+
+    def holds_out_in(self, spec: ParameterSpec, name: str, stacked: bool = False) -> bool:
+        if spec.kind not in ORIENTATION_SETTINGS or len(spec.full_shape) != 2:
+            return False
+        declared: str | None = getattr(self.declared, ORIENTATION_SETTINGS[spec.kind])
+        if declared is None:
+            return self.format.out_in(Matrix(spec, name, stacked), self.hints)
+        return declared == "out_in"

@@ -1,0 +1,155 @@
+"""What one process says of the tensors that it holds, of either side. It needs nothing from any other process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from snapshot.core.copies import Box, Copy, common_box, full_box, paired_axes, with_source
+from snapshot.core.dtypes import is_float, number_name
+from snapshot.core.progress import track
+from snapshot.planning.plan import Plan, Target
+from snapshot.planning.steps import Quantize
+from snapshot.sending.reader import CachedFiles, TrainerReader
+from snapshot.verify.parts import Parts, boxes_of
+from snapshot.verify.sums import MODULUS, Piece, coverage, take_checksums
+from snapshot.verify.zeros import zero_weights
+from snapshot.weights.numbers import Array
+from snapshot.weights.tensor import Weights
+
+
+class ShardSum(NamedTuple):
+    """The checksum of what one process holds of a tensor. Replicas have the same coverage."""
+
+    coverage: int
+    checksum: int | None  # None for NaN or infinity
+
+
+class TrainerChecksums(NamedTuple):
+    process: int
+    parts: Array  # the numbers of the parts that it has a share in; the next three have an element for each
+    coverage: Array
+    sums: Array
+    valid: Array
+    by_name: Mapping[str, ShardSum]  # of the replicated tensors from which values are computed
+    zeros: str | None  # why its weights cannot be a trained model's
+
+
+class RolloutChecksums(NamedTuple):
+    rank: int
+    process: int
+    sums: Array  # for each part of the rank
+    valid: Array
+    absent: Mapping[str, str]  # the keys that it cannot speak for, with the reason
+
+
+class TrainerShare(NamedTuple):
+    """The work of one process of the trainer. It follows from the layouts alone, so it serves every step."""
+
+    process: int
+    pieces: list[Piece]
+    parts: Array
+    coverage: Array
+    replicated: list[str]
+
+
+def trainer_share(plan: Plan, parts: Parts, process: int) -> TrainerShare:
+    own = {
+        name: boxes
+        for name, meta in plan.trainer.tensors.items()
+        if (boxes := [box for box, owners in meta.shards if process in owners])
+    }
+    totals: dict[int, int] = {}  # for the number of a part, its index among the results
+    covered: list[int] = []
+    pieces = []
+    for entry in parts.entries:
+        target = plan.target(entry.key, entry.ranks[0])
+        if (route := target.resolved_route) is None or target.is_computed or own.keys().isdisjoint(target.sources):
+            continue
+        for copy in route.copies_with_padding(entry.ranks[0]) or route.copies(entry.ranks[0]):
+            for index, piece in (pair for held in _held_parts(copy, own) for pair in entry.grid.split(held)):
+                if (total := totals.setdefault(entry.first + index, len(totals))) == len(covered):
+                    covered.append(0)
+                covered[total] = (covered[total] + coverage(piece.target)) % MODULUS
+                pieces.append(Piece(total, piece, number_name(plan.trainer.stored(copy.name).dtype), target.dtype))
+    pieces.sort(key=lambda piece: piece.copy.name)  # so that a tensor in a file is read once for all ranks
+    computed = {name for target in plan if target.is_computed for name in plan.stored_sources_of(target)}
+    shards = {name: plan.trainer.stored(name).shards for name in sorted(computed)}
+    replicated = [name for name in shards if any(len(owners) > 1 and process in owners for _, owners in shards[name])]
+    return TrainerShare(process, pieces, np.array(list(totals), np.int32), np.array(covered, np.uint64), replicated)
+
+
+def _held_parts(copy: Copy, own: Mapping[str, list[Box]]) -> Iterator[Copy]:
+    """A copy that merges or splits axes gets no checksum, and is left to a comparison of values."""
+    for box in own.get(copy.name, ()):
+        if (source := common_box(copy.source, box)) is not None and paired_axes(copy) is not None:
+            yield with_source(copy, source)
+
+
+def trainer_checksums(reader: TrainerReader, share: TrainerShare) -> TrainerChecksums:
+    pieces = track(share.pieces, "Summing the trainer's tensors", len(share.pieces))
+    sums, valid = take_checksums(pieces, CachedFiles(reader.weights, 1), "the trainer's", len(share.parts))
+    by_name = {name: shard_sum(reader.weights, name) for name in share.replicated}
+    zeros = zero_weights(reader.plan, reader.weights)
+    return TrainerChecksums(share.process, share.parts, share.coverage, sums, valid, by_name, zeros)
+
+
+def shard_sum(weights: Weights, name: str, *, transposed: bool = False, as_float32: bool = False) -> ShardSum:
+    """Of a trainer's tensor in its own coordinates."""
+    tensor = weights[name]
+    stored = number_name(tensor.dtype)
+    dtype = "float32" if as_float32 and is_float(stored) and stored != "float64" else stored
+    boxes = [full_box(tensor.shape)] if tensor.meta.shape is None else [shard.box for shard in tensor.meta.shards]
+    copies = [Copy(0, name, box[::-1] if transposed else box, name, box, transposed) for box in boxes]
+    sums, valid = take_checksums((Piece(0, copy, stored, dtype) for copy in copies), weights, "the trainer's", 1)
+    return ShardSum(sum(coverage(copy.target) for copy in copies) % MODULUS, int(sums[0]) if valid[0] else None)
+
+
+def add_shards(shards: Iterable[ShardSum]) -> ShardSum:
+    """Each replica counts once. There is no checksum if replicas disagree."""
+    distinct = set(shards)
+    coverages, checksums = {one.coverage for one in distinct}, [one.checksum for one in distinct]
+    is_sound = len(coverages) == len(distinct) and None not in checksums
+    return ShardSum(sum(coverages) % MODULUS, sum(filter(None, checksums)) % MODULUS if is_sound else None)
+
+
+def with_aliases(plan: Plan, rank: int, weights: Weights) -> Weights:
+    """An alias need not be given, since its tensor is there under another key."""
+    given = {key: sorted(aliases & weights.keys()) for key, aliases in plan.manifest.views[rank].ties().items()}
+    return {**{key: weights[aliases[0]] for key, aliases in given.items() if aliases}, **weights}
+
+
+def rollout_checksums(plan: Plan, parts: Parts, weights: Weights, rank: int, process: int) -> RolloutChecksums:
+    entries, numbers, starts = parts.of_rank(rank)
+    absent, pieces = {}, []
+    for entry, start in zip(entries, starts.tolist(), strict=True):
+        target = plan.target(entry.key, rank)
+        if reason := _why_absent(target, weights):
+            absent[entry.key] = reason
+        elif target.resolved_route and not target.is_computed:
+            boxes = enumerate(boxes_of(entry.grid), start)
+            pieces += [
+                Piece(n, Copy(rank, entry.key, box, entry.key, box), target.dtype, target.dtype) for n, box in boxes
+            ]
+    shown = track(pieces, f"Summing rank {rank}'s tensors", len(pieces))
+    sums, valid = take_checksums(shown, CachedFiles(weights, 1), "the rollout model's", len(numbers))
+    return RolloutChecksums(rank, process, sums, valid, absent)
+
+
+def _why_absent(target: Target, weights: Weights) -> str | None:
+    wanted = [("it", target.key, target.parameter.shape, target.parameter.dtype)]
+    wanted += (
+        [("its scale", step.scale_key, step.scale_shape, step.scale_dtype)] if (step := target.step(Quantize)) else []
+    )
+    for what, key, shape, dtype in wanted:
+        if key not in weights:
+            return f"{what} was not sent"
+        if weights[key].shape != shape:
+            return f"{what} was sent in the wrong shape"
+        if dtype and not (
+            weights[key].stands_for(dtype) or (key == target.key and weights[key].stands_for(target.dtype))
+        ):
+            return f"{what} was sent in the wrong dtype"
+    return None

@@ -1,0 +1,109 @@
+"""The parts of a rollout model that get a checksum each: every expert and section of every rank's tensors.
+
+They are numbered, and ranks that are sent the same values share their numbers.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from snapshot.core.copies import Box, Copy, common_box, full_box, with_side, with_target
+from snapshot.core.manifest import Shape
+from snapshot.planning.plan import Plan
+from snapshot.planning.route import PADDING, Section
+from snapshot.verify.sums import coverage
+from snapshot.weights.numbers import Array
+
+
+class Grid(NamedTuple):
+    """How one tensor falls into parts: by expert, and then by section."""
+
+    shape: Shape
+    experts: int = 0  # 0 unless it is a stack
+    axis: int = 0
+    sections: tuple[Section, ...] = ()
+
+    def locate(self, index: int) -> tuple[int | None, str]:
+        """A part's position in the stack, and the name of its section."""
+        position, section = divmod(index, len(self.sections) or 1)
+        return position if self.experts else None, self.sections[section].name if self.sections else ""
+
+    def split(self, copy: Copy) -> Iterator[tuple[int, Copy]]:
+        """The copy, cut at the borders of the parts, each piece with the index of its part."""
+        boxes, width = boxes_of(self), len(self.sections) or 1
+        first, last = copy.target[0] if self.experts else (0, 1)
+        for index in range(first * width, last * width):
+            if (common := common_box(copy.target, boxes[index])) is not None:
+                yield index, with_target(copy, common)
+
+
+@cache  # every layer has the same
+def boxes_of(grid: Grid) -> list[Box]:
+    full = full_box(grid.shape)
+    experts = [with_side(full, 0, position, position + 1) for position in range(grid.experts)] or [full]
+    if not grid.sections:
+        return experts
+    return [with_side(box, grid.axis, start, stop) for box in experts for _, start, stop in grid.sections]
+
+
+@cache
+def _coverage_and_padding(grid: Grid) -> tuple[Array, Array]:
+    boxes = boxes_of(grid)
+    is_padding = [grid.locate(index)[1] == PADDING for index in range(len(boxes))]
+    return np.array(list(map(coverage, boxes)), np.uint64), np.array(is_padding)
+
+
+class Entry(NamedTuple):
+    """One tensor, on the ranks that are sent the same values for it."""
+
+    key: str
+    ranks: list[int]
+    first: int  # the number of its first part
+    grid: Grid
+
+
+class RankParts(NamedTuple):
+    entries: list[Entry]
+    numbers: Array  # of all their parts, in order
+    starts: Array  # where each entry's parts start among those
+
+
+class Parts:
+    def __init__(self, plan: Plan) -> None:
+        self.entries: list[Entry] = []
+        self.count = 0
+        self._by_rank: dict[int, list[Entry]] = defaultdict(list)
+        self._arrays: dict[int, RankParts] = {}
+        for key in sorted(plan.manifest.variants):
+            for index, (parameter, _, ranks) in enumerate(plan.manifest.variants[key]):
+                route = plan.targets[key][index].route if key in plan.targets else None
+                peers: dict[int, list[int]] = defaultdict(list)
+                for rank in ranks:
+                    peers[route.first_peer(rank) if route else rank].append(rank)
+                for alike in peers.values():
+                    grid = Grid(parameter.shape or ())
+                    if route:
+                        grid = Grid(route.shape, route.shape[0] if route.stacked else 0, *route.sections(alike[0]))
+                    self._add(Entry(key, alike, self.count, grid))
+        of_entries = [_coverage_and_padding(entry.grid) for entry in self.entries]
+        self.coverage, self.is_padding = map(np.concatenate, zip(*of_entries, strict=True))
+
+    def _add(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.count += len(boxes_of(entry.grid))
+        for rank in entry.ranks:
+            self._by_rank[rank].append(entry)
+
+    def of_rank(self, rank: int) -> RankParts:
+        if rank not in self._arrays:
+            entries = self._by_rank[rank]
+            counts = np.array([len(boxes_of(entry.grid)) for entry in entries], int)
+            starts = np.cumsum(counts) - counts
+            shifts = np.array([entry.first for entry in entries], int) - starts
+            self._arrays[rank] = RankParts(entries, np.arange(counts.sum()) + shifts.repeat(counts), starts)
+        return self._arrays[rank]

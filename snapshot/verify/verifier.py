@@ -1,0 +1,113 @@
+"""Compares the two sides' checksums, wherever they were taken and however they were carried here."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from snapshot.planning.plan import Plan
+from snapshot.planning.route import Mistake
+from snapshot.verify.checksums import RolloutChecksums, ShardSum, TrainerChecksums
+from snapshot.verify.faults import Fault
+from snapshot.verify.parts import Entry, Parts, boxes_of
+from snapshot.verify.result import Replica, Result
+from snapshot.weights.numbers import Array
+
+NOT_THE_TRAINERS = Mistake("values-differ", "the values are not the trainer's")
+_NOT_FINITE = Mistake("values-differ", "there is NaN or infinity, or a value that its dtype cannot hold")
+
+
+class _Totals(NamedTuple):
+    """The trainer's checksums, added up over its processes. Each array has an element for each part."""
+
+    sums: Array
+    valid: Array
+    is_complete: Array
+    has_mismatched_replicas: Array
+
+
+def verify(
+    plan: Plan, parts: Parts, trainer: Sequence[TrainerChecksums], rollouts: Sequence[RolloutChecksums]
+) -> Result:
+    """What the checksums cannot decide stays unchecked in the result, for a comparison of values."""
+    result = Result(plan, [Replica(rollout.rank, rollout.process) for rollout in rollouts])
+    result.undecided += [process.zeros for process in trainer if process.zeros][:1]
+    totals = _add_up(parts, trainer)
+    _find_replica_mismatches(result, parts, trainer, totals)
+    exact = {target.key for target in plan} - {t.key for t in plan if t.is_computed or not t.resolved_route}
+    for rollout in rollouts:
+        replica, (entries, numbers, starts) = Replica(rollout.rank, rollout.process), parts.of_rank(rollout.rank)
+        is_padding, valid = parts.is_padding[numbers], rollout.valid & totals.valid[numbers]
+        matches = valid & totals.is_complete[numbers] & (rollout.sums == totals.sums[numbers])
+        matches |= is_padding & rollout.valid & (rollout.sums == 0)
+        matches |= totals.has_mismatched_replicas[numbers]  # an error of its own, and there is no one right value
+        is_decided = np.logical_and.reduceat(totals.is_complete[numbers] | is_padding, starts).tolist()
+        is_right = np.logical_and.reduceat(matches, starts).tolist()
+        right_keys = []
+        for entry, start, decided, right in zip(entries, starts.tolist(), is_decided, is_right, strict=True):
+            if entry.key in rollout.absent:
+                result.say_why_unchecked(replica, entry.key, rollout.absent[entry.key])
+            elif decided and right and entry.key in exact:
+                right_keys.append(entry.key)
+            elif decided and entry.key in exact:
+                own = slice(start, start + len(boxes_of(entry.grid)))
+                result.record(replica, entry.key, _faults(plan, entry, rollout.rank, matches[own], valid[own]))
+        result.record_matches(replica, right_keys)
+    return result
+
+
+def _faults(plan: Plan, entry: Entry, rank: int, matches: Array, valid: Array) -> list[Fault]:
+    return [
+        part_fault(plan, entry, rank, index, NOT_THE_TRAINERS if valid[index] else _NOT_FINITE)
+        for index in np.flatnonzero(~matches).tolist()
+    ]
+
+
+def part_fault(plan: Plan, entry: Entry, rank: int, index: int, mistake: Mistake) -> Fault:
+    (position, section), route = entry.grid.locate(index), plan.target(entry.key, rank).route
+    expert = None if position is None or route is None else route.experts(rank)[position]
+    return Fault(mistake, entry.key, rank, expert, section=section if len(entry.grid.sections) > 1 else "")
+
+
+def _add_up(parts: Parts, trainer: Sequence[TrainerChecksums]) -> _Totals:
+    numbers, coverage, sums, valid = (
+        np.concatenate([getattr(process, field) for process in trainer])
+        for field in ("parts", "coverage", "sums", "valid")
+    )
+    firsts, replica_of = distinct_shards(numbers, coverage)
+    total_sums, total_coverage = np.zeros(parts.count, np.uint64), np.zeros(parts.count, np.uint64)
+    np.add.at(total_sums, numbers[firsts], sums[firsts])
+    np.add.at(total_coverage, numbers[firsts], coverage[firsts])
+    all_valid, mismatched = np.ones(parts.count, bool), np.zeros(parts.count, bool)
+    all_valid[numbers[~valid]] = False
+    mismatched[numbers[sums != sums[firsts][replica_of]]] = True
+    return _Totals(total_sums, all_valid, total_coverage == parts.coverage, mismatched)
+
+
+def distinct_shards(numbers: Array, coverage: Array) -> tuple[Array, Array]:
+    """Replicas cover the same elements of the same part. The index of the first of each, and each one's first."""
+    shards = coverage + numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    _, firsts, replica_of = np.unique(shards, return_index=True, return_inverse=True)
+    return firsts, replica_of
+
+
+def _find_replica_mismatches(
+    result: Result, parts: Parts, trainer: Sequence[TrainerChecksums], totals: _Totals
+) -> None:
+    plan, mismatched = result.plan, totals.has_mismatched_replicas
+    for entry in parts.entries if mismatched.any() else ():
+        numbers = entry.first + np.flatnonzero(mismatched[entry.first : entry.first + len(boxes_of(entry.grid))])
+        if len(numbers):
+            processes = {process.process for process in trainer if np.isin(numbers, process.parts).any()}
+            result.replica_mismatches.setdefault(entry.key, set()).update(processes)
+    replicas: dict[tuple[str, int], dict[int, ShardSum]] = defaultdict(dict)
+    for process in trainer:
+        for name, shard in process.by_name.items():
+            replicas[name, shard.coverage][process.process] = shard
+    unlike = {name: set(shards) for (name, _), shards in replicas.items() if len(set(shards.values())) > 1}
+    for target in plan if unlike else ():
+        for name in unlike.keys() & set(plan.stored_sources_of(target)):
+            result.replica_mismatches.setdefault(target.key, set()).update(unlike[name])
