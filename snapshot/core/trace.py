@@ -23,6 +23,7 @@ class Write(NamedTuple):
     source: Box
     target: Box  # of all the names together: several lie one after another along its first axis, one row each
     transpose: bool = False
+    saved_as: str = ""  # the first name in a checkpoint, where `names` are a trainer's own; it tells gate from up
 
     def targets(self) -> Iterator[tuple[str, Box]]:
         if len(self.names) == 1:

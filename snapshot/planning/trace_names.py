@@ -1,15 +1,20 @@
-"""A trace in the names of a trainer that holds the same tensors: under a wrapper, or with a tied head as well."""
+"""A trace in the names of a trainer that holds the same tensors: under a wrapper, stacked, or with a tied head."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 
-from snapshot.core.manifest import Manifest, View, names_in
+from snapshot.core.copies import full_box
+from snapshot.core.manifest import Manifest, Parameter, View, names_in
 from snapshot.core.settings import Conventions
 from snapshot.core.trace import Trace
+from snapshot.planning.trace_locations import relocated
+from snapshot.trainers.locations import Location, Locations
 from snapshot.trainers.trainer import Trainer
+from snapshot.trainers.transformers_moe import live_name, stacked_experts
 
 _WRAPPERS = re.compile(
     r"^(?:(?:module|_orig_mod|base_model\.model)\.)+|\b(?:base_layer|_orig_mod|_\w+_wrapped_module)\."
@@ -20,22 +25,36 @@ def in_trainers_names(
     manifest: Manifest, trainer: Trainer, declared: Conventions, *, unwraps: bool
 ) -> tuple[Manifest, list[str]]:
     """The manifest, and what a report must say of it."""
-    heads = _tied_heads(manifest)
-    fed, held = {*manifest.traces[0].fed, *heads}, trainer.tensors.keys()
-    spare = {_WRAPPERS.sub("", name) if unwraps else name: name for name in sorted(held - fed)}
-    names = {name: own for name in sorted(fed - held) if (own := spare.pop(declared.trainer_name(name), None))}
+    heads, held = _tied_heads(manifest), trainer.tensors.keys()
+    fed = {**manifest.traces[0].fed, **{head: manifest.traces[0].fed[name] for head, (_, name) in heads.items()}}
+    spare = {_WRAPPERS.sub("", name) if unwraps else name: name for name in sorted(held - fed.keys())}
+    converts = not trainer.origin.for_loader
+
+    @cache
+    def find(name: str) -> str | None:
+        name = declared.trainer_name(name)
+        return spare.pop(name, None) or (spare.pop(live_name(name), None) if converts else None)
+
+    lacking = {name: fed[name] for name in sorted(fed.keys() - held)}
+    names = {name: own for name in lacking if (own := find(name))}
+    stacks = stacked_experts({name: one for name, one in lacking.items() if converts and name not in names}, find)
     heads = {head: embedding for head, embedding in heads.items() if head in held or head in names}
-    if not (names or heads):
+    if not (names or heads or stacks.by_name):
         return manifest, []
-    traces = [
-        _renamed(_with_heads(trace, view, heads), names)
-        for trace, view in zip(manifest.traces, manifest.views, strict=True)
-    ]
+    traces = [_with_heads(trace, view, heads) for trace, view in zip(manifest.traces, manifest.views, strict=True)]
+    for locations in (_renaming(names, fed), stacks):
+        traces = relocated(traces, locations) if locations.by_name else traces
     views = [View(view.parameters, one.mapping(), one) for view, one in zip(manifest.views, traces, strict=True)]
     notices = [
         f"the loader knows {len(names)} of the trainer's tensors by other names, so a sync must rename them, "
         f"such as {own} to {name}"
         for name, own in list(names.items())[:1]
+    ]
+    notices += [
+        f"the trainer stacks its experts, such as in {own}, and the loader was traced with one tensor for each. So a "
+        "sync must split the stacks, as the plan does. Whether load_weights takes them whole is not known until it is "
+        "traced with this trainer"
+        for own in list(stacks.shapes)[:1]
     ]
     return Manifest(views, manifest.holds, manifest.provenance, manifest.recipe), notices
 
@@ -63,17 +82,7 @@ def _with_heads(trace: Trace, view: View, heads: Mapping[str, tuple[str, str]]) 
     return replace(trace, fed=fed, writes=writes, zeroed=zeroed)
 
 
-def _renamed(trace: Trace, names: Mapping[str, str]) -> Trace:
-    def own(name: str) -> str:
-        return names.get(name, name)
-
-    return replace(
-        trace,
-        fed={own(name): parameter for name, parameter in trace.fed.items()},
-        writes={
-            key: tuple(write._replace(names=tuple(map(own, write.names))) for write in writes)
-            for key, writes in trace.writes.items()
-        },
-        rejected={own(name): error for name, error in trace.rejected.items()},
-        unclear_names={own(name): operation for name, operation in trace.unclear_names.items()},
-    )
+def _renaming(names: Mapping[str, str], fed: Mapping[str, Parameter]) -> Locations:
+    shapes = {own: fed[name].shape or () for name, own in names.items()}
+    whole = {name: (Location(full_box(shapes[own]), own, (0,) * len(shapes[own])),) for name, own in names.items()}
+    return Locations(whole, shapes)

@@ -84,7 +84,7 @@ class TraceRoute(Route):
         return -2 if len(first[0].source) > 1 and not first[0].transpose else -1
 
     def sections(self, rank: int) -> tuple[int, tuple[Section, ...]]:
-        names = {write.target[self.stacked :]: _module(write.names[0]) for write in self._writes(rank)}
+        names = {write.target[self.stacked :]: _section(write) for write in self._writes(rank)}
         names |= {box[self.stacked :]: PADDING for box in self.traces.by_rank[rank].zeroed.get(self.traced_key, ())}
         shape = self.shape[self.stacked :]
         split = [axis for axis, length in enumerate(shape) if any(box[axis] != (0, length) for box in names)] or [0]
@@ -118,8 +118,10 @@ class TraceRoute(Route):
         if len(matrix.copies) in (2, 3):
             parts = sorted(matrix.copies, key=lambda copy: copy.target)
             axes = [axis for axis, side in enumerate(parts[0].target) if side != parts[1].target[axis]]
+            names = {write.target[self.stacked :]: _section(write) for write in self._writes(matrix.rank)}
             for order in list(permutations(parts))[1:] if len(axes) == 1 else ():
-                cause = f"the parts come as {', '.join(_module(copy.name) for copy in order)}"
+                shown = (names.get(copy.target[self.stacked :]) or _module(copy.name) for copy in order)
+                cause = f"the parts come as {', '.join(shown)}"
                 yield Mistake("halves-swapped" if len(parts) == 2 else "qkv-order", cause), _end_to_end(order, axes[0])
         own_targets = [write.target for write in self._writes(matrix.rank)]
         for other in range(len(self.traces.by_rank)):
@@ -129,6 +131,10 @@ class TraceRoute(Route):
 
 def _module(name: str) -> str:
     return name.split(".")[-2:][0]
+
+
+def _section(write: Write) -> str:
+    return _module(write.saved_as or write.names[0])
 
 
 def _by_expert(copy: Copy) -> list[Copy]:

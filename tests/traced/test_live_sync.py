@@ -2,7 +2,7 @@
 
 import pytest
 from traced import tiny_configs as tiny
-from traced.real_load import on_live_ranks
+from traced.real_load import as_numpy, on_live_ranks
 
 import snapshot
 from snapshot.core.manifest import Parameter
@@ -44,6 +44,42 @@ def test_stacked_experts_with_one_that_is_stale_on_one_rank(trace, tmp_path):
         return right, verdict(model, trainer, baseline)
 
     assert on_live_ranks(baseline.recipe, sync) == [({}, {"values-differ": {key}})] * 2
+
+
+MIXTRAL = tiny.QWEN3 | {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "num_local_experts": 4}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [(tiny.QWEN3_MOE, {}), (tiny.ERNIE, {"enable_expert_parallel": True}), (MIXTRAL, {})],
+    ids=["qwen3", "ernie", "mixtral"],
+)
+def test_a_live_moe_trainer_against_the_trace_of_its_saved_names(trace, tmp_path, config, settings):
+    import torch
+    from transformers.core_model_loading import revert_weight_conversion
+
+    trainer, baseline = live_trainer(config, tmp_path), trace(config, **settings)
+    key = max(key for key in baseline.mapping if key.endswith("w13_weight"))
+    assert snapshot.check(baseline, trainer).ok
+    assert not snapshot.check(baseline, sent=trainer.state_dict(), strategy="load_weights").ok
+    plan = snapshot.plan(baseline, trainer)
+
+    def sync(model, rank):
+        plan.load(model, trainer, rank)
+        ours = {key: as_numpy(tensor).tobytes() for key, tensor in model.state_dict().items()}
+        model.load_weights(revert_weight_conversion(trainer, trainer.state_dict()).items())
+        assert ours == {key: as_numpy(tensor).tobytes() for key, tensor in model.state_dict().items()}
+        assert dict(plan.apply(trainer, rank))[key].tobytes() == ours[key]
+        right = verdict(model, trainer, baseline)
+        experts = model.state_dict()[key]
+        experts.copy_(torch.cat(experts.chunk(2, 1)[::-1], 1))
+        return right, verdict(model, trainer, baseline)
+
+    assert on_live_ranks(baseline.recipe, sync) == [({}, {"halves-swapped": {key}})] * 2
+
+    name = max(name for name in trainer.state_dict() if name.endswith("experts.gate_up_proj"))
+    short = trainer.state_dict() | {name: trainer.state_dict()[name][:3]}
+    assert key in keys_by_rule(snapshot.check(baseline, short))["shape-mismatch"]
 
 
 @pytest.mark.parametrize("stages", [1, 2])
