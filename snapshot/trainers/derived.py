@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from snapshot.core.copies import Box, Copy, box_shape
+from snapshot.core.copies import Box, Copy, box_shape, with_side
 from snapshot.core.manifest import Shape
 
 if TYPE_CHECKING:
@@ -43,6 +43,25 @@ class Run(NamedTuple):
     length: int
 
 
+class Factor(NamedTuple):
+    """The box of A or of B that goes into one product."""
+
+    name: str
+    box: Box
+    rank_axis: int
+    rank_step: int  # the product takes every so-many-th index of the box along its rank axis
+    axis: int  # the other axis that is longer than 1
+    base_axis: int  # the axis of the base tensor that `axis` runs along
+
+
+class Product(NamedTuple):
+    """A matrix in the base tensor, or a run of its outputs, and the factors whose product is added to it."""
+
+    box: Box
+    a: Factor
+    b: Factor
+
+
 class Merge(NamedTuple):
     """Adds `scaling` times A B, as [in, out], to a base matrix."""
 
@@ -63,6 +82,17 @@ class Merge(NamedTuple):
                 outputs, ranks = (first - in_base + in_adapter, last - in_base + in_adapter), (0, self.rank)
                 a, b = ((ranks, inputs), (outputs, ranks)) if self.out_in else ((inputs, ranks), (ranks, outputs))
                 yield slice(first - start, last - start), a, b
+
+    def factors(self, box: Box) -> Iterator[Product]:
+        inputs_axis, outputs_axis = (1, 0) if self.base_out_in else (0, 1)
+        a_rank, b_rank = (0, 1) if self.out_in else (1, 0)
+        for outputs, a, b in self.parts(box):
+            start = box[outputs_axis][0]
+            yield Product(
+                with_side(box, outputs_axis, start + outputs.start, start + outputs.stop),
+                Factor(self.a, a, a_rank, 1, 1 - a_rank, inputs_axis),
+                Factor(self.b, b, b_rank, 1, 1 - b_rank, outputs_axis),
+            )
 
 
 @dataclass(frozen=True)
