@@ -49,6 +49,20 @@ class Known(_Scoped, frozen=True):
         return _matches(self.keys, key)
 
 
+class DeclaredPart(Struct, frozen=True, forbid_unknown_fields=True):
+    """One section of a fused axis."""
+
+    size: Annotated[int, Meta(ge=1)]  # in the full tensor
+    heads: Annotated[int, Meta(ge=1)] | None = None
+    name: str | None = None  # the trainer's module, where it holds the part separately
+
+    def __post_init__(self) -> None:
+        if self.name is not None:
+            _require_text(name=self.name)
+        if self.size % (self.heads or 1):
+            raise ValueError(f"a size of {self.size} does not divide into {self.heads} heads")
+
+
 class KeyLayout(_Scoped, frozen=True):
     """How the rollout model holds the tensors whose keys match. What is left out stays as the family has it."""
 
@@ -58,9 +72,19 @@ class KeyLayout(_Scoped, frozen=True):
     fused: Literal["none", "qkv", "gate_up"] | None = None
     orientation: Orientation | None = None
     quantization: Literal["wint8", "wint4", "block_wise_fp8"] | None = None
+    axis: int | None = None  # of a plain tensor: the one that is sharded, and that has the parts
+    parts: Annotated[tuple[DeclaredPart, ...], Meta(min_length=1)] | None = None
 
     def __post_init__(self) -> None:
         _require_text(keys=self.keys)
+        if self.parts and self.fused:
+            raise ValueError("`parts` and `fused` both describe the fused axis, so give only one of them")
+        if self.parts and self.kind not in ("plain", "linear", "router"):
+            raise ValueError('`parts` needs a `kind` of "plain", "linear" or "router"')
+        if self.axis is not None and self.kind != "plain":
+            raise ValueError('`axis` needs kind = "plain". A matrix is split by its "inputs" or its "outputs"')
+        if self.axis is not None and self.split not in (None, "none"):
+            raise ValueError("`axis` and `split` both name the sharded axis, so give only one of them")
 
     def matches(self, key: str) -> bool:
         return _matches(self.keys, key)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from snapshot.core.manifest import REPLICATED, Shape, split_on
 
@@ -11,18 +11,57 @@ Kind = Literal["plain", "linear", "router", "embedding", "head", "scale"]
 Quantization = Literal["wint8", "wint4", "block_wise_fp8"]
 
 
-@dataclass(frozen=True)
-class QKV:
-    """The last axis fuses q, k and v. A rank holds its q heads, then its k heads, then its v heads."""
+class Part(NamedTuple):
+    """One section of a fused axis, such as the k of a qkv."""
 
-    heads: int
-    kv_heads: int
-    head_dim: int
+    label: str  # what reports call it
+    size: int  # in the full tensor
+    heads: int | None = None  # ranks hold whole heads. With fewer heads than ranks, neighbouring ranks share one
+    module: str | None = None  # the trainer's module, where a user declares that it may hold this part separately
+
+    def is_replicated(self, ranks: int) -> bool:
+        return self.heads is not None and self.heads < ranks
+
+    def divides_over(self, ranks: int) -> bool:
+        return (self.heads or self.size) % ranks == 0 or (self.heads is not None and ranks % self.heads == 0)
+
+    def rank_slice(self, ranks: int, rank: int) -> range:
+        shards = min(ranks, self.heads or ranks)
+        shard, width = rank * shards // ranks, self.size // shards
+        return range(shard * width, (shard + 1) * width)
 
 
-@dataclass(frozen=True)
-class GateUp:
-    """The last axis fuses gate and up. A rank holds its slice of gate, then its slice of up."""
+class Fused(NamedTuple):
+    """An axis that is made of parts. A rank holds its slice of the first part, then of the second, and so on."""
+
+    parts: tuple[Part, ...]
+    axis: int = -1  # of the full shape. If the tensor is sharded, it is along this axis
+
+    @property
+    def kv_heads(self) -> int:
+        """The number of groups in a trainer that groups the parts by KV head; 0 unless every part has heads."""
+        return min(part.heads or 0 for part in self.parts)
+
+    @property
+    def is_qkv(self) -> bool:
+        return self.kv_heads > 0 and len(self.parts) == 3 and self.parts[1].heads == self.parts[2].heads
+
+    @property
+    def is_gate_up(self) -> bool:
+        return self.axis == -1 and [(part.size, part.heads) for part in self.parts] == [(self.parts[0].size, None)] * 2
+
+    def __str__(self) -> str:
+        *first, last = (part.label for part in self.parts)
+        return f"{', '.join(first)} and {last}" if first else last
+
+
+def fused_qkv(heads: int, kv_heads: int, head_dim: int) -> Fused:
+    counts = {"q": heads, "k": kv_heads, "v": kv_heads}
+    return Fused(tuple(Part(label, count * head_dim, count) for label, count in counts.items()))
+
+
+def fused_gate_up(width: int) -> Fused:
+    return Fused((Part("gate", width), Part("up", width)))
 
 
 @dataclass(frozen=True)
@@ -36,7 +75,7 @@ class ParameterSpec:
     # Of one expert, for a stack. Linears, routers and the head are [in, out]; the embedding is [vocabulary, hidden].
     full_shape: Shape
     split_axis: int | None = None  # the axis of full_shape that tensor parallelism divides
-    fused: QKV | GateUp | None = None
+    fused: Fused | None = None
     padded_to: int | None = None  # the length of the vocabulary axis after padding, before the split
     transposed: bool = False  # stored as [out, in], as every quantized weight is
     experts: int | None = None  # for a stack: how many experts all ranks hold together
@@ -62,22 +101,34 @@ def padded_vocabulary(size: int) -> int:
 
 def sharded_axis(spec: ParameterSpec) -> int:
     """The axis of the full shape that is fused, or that is split over ranks."""
-    return len(spec.full_shape) - 1 if spec.fused else spec.split_axis or 0
+    return spec.fused.axis % len(spec.full_shape) if spec.fused else spec.split_axis or 0
 
 
 def sections(spec: ParameterSpec) -> tuple[int, ...]:
-    """The lengths of q, k and v, or of gate and up, or of the one section that the sharded axis has."""
-    length = spec.full_shape[sharded_axis(spec)]
-    if isinstance(qkv := spec.fused, QKV):
-        return tuple(heads * qkv.head_dim for heads in (qkv.heads, qkv.kv_heads, qkv.kv_heads))
-    return (length // 2,) * 2 if spec.fused else (length,)
+    """The lengths of the fused parts, or of the one section that the sharded axis has."""
+    return tuple(part.size for part in spec.fused.parts) if spec.fused else (spec.full_shape[sharded_axis(spec)],)
+
+
+def source_sections(fused: Fused, count: int) -> list[list[int]]:
+    """For each of the `count` tensors in which a trainer holds the parts, the indices of those that it has."""
+    by_source: dict[object, list[int]] = {}
+    for index, part in enumerate(fused.parts):
+        source = None if count == 1 else index if count == len(fused.parts) else part.module
+        by_source.setdefault(source, []).append(index)
+    return list(by_source.values())
 
 
 def section_specs(spec: ParameterSpec, count: int) -> list[ParameterSpec]:
-    """The spec of each of the `count` tensors in which a trainer holds it: one, or one for each section."""
-    if count == 1:
+    """The spec of each of the `count` tensors in which a trainer holds it."""
+    if count == 1 or spec.fused is None:
         return [spec]
-    return [replace(spec, full_shape=(*spec.full_shape[:-1], length), fused=None) for length in sections(spec)]
+    specs, shape = [], list(spec.full_shape)
+    for indices in source_sections(spec.fused, count):
+        parts = tuple(spec.fused.parts[index] for index in indices)
+        shape[spec.fused.axis] = sum(part.size for part in parts)
+        fused = spec.fused._replace(parts=parts) if len(parts) > 1 else None
+        specs.append(replace(spec, full_shape=tuple(shape), fused=fused))
+    return specs
 
 
 def fits(spec: ParameterSpec, shape: Shape, out_in: bool) -> bool:
@@ -108,13 +159,8 @@ def shard_count(spec: ParameterSpec, size: int) -> int:
 def rank_slices(spec: ParameterSpec, size: int, rank: int) -> list[range]:
     """The slice of each section that a rank holds. What lies past the vocabulary's end is padding."""
     size = shard_count(spec, size)
-    rank %= size
-    widths = [length // size for length in ((spec.padded_to,) if spec.padded_to else sections(spec))]
-    runs = [range(rank * width, (rank + 1) * width) for width in widths]
-    if isinstance(qkv := spec.fused, QKV) and qkv.kv_heads < size:  # neighbouring ranks hold the same KV head
-        start = rank * qkv.kv_heads // size * qkv.head_dim
-        runs[1:] = [range(start, start + qkv.head_dim)] * 2
-    return runs
+    parts = spec.fused.parts if spec.fused else (Part("", spec.padded_to or sections(spec)[0]),)
+    return [part.rank_slice(size, rank % size) for part in parts]
 
 
 def experts_of(spec: ParameterSpec, rank: int) -> range:

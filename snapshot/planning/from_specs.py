@@ -10,7 +10,15 @@ from snapshot.core.dtypes import FP8, is_float, is_quantized, number_name
 from snapshot.core.manifest import Manifest, Parameter, Shape, TrainingNames
 from snapshot.core.quantization import why_not_packed
 from snapshot.core.shards import TensorMeta
-from snapshot.core.specs import QKV, GateUp, ParameterSpec, rank_shape, sections, unquantized_shape
+from snapshot.core.specs import (
+    ParameterSpec,
+    rank_shape,
+    section_specs,
+    sections,
+    sharded_axis,
+    unquantized_shape,
+    without_unit_axes,
+)
 from snapshot.planning.key_specs import KeySpecs
 from snapshot.planning.plan import (
     MISSING_SOURCE,
@@ -44,6 +52,12 @@ _UNKNOWN_ORDER = Unresolved(
     "and up (or q, k and v). Give the model or its sharded_state_dict(), or declare fused_shards in "
     "[tool.snapshot.trainer]: the number of such shards, or 1 if all of gate comes before all of up",
 )
+_UNKNOWN_GROUPING = Unresolved(
+    Cause.UNKNOWN_ORDER,
+    "the trainer's format groups a fused qkv by KV head, and nothing tells whether it groups these declared parts too. "
+    'Declare qkv_order = "grouped" or "blocks" in [tool.snapshot.trainer]',
+)
+_UNEVEN = unknown_layout("the trainer divides or shapes these tensors unevenly")
 _PER_SHARD = "each shard of the trainer's checkpoint was taken to hold its own gate and up, as in Paddle"
 _IN_ONE_PIECE = (
     "bare tensors do not show how they were put together: a fused one was taken to hold all of gate, then all of up. "
@@ -68,6 +82,13 @@ def plan_from_specs(
         if keys is None or key in keys
     }
     return Plan(manifest, trainer, locator.format, targets, derived, tuple(planner.notices))
+
+
+def _trainer_axis(spec: ParameterSpec, shape: Shape, out_in: bool) -> int:
+    """The fused axis in a trainer's tensor, which may be stacked or transposed, or have other axes of length 1."""
+    axis = sharded_axis(spec)
+    later_axes = without_unit_axes(spec.full_shape[:axis] if out_in else spec.full_shape[axis + 1 :])
+    return [index - len(shape) for index, length in enumerate(shape) if length != 1][-1 - len(later_axes)]
 
 
 class _Planner:
@@ -159,7 +180,7 @@ class _Planner:
         source_shapes = tuple(part[layout.slots is not None :] for part in shapes[0])
         route = SpecRoute(target.key, spec, self.size, layout, source_shapes, groups if isinstance(groups, int) else 1)
         quantization = self._unknown_quantization(target, spec)
-        uneven = unknown_layout("the trainer divides or shapes these tensors unevenly") if len(shapes) > 1 else None
+        uneven = _UNEVEN if len(shapes) > 1 else None
         some_ranks = _SOME_RANKS if len(self.manifest.views) < max(route.size, spec.expert_parallel_size) else None
         unresolved = next(
             (one for one in (groups, uneven, quantization, some_ranks) if isinstance(one, Unresolved)), None
@@ -169,19 +190,30 @@ class _Planner:
 
     def _groups(self, spec: ParameterSpec, layout: SourceLayout, rows: Rows) -> int | Unresolved:
         """Into how many groups the trainer's fused axis falls, each with its share of every section."""
-        if spec.fused is None or len(rows[0]) > 1:
-            return 1
-        if layout.grouped and isinstance(spec.fused, QKV):
-            return spec.fused.kv_heads
-        declared = self.locator.declared.fused_shards
-        if spec.tower and not any(meta.shard_count(-2 if layout.out_in else -1) > 1 for (meta,) in rows):
+        counts = {
+            self._groups_in(source, layout, row[index])
+            for index, source in enumerate(section_specs(spec, len(rows[0])))
+            if source.fused and len(source.fused.parts) > 1
+            for row in rows
+        }
+        return _UNEVEN if len(counts) > 1 else next(iter(counts), 1)
+
+    def _groups_in(self, source: ParameterSpec, layout: SourceLayout, meta: TensorMeta) -> int | Unresolved:
+        """The same for one of the trainer's tensors, which holds several parts."""
+        fused, declared = source.fused, self.locator.declared
+        assert fused is not None
+        axis = _trainer_axis(source, meta.shape or (), layout.out_in)
+        if layout.grouped and fused.kv_heads:
+            if fused.kv_heads > 1 and not fused.is_qkv and declared.qkv_order is None:
+                return _UNKNOWN_GROUPING
+            return _UNEVEN if any((part.heads or 0) % fused.kv_heads for part in fused.parts) else fused.kv_heads
+        if source.tower and meta.shard_count(axis) == 1:
             return 1  # trainers replicate a vision tower
-        counts = {self.trainer.fused_shards(meta, -2 if layout.out_in else -1, declared) for (meta,) in rows}
-        if (count := counts.pop()) is None:
+        if (count := self.trainer.fused_shards(meta, axis, declared.fused_shards)) is None:
             return _UNKNOWN_ORDER
-        if counts or any(length % count for length in sections(spec)):
-            return unknown_layout("the trainer divides or shapes these tensors unevenly")
-        if isinstance(spec.fused, GateUp) and declared is None and (count > 1 or self.trainer.origin.is_bare):
+        if any(length % count for length in sections(source)):
+            return _UNEVEN
+        if not fused.kv_heads and declared.fused_shards is None and (count > 1 or self.trainer.origin.is_bare):
             self.notices[_PER_SHARD if count > 1 else _IN_ONE_PIECE] = None
         return count
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Shape, names_in, swap_last_axes
 from snapshot.core.settings import KeyLayout, Settings
-from snapshot.core.specs import QKV, GateUp, ParameterSpec, rank_shape
+from snapshot.core.specs import Fused, ParameterSpec, Part, fused_gate_up, fused_qkv, rank_shape
 from snapshot.engines.fastdeploy import predictor
+from snapshot.planning.route import PADDING
 
 
 class KeySpecs(NamedTuple):
@@ -139,8 +140,8 @@ def _declared_spec(
 def _new_spec(manifest: Manifest, key: str, layout: KeyLayout, size: int) -> ParameterSpec:
     """The full shape is worked out from the rank's."""
     stored, names = manifest.parameters[key].shape, manifest.mapping[key]
-    if layout.kind is None or (layout.split is None and size > 1):
-        raise _unusable(layout, key, "no family describes it, so give its `kind` and its `split`")
+    if layout.kind is None or (layout.split is None and layout.axis is None and size > 1):
+        raise _unusable(layout, key, "no family describes it, so give its `kind` and its `split` or `axis`")
     experts = None if isinstance(names, str) else len(names)
     shape = list(stored or ())[experts is not None :]
     if (layout.kind != "plain" and len(shape) != 2) or not shape or not stored or not stored[0]:
@@ -150,15 +151,18 @@ def _new_spec(manifest: Manifest, key: str, layout: KeyLayout, size: int) -> Par
     transposed = layout.quantization is not None or _is_transposed(layout, layout.kind)
     shape[0] *= 2 if layout.quantization == "wint4" else 1
     shape = shape[::-1] if transposed else shape
+    if not -len(shape) <= (layout.axis or 0) < len(shape):
+        raise _unusable(layout, key, f"its shape, {shape}, has no axis {layout.axis}")
     axis = _split_axis(layout, tuple(shape))
+    fused = _declared_parts(layout, key, tuple(shape), axis, size)
     if axis is not None:
         shape[axis] *= size
     if layout.fused in ("qkv", "gate_up") and axis not in (None, len(shape) - 1):
         raise _unusable(layout, key, 'a fused tensor is split by its "outputs", or not at all')
-    fused: QKV | GateUp | None = GateUp() if layout.fused == "gate_up" else None
-    if layout.fused == "qkv":
-        fused = _heads(manifest, layout, key)
-        shape[-1] = (fused.heads + 2 * fused.kv_heads) * fused.head_dim
+    if layout.fused in ("qkv", "gate_up"):
+        fused = _heads(manifest, layout, key) if layout.fused == "qkv" else fused_gate_up(shape[-1] // 2)
+    if fused:
+        shape[fused.axis] = sum(part.size for part in fused.parts)
     padded_to = None
     if layout.kind in ("embedding", "head") and type(words := manifest.config_field("vocab_size")) is int:
         words_axis = int(layout.kind == "head")
@@ -178,7 +182,35 @@ def _new_spec(manifest: Manifest, key: str, layout: KeyLayout, size: int) -> Par
     )
 
 
+def _declared_parts(layout: KeyLayout, key: str, shape: Shape, split_axis: int | None, size: int) -> Fused | None:
+    """`shape` is one rank's, which the parts must fill exactly."""
+    if layout.parts is None:
+        return None
+    names = [part.name for part in layout.parts]
+    labels = (
+        name if name and name != PADDING and names.count(name) == 1 else f"part {number}"
+        for number, name in enumerate(names, 1)
+    )
+    parts = tuple(Part(label, one.size, one.heads, one.name) for label, one in zip(labels, layout.parts, strict=True))
+    ranks = 1 if split_axis is None else size
+    for part in parts:
+        if not part.divides_over(ranks):
+            amount = f"{part.heads} heads" if part.heads else f"a size of {part.size} and no `heads`"
+            raise _unusable(layout, key, f"{part.label} has {amount}, which {ranks} ranks cannot share evenly")
+    axis = next(one for one in (split_axis, layout.axis, -1) if one is not None) % len(shape) - len(shape)
+    widths = [len(part.rank_slice(ranks, 0)) for part in parts]
+    if sum(widths) != shape[axis]:
+        full, shares = " + ".join(str(part.size) for part in parts), " + ".join(map(str, widths))
+        on_a_rank = f"give each of {ranks} ranks {shares} = " if ranks > 1 else "add up to "
+        along = f"along axis {axis % len(shape)}" if layout.kind == "plain" else ("inputs", "outputs")[axis]
+        cause = f"its parts of {full} {on_a_rank}{sum(widths)}, and the rollout tensor has {shape[axis]} {along}"
+        raise _unusable(layout, key, cause)
+    return Fused(parts, axis)
+
+
 def _split_axis(layout: KeyLayout, shape: Shape) -> int | None:
+    if layout.axis is not None and layout.split is None:
+        return layout.axis % len(shape)
     return {"inputs": 0, "outputs": len(shape) - 1}.get(layout.split or "none")
 
 
@@ -186,14 +218,14 @@ def _is_transposed(layout: KeyLayout, kind: str) -> bool:
     return layout.orientation == "out_in" and kind != "plain"
 
 
-def _heads(manifest: Manifest, layout: KeyLayout, key: str) -> QKV:
+def _heads(manifest: Manifest, layout: KeyLayout, key: str) -> Fused:
     hidden, heads, kv_heads, width = (
         manifest.config_field(name)
         for name in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
     )
     if not all(type(number) is int and number > 0 for number in (hidden, heads, kv_heads or heads, width or hidden)):
         raise _unusable(layout, key, "a fused qkv needs the numbers of heads, and the manifest's config lacks them")
-    return QKV(heads, kv_heads or heads, width or hidden // heads)
+    return fused_qkv(heads, kv_heads or heads, width or hidden // heads)
 
 
 def _unusable(layout: KeyLayout, key: str, cause: str) -> SnapshotError:

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from snapshot.core.dtypes import is_quantized
 from snapshot.core.manifest import Shape, swap_last_axes
 from snapshot.core.specs import (
-    QKV,
-    GateUp,
     ParameterSpec,
     fits,
     padded_vocabulary,
     rank_shape,
     section_specs,
+    sections,
     without_unit_axes,
 )
 from snapshot.trainers.formats import ORIENTATION_SETTINGS, SourceLayout
@@ -85,11 +84,11 @@ def _cause(spec: ParameterSpec, expected: Shape, found: Shape) -> str:
         return "the vocabulary size differs" + _ratio(wanted, length)
     if spec.kind == "router" and wanted == spec.full_shape[-1]:
         return "the number of experts differs"
-    if spec.fused is not None and wanted == spec.full_shape[-1]:
-        if isinstance(spec.fused, QKV):
-            return "the numbers of heads may differ, or q, k and v are not fused" + _ratio(wanted, length)
-        if isinstance(spec.fused, GateUp) and wanted == 2 * length:
-            return "gate and up are not fused, or it is one rank's part of 2"
+    if spec.fused is not None and wanted == spec.full_shape[spec.fused.axis]:
+        if spec.fused.kv_heads:
+            return f"the numbers of heads may differ, or {spec.fused} are not fused" + _ratio(wanted, length)
+        if length in sections(spec):
+            return f"{spec.fused} are not fused" + _ratio(wanted, length)
     return f"axis {axis} differs" + _ratio(wanted, length)
 
 

@@ -6,20 +6,21 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, permutations
+from itertools import accumulate, combinations, permutations
 
 from snapshot.core.copies import Box, Copy, full_box, uncovered
 from snapshot.core.manifest import Shape
 from snapshot.core.specs import (
-    QKV,
-    GateUp,
+    Fused,
     ParameterSpec,
     experts_of,
     rank_slices,
     section_spans,
+    section_specs,
     sections,
     shard_count,
     sharded_axis,
+    source_sections,
     unquantized_shape,
 )
 from snapshot.planning import steps
@@ -27,17 +28,14 @@ from snapshot.planning.route import PADDING, TRANSPOSED, Matrix, Mistake, Route,
 from snapshot.trainers.formats import SourceLayout
 
 Spans = list[range]
-_SWAPPED = Mistake("halves-swapped", "up comes before gate; FastDeploy wants gate first")
-_GROUPED = Mistake("qkv-order", "q, k and v are grouped by KV head; FastDeploy wants three blocks on each rank")
 _ONE_PIECE = Mistake("wrong-shard", "the fused axis was split in one piece; each of its parts must be split on its own")
 _PADDED_LATE = Mistake("wrong-shard", "the vocabulary was split before it was padded; FastDeploy pads first")
-_SHARDS_AS_ONE = Mistake("wrong-shard", "the trainer's shards, each with its own gate and up, were joined as they are")
 
 
 @dataclass(frozen=True)
 class SpecRoute(Route):
-    """Think of the trainer's sharded axis as one line, with separate q, k and v laid end to end. It has `groups` equal
-    groups, each with its share of every section: one for each KV head, or for each of the trainer's own ranks.
+    """Think of the trainer's sharded axis as one line, with separate tensors laid end to end. A fused tensor has
+    `groups` equal groups, each with its share of every section: one for each KV head, or for each trainer rank.
     """
 
     key: str
@@ -85,7 +83,26 @@ class SpecRoute(Route):
 
     def locate(self, section: int, span: range) -> Spans:
         """Where the trainer holds a run of one section."""
-        return within(section_spans(self.spec, section, self.groups), span)
+        return within(self._section_spans[section], span)
+
+    @cached_property
+    def _section_spans(self) -> dict[int, Spans]:
+        assert self.spec.fused is not None
+        count = len(self.source_shapes)
+        if count == len(self.spec.fused.parts):  # as one tensor, so that a sender who regroups them can be modelled
+            count = 1
+        spans, start = {}, 0
+        for source, held in zip(section_specs(self.spec, count), source_sections(self.spec.fused, count), strict=True):
+            for index, section in enumerate(held):
+                own = section_spans(source, index, self.groups if source.fused else 1)
+                spans[section] = [range(start + span.start, start + span.stop) for span in own]
+            start += sum(sections(source))
+        return spans
+
+    @cached_property
+    def _source_lengths(self) -> list[int]:
+        axis = sharded_axis(self.spec)
+        return [source.full_shape[axis] for source in section_specs(self.spec, len(self.source_shapes))]
 
     def experts(self, rank: int) -> range:
         return experts_of(self.spec, rank)
@@ -95,18 +112,18 @@ class SpecRoute(Route):
 
     def steps(self) -> Iterator[steps.Step]:
         spec, source = self.spec, self.source_shapes[0]
-        parts = {QKV: "q, k and v", GateUp: "gate and up"}.get(type(spec.fused), "")
+        parts = str(spec.fused) if spec.fused and len(spec.fused.parts) > 1 else ""
         if self.stacked and self.layout.slots is None:
             yield steps.StackExperts()
         if spec.expert_parallel_size > 1:
             yield steps.SelectExperts()
         if len(self.source_shapes) > 1:
             yield steps.Fuse(parts)
-        if isinstance(spec.fused, QKV):
+        if spec.fused:
             # With one KV head on a rank, its group is three blocks already.
-            if self.layout.grouped and spec.fused.kv_heads > self.size:
-                yield steps.RegroupQkv()
-            if spec.fused.kv_heads < self.size:
+            if self.layout.grouped and self.groups > self.size:
+                yield steps.RegroupQkv("three blocks" if spec.fused.is_qkv else "one block for each part")
+            if any(part.is_replicated(self.size) for part in spec.fused.parts):
                 yield steps.ReplicateKvHeads()
         if spec.padded_to and spec.padded_to > sum(sections(spec)) and not self.trainer_pads:
             yield steps.PadVocabulary()
@@ -125,8 +142,7 @@ class SpecRoute(Route):
             return 0, ()
         held = rank_slices(spec, self.tensor_parallel_size, rank)
         if spec.fused:
-            names = ("q", "k", "v") if isinstance(spec.fused, QKV) else ("gate", "up")
-            lengths = dict(zip(names, map(len, held), strict=True))
+            lengths = {part.label: len(share) for part, share in zip(spec.fused.parts, held, strict=True)}
         else:
             padding = len(range(max(held[0].start, sum(sections(spec))), held[0].stop))
             lengths = {"": len(held[0]) - padding, PADDING: padding}
@@ -192,8 +208,7 @@ class SpecRoute(Route):
         spec, whole = self.spec, full_box(self.spec.full_shape)
         if not whole:
             return [(0, full_box(self.source_shapes[0]), whole)]
-        axis, lengths = sharded_axis(spec), sections(spec)
-        lengths = lengths if len(self.source_shapes) > 1 else (sum(lengths),)
+        axis, lengths = sharded_axis(spec), self._source_lengths
         boxes = []
         filled = 0
         for span in _merged(spans):
@@ -253,15 +268,15 @@ def _with_unit_axes(box: Box, shape: Shape, other: Shape) -> Box:
 
 def _wrong_spans(route: SpecRoute, rank: int) -> Iterator[tuple[Mistake, Spans]]:
     fused = route.spec.fused
-    if isinstance(fused, GateUp):
-        yield _SWAPPED, _in_turn(route.blocks(rank)[::-1])
-    if isinstance(fused, QKV):
-        yield from _wrong_qkv(route, fused, rank)
+    if fused:
+        yield from _wrong_orders(route, fused, rank)
+        yield from _wrong_slices(route, fused, rank)
     for other in range(route.size):
         if other != rank:
             yield another_ranks_shard(f"rank {other}'s part"), route.spans(other)
-    if isinstance(fused, GateUp) and route.groups > 1:
-        yield _SHARDS_AS_ONE, replace(route, groups=1).spans(rank)
+    if fused and not route.layout.grouped and route.groups > 1:
+        cause = f"the trainer's shards, each with its own {fused}, were joined as they are"
+        yield Mistake("wrong-shard", cause), replace(route, groups=1).spans(rank)
     if route.size > 1:
         width = -(-sum(sections(route.spec)) // route.size)
         share = range(rank * width, (rank + 1) * width)
@@ -271,33 +286,54 @@ def _wrong_spans(route: SpecRoute, rank: int) -> Iterator[tuple[Mistake, Spans]]
             yield _ONE_PIECE, within(replace(route, spec=replace(route.spec, split_axis=None)).spans(0), share)
 
 
-def _wrong_qkv(route: SpecRoute, qkv: QKV, rank: int) -> Iterator[tuple[Mistake, Spans]]:
-    q, k, v = route.blocks(rank)
-    own_kv_heads = max(1, qkv.kv_heads // route.size)
-    widths = (qkv.heads // route.size // own_kv_heads * qkv.head_dim, qkv.head_dim, qkv.head_dim)
-    groups = (
-        within(block, range(head * width, (head + 1) * width))
-        for head in range(own_kv_heads)
-        for block, width in zip((q, k, v), widths, strict=True)
-    )
-    yield _GROUPED, _in_turn(groups)
+def _wrong_orders(route: SpecRoute, fused: Fused, rank: int) -> Iterator[tuple[Mistake, Spans]]:
+    """The rank's own values, or the trainer's, taken in another order."""
+    blocks, labels = route.blocks(rank), [part.label for part in fused.parts]
+    if fused.kv_heads:
+        count = max(1, fused.kv_heads // route.size)
+        widths = [sum(map(len, block)) // count for block in blocks]
+        groups = (
+            within(block, range(group * width, (group + 1) * width))
+            for group in range(count)
+            for block, width in zip(blocks, widths, strict=True)
+        )
+        cause = f"{fused} are grouped by KV head; FastDeploy wants each as one block on each rank"
+        yield Mistake("qkv-order", cause), _in_turn(groups)
 
-    if route.groups > 1:
-        cause = "the trainer's qkv, which is grouped by KV head, was split as if it were three blocks"
-    else:
-        cause = "the trainer's qkv, which is three blocks, was regrouped as if it were grouped by KV head"
-    yield Mistake("qkv-order", cause), replace(route, groups=1 if route.groups > 1 else qkv.kv_heads).spans(rank)
+        in_blocks = "three blocks" if len(blocks) == 3 else "in blocks"
+        if route.groups > 1:
+            cause = f"the trainer's qkv, which is grouped by KV head, was split as if it were {in_blocks}"
+        else:
+            cause = f"the trainer's qkv, which is {in_blocks}, was regrouped as if it were grouped by KV head"
+        yield Mistake("qkv-order", cause), replace(route, groups=1 if route.groups > 1 else fused.kv_heads).spans(rank)
 
-    blocks = {"q": q, "k": k, "v": v}
-    for order in list(permutations(blocks))[1:]:
-        cause = f"the blocks come as {', '.join(order)}; FastDeploy wants q, k, v"
-        yield Mistake("qkv-order", cause), _in_turn(blocks[name] for name in order)
+    for order in _other_orders(len(blocks)):
+        if len(blocks) == 2:
+            cause = f"{labels[1]} comes before {labels[0]}; FastDeploy wants {labels[0]} first"
+        else:
+            cause = f"the blocks come as {', '.join(labels[n] for n in order)}; FastDeploy wants {', '.join(labels)}"
+        yield Mistake("qkv-order" if fused.kv_heads else "halves-swapped", cause), _in_turn(blocks[n] for n in order)
 
-    if qkv.kv_heads < route.size:
-        cause = "a rank holds the wrong copy of a KV head; neighbouring ranks share one"
-        for head in range(qkv.kv_heads):
-            own = range(head * qkv.head_dim, (head + 1) * qkv.head_dim)
-            yield Mistake("wrong-shard", cause, f"KV head {head}"), q + route.locate(1, own) + route.locate(2, own)
+
+def _other_orders(count: int) -> list[tuple[int, ...]]:
+    """All orders of up to four parts. More parts have too many, so only exchanges of two are tried."""
+    if count <= 4:
+        return list(permutations(range(count)))[1:]
+    return [tuple({a: b, b: a}.get(n, n) for n in range(count)) for a, b in combinations(range(count), 2)]
+
+
+def _wrong_slices(route: SpecRoute, fused: Fused, rank: int) -> Iterator[tuple[Mistake, Spans]]:
+    """Some parts are the rank's own, and others are another rank's."""
+    own = route.blocks(rank)
+    cause = "a rank holds the wrong copy of a KV head; neighbouring ranks share one"
+    for heads in sorted({part.heads for part in fused.parts if part.heads and part.is_replicated(route.size)}):
+        for head in range(heads):
+            other = route.blocks(head * route.size // heads)
+            mixed = (other[n] if part.heads == heads else own[n] for n, part in enumerate(fused.parts))
+            yield Mistake("wrong-shard", cause, f"KV head {head}"), _in_turn(mixed)
+    for n, (part, first) in enumerate(zip(fused.parts, route.blocks(0), strict=True)):
+        if first != own[n]:  # the sender forgot this part's offset
+            yield another_ranks_shard(f"rank 0's slice of {part.label}"), _in_turn([*own[:n], first, *own[n + 1 :]])
 
 
 def _in_turn(blocks: Iterable[Spans]) -> Spans:

@@ -43,8 +43,10 @@ class Fuse(Step):
     template = "fuse {parts}"
 
 
+@dataclass(frozen=True)
 class RegroupQkv(Step):
-    template = "regroup qkv into three blocks"
+    blocks: str
+    template = "regroup qkv into {blocks}"
 
 
 class ReplicateKvHeads(Step):

@@ -14,7 +14,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import split_indices
 from snapshot.core.settings import Conventions
-from snapshot.core.specs import QKV, ParameterSpec
+from snapshot.core.specs import ParameterSpec
 from snapshot.trainers.ernie import has_ernie_root, is_ernie_vl, text_experts_first
 from snapshot.trainers.formats import FORMATS, LITERAL, PADDLES_FUSED, FormatHints, Locator, TrainerFormat
 from snapshot.trainers.naming import WRAPPED, TrainerNames
@@ -187,7 +187,7 @@ class _Sample:
 def _is_fused_qkv(usage: Usage) -> bool:
     """With one KV head, both orders are the same."""
     qkv = usage.part.fused
-    return isinstance(qkv, QKV) and qkv.kv_heads > 1 and not usage.spec.tower
+    return qkv is not None and qkv.kv_heads > 1 and not usage.spec.tower
 
 
 def _kind(name: str) -> tuple[str, ...]:

@@ -11,14 +11,15 @@ from typing import NamedTuple
 from snapshot.core.manifest import TrainingNames, names_in
 from snapshot.core.settings import Conventions
 from snapshot.core.shards import Metadata
-from snapshot.core.specs import QKV, ParameterSpec, sections
-from snapshot.trainers.naming import Rows, TrainerNames, as_given
+from snapshot.core.specs import ParameterSpec, section_specs, sections
+from snapshot.trainers.naming import Found, Rows, TrainerNames, as_given
 
 # For each kind of matrix that a trainer may hold either way round, the setting that declares which.
 ORIENTATION_SETTINGS = {"linear": "orientation", "head": "head_orientation", "router": "router_orientation"}
 
 HEAD = re.compile(r"(^|\.)lm_head\.weight$")
 _EMBEDDING = re.compile(r"(^|\.)embed_tokens\.weight$")
+_MODULE = re.compile(r"[^.]+(?=\.(?:weight|bias)$)|[^.]+$")
 PADDLES_FUSED = re.compile(r"(^|\.)(qkv_proj|up_gate_proj|gate_up_fused_proj)\.")
 
 
@@ -128,6 +129,11 @@ FORMATS = {
 }
 
 
+def _with_module(name: str, module: str) -> str:
+    """`x.qkv_proj.weight` with `k_proj` is `x.k_proj.weight`."""
+    return _MODULE.sub(lambda _: module, name, count=1)
+
+
 @dataclass
 class Locator:
     """Finds the tensors behind training names in one trainer. What the user declares overrides the format."""
@@ -150,13 +156,30 @@ class Locator:
             return SourceLayout(((self._embeddings[0],),), out_in=True)  # a tie is stored once
         if spec is None:
             return SourceLayout(rows)
-        if len(rows[0]) > 1 and len(rows[0]) != len(sections(spec)):  # the layout that is declared has no such parts
+        modules = list(dict.fromkeys(part.module for part in spec.fused.parts)) if spec.fused else []
+        if len(rows[0]) > 1 and (any(modules) or len(rows[0]) != len(sections(spec))):  # other parts are declared
             rows, slots = as_given(own, stack)
+        if any(modules) and self.format.translates:
+            rows, slots = self._declared_modules(own, stack, modules) or (rows, slots)
         if len(rows) > len(own) and spec.experts is None:  # a tensor for each row, which stack as experts do
             return SourceLayout(rows, spec=replace(spec, full_shape=spec.full_shape[1:], experts=spec.full_shape[0]))
-        grouped = self.groups_qkv and len(rows[0]) == 1 and isinstance(spec.fused, QKV) and not spec.tower
+        has_heads = any(one.fused and one.fused.kv_heads for one in section_specs(spec, len(rows[0])))
+        grouped = self.groups_qkv and has_heads and not spec.tower
         out_in = self.holds_out_in(spec, rows[0][0], slots is not None)
         return SourceLayout(rows, out_in, grouped, slots)
+
+    def _declared_modules(self, names: tuple[str, ...], stack: int | None, modules: list[str | None]) -> Found | None:
+        """The tensors of the modules that a layout's parts name, unless the trainer has none of them.
+
+        A module of None stands for the mapping's own, which holds the parts that have no name.
+        """
+        columns, is_separate = [], False
+        for module in modules:
+            renamed = tuple(_with_module(name, module) if module else name for name in names)
+            rows, _ = self.names.find(renamed, None, described=False)
+            columns.append([name for (name,) in rows])
+            is_separate |= renamed != names and any(name in self.tensors for name in columns[-1])
+        return Found(tuple(zip(*columns, strict=True)), as_given(names, stack).slots) if is_separate else None
 
     @cached_property
     def _embeddings(self) -> list[str]:

@@ -14,7 +14,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
 from snapshot.core.settings import Conventions
 from snapshot.core.shards import TensorMeta
-from snapshot.core.specs import QKV, ParameterSpec, section_spans, sections
+from snapshot.core.specs import ParameterSpec, section_spans, sections, sharded_axis
 from snapshot.trainers.derived import ROUNDING, Derivation, Merge, Run
 from snapshot.trainers.ernie import has_ernie_root
 from snapshot.trainers.naming import SEPARATE, own_names, plain_name
@@ -91,7 +91,8 @@ class _Merger:
         out_in = usage.layout.out_in if usage else self._is_out_in(adapter, base, meta.shape)
         inputs, outputs = meta.shape[::-1] if out_in else meta.shape
         base_shards, only = self._output_shards(meta, out_in), own_section if base_section is None else base_section
-        if usage is None or not (usage.part.fused if only is None else usage.spec.fused):
+        spec = usage and (usage.part if base_section is None else usage.spec)
+        if usage is None or spec is None or spec.fused is None or sharded_axis(spec) == 0:  # its outputs are not fused
             if only is not None:
                 raise _BaseUnclear(f"only one of it and {base} is fused, and no description says how")
             shards = self._require_shapes(adapter, base, inputs, outputs)
@@ -99,14 +100,14 @@ class _Merger:
                 raise _BaseUnclear(f"it and {base} are split differently, and no description says how")
             runs = [Run(0, 0, outputs)]
         else:
-            lengths, runs = sections(usage.spec), []
+            lengths, runs = sections(spec), []
             wanted = sum(lengths) if own_section is None else lengths[own_section]
             shards = self._require_shapes(adapter, base, inputs, wanted)
-            base_groups = _groups(usage, usage.layout.grouped, base_shards)
-            own_groups = _groups(usage, self._is_grouped(adapter, base, usage), shards)
+            base_groups = _groups(spec, usage.layout.grouped, base_shards)
+            own_groups = _groups(spec, self._is_grouped(adapter, base, usage), shards)
             for section in range(len(lengths)) if only is None else [only]:
-                in_base = _spans(usage.spec, section, base_groups, base_section)
-                runs += _paired(in_base, _spans(usage.spec, section, own_groups, own_section))
+                in_base = _spans(spec, section, base_groups, base_section)
+                runs += _paired(in_base, _spans(spec, section, own_groups, own_section))
         return Merge(adapter.a, adapter.b, adapter.rank, adapter.scaling, adapter.out_in, out_in, _longest(runs))
 
     def _is_grouped(self, adapter: Adapter, base: str, usage: Usage) -> bool:
@@ -151,8 +152,8 @@ def _fits_nothing(adapter: Adapter, why: str) -> SnapshotError:
     return SnapshotError(f"the LoRA adapter on {adapter.module} fits no base tensor of the trainer: {why}")
 
 
-def _groups(usage: Usage, grouped: bool, shards: int) -> int:
-    return usage.spec.fused.kv_heads if grouped and isinstance(usage.spec.fused, QKV) else shards
+def _groups(spec: ParameterSpec, grouped: bool, shards: int) -> int:
+    return spec.fused.kv_heads if grouped and spec.fused and spec.fused.kv_heads else shards
 
 
 def _spans(spec: ParameterSpec, section: int, groups: int, only: int | None) -> list[range]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import Box, Copy, box_shape, box_size, uncovered
-from snapshot.core.specs import GateUp
+from snapshot.core.copies import Box, Copy, box_shape, box_size, uncovered, with_target
 from snapshot.planning.plan import Target
 from snapshot.planning.route import TRANSPOSED, Matrix, Mistake, Route
 from snapshot.sending.reader import TrainerReader, in_target
@@ -43,7 +43,9 @@ class Expectation(NamedTuple):
     matrix: Matrix
 
     def pieces(self, copies: list[Copy], *, frozen: bool = False) -> Expected:
-        """One for each copy. `frozen` leaves LoRA adapters out."""
+        """`frozen` leaves LoRA adapters out."""
+        if len(self.route.shape) - self.route.stacked > 2:
+            copies = [with_target(copy, box) for copy in copies for box in self._column_runs(copy.target)]
         return [self._piece(copy, frozen) for copy in copies]
 
     def padding(self, copies: list[Copy] | None = None) -> Expected:
@@ -51,7 +53,7 @@ class Expectation(NamedTuple):
         shape = self.route.shape[self.route.stacked :]
         boxes = [copy.target[self.route.stacked :] for copy in (self.matrix.copies if copies is None else copies)]
         left = [] if sum(map(box_size, boxes)) == math.prod(shape) else uncovered(shape, boxes)
-        return [_piece(box, np.broadcast_to(np.float32(0), box_shape(box))) for box in left]
+        return [self._at(box, np.broadcast_to(np.float32(0), box_shape(box))) for box in left]
 
     def of(self, copies: list[Copy], *, frozen: bool = False) -> Expected:
         return self.pieces(copies, frozen=frozen) + self.padding(copies)
@@ -71,16 +73,24 @@ class Expectation(NamedTuple):
         derivation, read = self.reader.plan.derived.get(copy.name), self.reader.read
         box = copy.target[self.route.stacked :]
         if derivation is None or not derivation.merges:
-            return _piece(box, self.reader.values(copy))
+            return self._at(box, self.reader.values(copy))
         if frozen:
-            return _piece(box, in_target(derivation.base(copy.source, read), copy))
-        low, high = (_piece(box, in_target(bound, copy)).values for bound in derivation.bounds(copy.source, read))
-        return _piece(box, self.reader.values(copy))._replace(bounds=(low, high))
+            return self._at(box, in_target(derivation.base(copy.source, read), copy))
+        low, high = (self._at(box, in_target(bound, copy)).values for bound in derivation.bounds(copy.source, read))
+        return self._at(box, self.reader.values(copy))._replace(bounds=(low, high))
 
+    def _column_runs(self, box: Box) -> Iterator[Box]:
+        """Further axes fold into the columns, so a box that slices one of them is several runs of columns."""
+        first, shape = self.route.stacked + 1, self.route.shape
+        last = max((axis for axis in range(first, len(box)) if box[axis] != (0, shape[axis])), default=first)
+        for index in product(*(range(*side) for side in box[first:last])):
+            yield (*box[:first], *((n, n + 1) for n in index), *box[last:])
 
-def _piece(box: Box, values: Array) -> Piece:
-    top, left, *_ = (*(0,) * (2 - len(box)), *(start for start, _ in box))
-    return Piece(top, left * math.prod(box_shape(box)[2:]), values.reshape(matrix_shape(box_shape(box))))
+    def _at(self, box: Box, values: Array) -> Piece:
+        top, left, *further = (*(0,) * (2 - len(box)), *(start for start, _ in box))
+        for start, length in zip(further, self.route.shape[self.route.stacked + 2 :], strict=True):
+            left = left * length + start
+        return Piece(top, left, values.reshape(matrix_shape(box_shape(box))))
 
 
 class MistakeFinder:
@@ -149,7 +159,7 @@ def _guesses(target: Target, received: Received, expected: Expectation) -> Itera
         return
     if len(route.shape) - route.stacked == 2 and min(received.stored.shape) > 1:
         yield from _wrong_element_orders(received, right)
-    if target.spec and isinstance(target.spec.fused, GateUp):
+    if target.spec and target.spec.fused and target.spec.fused.is_gate_up:
         yield from _interleaved(received, right, 0 if target.spec.transposed else 1)
     if right[0].values.dtype == np.float32 and received.stored.dtype.name in _LOSSY_CASTS:
         mistake, narrow = _LOSSY_CASTS[received.stored.dtype.name]

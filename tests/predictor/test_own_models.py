@@ -6,7 +6,7 @@ import pytest
 
 import snapshot
 from snapshot import SnapshotError
-from snapshot.core.specs import QKV, GateUp, ParameterSpec, rank_shape
+from snapshot.core.specs import ParameterSpec, fused_gate_up, fused_qkv, rank_shape
 from snapshot.engines.fastdeploy.predictor import describe, describe_usual, predict, training_names
 from support import run
 
@@ -52,7 +52,7 @@ def test_the_commands_and_the_library_take_the_declaration(models, tmp_path):
 
 
 def test_the_usual_modules_are_described_under_any_root(models):
-    layer, qkv = "acme.text.layers.2", QKV(heads=8, kv_heads=2, head_dim=10)
+    layer, qkv = "acme.text.layers.2", fused_qkv(heads=8, kv_heads=2, head_dim=10)
     expected = {
         "acme.text.embed_tokens.embeddings.weight": ParameterSpec(
             "embedding", (1000, 48), 0, padded_to=1024, dtype=BF16
@@ -62,7 +62,7 @@ def test_the_usual_modules_are_described_under_any_root(models):
         f"{layer}.self_attn.o_proj.weight": ParameterSpec("linear", (80, 48), 0, dtype=BF16),
         f"{layer}.self_attn.q_norm.weight": ParameterSpec("plain", (10,), dtype=BF16),
         f"{layer}.self_attn.qk_norm.k_norm.weight": ParameterSpec("plain", (10,), dtype=BF16),
-        f"{layer}.mlp.up_gate_proj.weight": ParameterSpec("linear", (48, 160), 1, GateUp(), dtype=BF16),
+        f"{layer}.mlp.up_gate_proj.weight": ParameterSpec("linear", (48, 160), 1, fused_gate_up(80), dtype=BF16),
         f"{layer}.mlp.down_proj.weight": ParameterSpec("linear", (80, 48), 0, dtype=BF16),
         f"{layer}.input_layernorm.weight": ParameterSpec("plain", (48,), dtype=BF16),
         "acme.text.norm.weight": ParameterSpec("plain", (48,), dtype=BF16),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from snapshot.core.specs import QKV, GateUp, ParameterSpec
+from snapshot.core.specs import ParameterSpec, fused_gate_up, fused_qkv
 from snapshot.engines.fastdeploy.predictor import describe, training_names
 
 
@@ -136,7 +136,7 @@ def test_roles_say_how_a_tensor_is_made(models):
         "linear",
         (48, 112),
         split_axis=1,
-        fused=GateUp(),
+        fused=fused_gate_up(56),
         transposed=True,
         experts=12,
         quantization="block_wise_fp8",
@@ -145,7 +145,7 @@ def test_roles_say_how_a_tensor_is_made(models):
         dtype="float8_e4m3fn",
     )
     assert (roles[f"{stack}_scale_inv"].kind, roles[f"{stack}_scale_inv"].weight_key) == ("scale", stack)
-    assert roles["model.layers.0.self_attn.qkv_proj.weight"].fused == QKV(heads=8, kv_heads=2, head_dim=10)
+    assert roles["model.layers.0.self_attn.qkv_proj.weight"].fused == fused_qkv(heads=8, kv_heads=2, head_dim=10)
 
 
 def test_describe_knows_older_names_and_passes_over_settings_of_a_newer_fastdeploy(models):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Parameter, Recipe, TrainingNames
-from snapshot.core.specs import QKV, GateUp, ParameterSpec, padded_vocabulary, rank_shape
+from snapshot.core.specs import Fused, ParameterSpec, fused_gate_up, fused_qkv, padded_vocabulary, rank_shape
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS_IN_MODEL, MAX_LAYERS, Config, is_torch_format
 from snapshot.engines.fastdeploy.predictor.options import (
@@ -133,19 +133,19 @@ class Layout:
         """A layer's attention and its two norms. A `square` output projection ignores `head_dim`, as Qwen2's does."""
         config, hidden = self.config, self.hidden
         heads = config.integer("num_attention_heads")
-        qkv = QKV(heads, config.integer("num_key_value_heads"), config.integer("head_dim", hidden // heads or None))
-        width = (heads + 2 * qkv.kv_heads) * qkv.head_dim
+        kv_heads, head_dim = config.integer("num_key_value_heads"), config.integer("head_dim", hidden // heads or None)
+        qkv, width = fused_qkv(heads, kv_heads, head_dim), (heads + 2 * kv_heads) * head_dim
         self.add_matrix(
             f"{layer}.self_attn.qkv_proj.weight", ParameterSpec("linear", (hidden, width), split_axis=1, fused=qkv)
         )
         if bias:
             self.add(f"{layer}.self_attn.qkv_proj.bias", ParameterSpec("plain", (width,), split_axis=0, fused=qkv))
-        inputs = hidden if square else heads * qkv.head_dim
+        inputs = hidden if square else heads * head_dim
         self.add_sequence_parallel(
             f"{layer}.self_attn.o_proj.weight", ParameterSpec("linear", (inputs, hidden), split_axis=0)
         )
         for name in ("q_norm", "k_norm") if qk_norm else ():
-            self.norm(f"{layer}.self_attn.qk_norm.{name}", qkv.head_dim)
+            self.norm(f"{layer}.self_attn.qk_norm.{name}", head_dim)
             self.older_keys[f"{layer}.self_attn.{name}.weight"] = f"{layer}.self_attn.qk_norm.{name}.weight"
         self.norm(f"{layer}.input_layernorm")
         self.norm(f"{layer}.post_attention_layernorm")
@@ -162,7 +162,7 @@ class Layout:
     def _mlp_specs(self, prefix: str, width: int) -> dict[str, ParameterSpec]:
         return {
             f"{prefix}.up_gate_proj.weight": ParameterSpec(
-                "linear", (self.hidden, 2 * width), split_axis=1, fused=GateUp()
+                "linear", (self.hidden, 2 * width), split_axis=1, fused=fused_gate_up(width)
             ),
             f"{prefix}.down_proj.weight": ParameterSpec("linear", (width, self.hidden), split_axis=0),
         }
@@ -176,7 +176,7 @@ class Layout:
         """Two stacks. Expert parallelism gives each rank whole experts; otherwise each rank has a slice of all."""
         hidden, groups = self.hidden, self.expert_parallel_size
         for name, shape, axis, fused in (
-            ("up_gate_proj", (hidden, 2 * width), 1, GateUp()),
+            ("up_gate_proj", (hidden, 2 * width), 1, fused_gate_up(width)),
             ("down_proj", (width, hidden), 0, None),
         ):
             split = axis if groups == 1 else None
@@ -217,7 +217,7 @@ class Tower:
         if bias:
             self.tensor(f"{name}.bias", outputs)
 
-    def column(self, name: str, inputs: int, outputs: int, fused: QKV | None = None) -> None:
+    def column(self, name: str, inputs: int, outputs: int, fused: Fused | None = None) -> None:
         self._add(f"{name}.weight", ParameterSpec("linear", (inputs, outputs), 1, fused, split_replicas=self._replicas))
         self._add(f"{name}.bias", ParameterSpec("plain", (outputs,), 0, fused, split_replicas=self._replicas))
 
@@ -227,9 +227,10 @@ class Tower:
 
     def fused_mlp(self, name: str, width: int, inner: int) -> None:
         """FastDeploy's own linears, as in a language model, but with biases. Every rank adds the second one."""
-        up_gate = ParameterSpec("linear", (width, 2 * inner), split_axis=1, fused=GateUp(), tower=True)
+        fused = fused_gate_up(inner)
+        up_gate = ParameterSpec("linear", (width, 2 * inner), split_axis=1, fused=fused, tower=True)
         self._layout.add_matrix(f"{self._root}.{name}.up_gate_proj.weight", up_gate)
-        self._add(f"{name}.up_gate_proj.bias", ParameterSpec("plain", (2 * inner,), split_axis=0, fused=GateUp()))
+        self._add(f"{name}.up_gate_proj.bias", ParameterSpec("plain", (2 * inner,), split_axis=0, fused=fused))
         down = ParameterSpec("linear", (inner, width), split_axis=0, tower=True)
         self._layout.add_matrix(f"{self._root}.{name}.down_proj.weight", down)
         self._add(f"{name}.down_proj.bias", ParameterSpec("plain", (width,), divided=True))
@@ -243,7 +244,7 @@ class Tower:
             block = f"blocks.{index}"
             norm(f"{block}.norm1", width)
             norm(f"{block}.norm2", width)
-            self.column(f"{block}.attn.qkv", width, 3 * width, QKV(heads, heads, width // heads))
+            self.column(f"{block}.attn.qkv", width, 3 * width, fused_qkv(heads, heads, width // heads))
             self.row(f"{block}.attn.proj", width, width)
             yield f"{block}.mlp"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import MAX_RANKS, Recipe
-from snapshot.core.specs import QKV, ParameterSpec, rank_shape, shard_count
+from snapshot.core.specs import ParameterSpec, rank_shape, sections, shard_count
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import Config, is_torch_format, shown
 from snapshot.engines.fastdeploy.predictor.families import FAMILIES, WITHOUT_RL_CLASS, family_of
@@ -116,14 +116,15 @@ def check_even_shares(specs: Mapping[str, ParameterSpec], size: int) -> None:
             )
         if spec.quantization == "wint4" and spec.kind == "scale" and rank_shape(spec, size)[-1] % 2:
             raise SnapshotError(f"config.json: wint4 packs outputs in pairs, but {spec.weight_key} has an odd number")
-        if spec.split_axis is None or (isinstance(spec.fused, QKV) and spec.split_replicas == 1):
+        heads = spec.fused.parts[0].heads if spec.fused else None
+        if spec.split_axis is None or (heads and spec.split_replicas == 1):
             continue
-        if isinstance(spec.fused, QKV):
-            length, what = spec.fused.heads, "number of heads"
+        if heads:
+            length, what = heads, "number of heads"
         elif spec.padded_to:
             length, what = spec.padded_to, "padded vocabulary"
         else:
-            length, what = spec.full_shape[spec.split_axis] // (2 if spec.fused else 1), "width"
+            length, what = sections(spec)[0], "width"
         if length % (shards := shard_count(spec, size)):
             divisor = "tensor-parallel size" if shards == size else "world size"
             raise SnapshotError(f"config.json: {divisor} {shards} does not divide {length}, the {what} of {key}")
