@@ -19,7 +19,7 @@ class Checkpoint(NamedTuple):
     notes: tuple[str, ...] = ()
     nested: bool = False  # some names were joined from the keys of containers within containers
     files: tuple[StoredFile, ...] = ()  # all that were read, an index or a metadata file among them
-    containers: frozenset[str] = frozenset()  # what the tensors' files are: "safetensors", "pickle" or both
+    containers: frozenset[str] = frozenset()  # what the tensors' files are: "safetensors", "pickle" or "torch"
     format: str | None = None  # what every file's safetensors metadata says: "pt", "np", ...
 
     @property

@@ -119,6 +119,8 @@ def _add_file(delivery: Delivery, rank: int, path: Path) -> None:
             f"{path}: its tensors lie in nested containers, which the receiver would skip; "
             "save one flat dict of rollout key to tensor"
         )
+    if "torch" in checkpoint.containers and path.suffix == ".pdparams":
+        raise SnapshotError(f"{path}: torch.save wrote it, and FastDeploy cannot open that; save it as safetensors")
     if len(checkpoint.by_rank) > 1:
         raise SnapshotError(f"{path}: holds the files of several ranks, but is given as what rank {rank} was sent")
     delivery.notices += [f"{path.name}: {note}" for note in checkpoint.notes]

@@ -88,7 +88,8 @@ def _fields(record: Any, kind: type[_P], where: str) -> _P:
 
 
 def _as_described(path: Path, key: str, described: _BlockHeader, part: Tensor) -> StoredTensor:
-    assert isinstance(part, StoredTensor)  # a shard's file cannot name further files
+    if not isinstance(part, StoredTensor):
+        raise SnapshotError(f"{path}: damaged: the file that is named for {key!r} holds one of torch's sharded tensors")
     shape = described.local_shape
     if len(shape) != len(described.global_offset) or not is_shape(shape):
         raise SnapshotError(f"{path}: damaged: a shard of {key!r} has no valid shape")
@@ -132,4 +133,4 @@ def _unflattened(where: str, box: Box, runs: list[tuple[int, StoredTensor]]) -> 
     if (held := sum(math.prod(part.shape) for _, part in runs)) < box_size(box):
         raise SnapshotError(f"{where} hold only {held:,} of a block's {box_size(box):,} elements: a shard is missing")
     extents = tuple(extent for _, part in runs for extent in part.extents)
-    return replace(runs[0][1], shape=box_shape(box), extents=extents, column_major=False)
+    return replace(runs[0][1], shape=box_shape(box), extents=extents, strides=None)

@@ -1,7 +1,7 @@
 """Reads a pickle without running it: follows its opcodes, and seeks past its payloads.
 
-It gives plain containers, with inert stand-ins for the few things that Paddle's pickles name. Nothing that a file
-names is imported or called.
+It gives plain containers, with inert stand-ins for the few things that Paddle's and torch's pickles name. Nothing
+that a file names is imported or called.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ import math
 import re
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from snapshot.checkpoints.contents import is_shape
 from snapshot.core.errors import SnapshotError
-from snapshot.weights.stored import Extent, StoredFile, StoredTensor, read_extent
+from snapshot.weights.stored import Extent, StoredTensor, read_extent
 
 _WINDOW = 4096
 _LOOKAHEAD = 600  # any opcode with its argument fits in this, apart from payloads and long text
@@ -31,6 +31,14 @@ _NUMPY_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 _ML_DTYPES = {"ml_dtypes.bfloat16": 2, "ml_dtypes.float8_e4m3fn": 1, "ml_dtypes.float8_e5m2": 1}
 # The module has moved between Paddle's versions.
 _RECORD = re.compile(r"paddle\.distributed\.[a-z_.]+\.metadata\.(Metadata|LocalTensorMetadata|LocalTensorIndex)")
+# What torch's and Megatron's checkpoints name. The classes of torch.distributed differ from version to version.
+_TORCH_NAME = re.compile(
+    r"torch\.(_utils\._rebuild_(tensor_v[23]|parameter|parameter_with_state|wrapper_subclass)"
+    r"|_tensor\._rebuild_from_type_v2|Tensor|nn\.parameter\.Parameter|device|serialization\._get_layout"
+    r"|\w+Storage|storage\.UntypedStorage|bool|(u?int|b?float|complex)[0-9]\w*"
+    r"|distributed\.[\w.]+\.(_?[A-Z]\w*|_remote_device))"
+    r"|megatron\.core\.dist_checkpointing\.[\w.]+\.[A-Z]\w*|pathlib\.(_local\.)?\w*Path"
+)
 
 
 class _PickleFault(Exception):
@@ -41,15 +49,17 @@ class _PickleFault(Exception):
 class _Global:
     """A class or function that the pickle names."""
 
-    name: str
+    name: str  # without its module, for those that make Records
 
 
 @dataclass(eq=False, slots=True)
 class Record:
-    """An instance of one of the dataclasses in a distributed checkpoint's metadata."""
+    """Stands for an instance of a class, or for the result of a call, with all that it would have been made from."""
 
     kind: str
-    fields: dict[Any, Any]
+    arguments: tuple[Any, ...] = ()
+    fields: dict[Any, Any] = field(default_factory=dict)
+    state: Any = None  # of a class that saves something other than its fields
 
 
 @dataclass(eq=False, slots=True)
@@ -64,15 +74,16 @@ _ENCODE = _Global("_codecs.encode")
 UNFINISHED = ""  # the dtype of an array whose state has not been given yet
 
 
-def walk_pickle(file: StoredFile) -> Any:
+def walk_pickle(extent: Extent) -> Any:
     """The pickled object. Arrays are StoredTensors, and bytes are Extents."""
-    with file.opened() as stream:
-        return _Walker(file, stream).run()
+    with extent.file.opened() as stream:
+        return _Walker(extent, stream).run()
 
 
 class _Walker:
-    def __init__(self, file: StoredFile, stream: BinaryIO) -> None:
-        self.file, self.stream, self.path, self.size = file, stream, file.path, file.size
+    def __init__(self, extent: Extent, stream: BinaryIO) -> None:
+        self.file, self.stream, self.path = extent.file, stream, extent.path
+        self.start, self.end = extent.start, extent.start + extent.length
         self.stack: list[Any] = []
         self.marks: list[int] = []
         # Python shares its shortest strings, so in protocol 2 a key and a one-byte payload can be one object.
@@ -82,7 +93,7 @@ class _Walker:
         """One flat loop, the commonest opcodes first: a large checkpoint has millions of them."""
         stack, marks, push = self.stack, self.marks, self.stack.append
         memo: list[Any] = []
-        window, base, at, refill_at = b"", 0, 0, 0
+        window, base, at, refill_at = b"", self.start, 0, 0
         try:
             while True:
                 if at >= refill_at:
@@ -129,9 +140,9 @@ class _Walker:
         except _PickleFault as fault:
             raise SnapshotError(f"{self.path}, byte {base + at:,}: {fault}") from None
         except (IndexError, TypeError, ValueError, struct.error) as error:
-            at_end = base + at + 4 > self.size and not window.endswith(b".")
-            cause = "the file is cut off" if at_end or base + at >= self.size else "damaged: not a valid pickle"
-            raise SnapshotError(f"{self.path}, byte {min(base + at, self.size):,}: {cause}") from error
+            at_end = base + at + 4 > self.end and not window.endswith(b".")
+            cause = "the file is cut off" if at_end or base + at >= self.end else "damaged: not a valid pickle"
+            raise SnapshotError(f"{self.path}, byte {min(base + at, self.end):,}: {cause}") from error
 
     def _build(self, code: int) -> bool:
         """The opcodes that have no argument. False for any other."""
@@ -153,7 +164,9 @@ class _Walker:
                 raise _PickleFault("a dict has a key that is neither text nor a number")
             stack[-1].update(zip(keys, items[1::2], strict=True))
         elif code == 0x81:  # NEWOBJ
-            stack[-2:] = [_new_record(stack[-2])]
+            stack[-2:] = [_new_record(*stack[-2:])]
+        elif code == 0x51:  # BINPERSID, by which torch refers to a storage
+            stack[-1] = _new_record(_Global("storage"), stack[-1])
         elif code == 0x5D:  # EMPTY_LIST
             stack.append([])
         elif code in (0x65, 0x61):  # APPENDS, APPEND
@@ -193,7 +206,7 @@ class _Walker:
         import pickletools  # slow to import, and only this message needs it
 
         opcode = next((each.name for each in pickletools.opcodes if each.code == chr(code)), None)
-        raise _PickleFault(f"the opcode {opcode} is in no Paddle checkpoint" if opcode else "damaged: not an opcode")
+        raise _PickleFault(f"the opcode {opcode} is in no checkpoint" if opcode else "damaged: not an opcode")
 
     def _text(self, extent: Extent) -> str | Extent:
         as_payload = extent._replace(as_text=True)
@@ -212,17 +225,20 @@ class _Walker:
 
     def _read(self, start: int, length: int) -> bytes:
         self.stream.seek(start)
-        return self.stream.read(length)
+        return self.stream.read(min(length, self.end - start))
 
     def _require(self, end: int) -> None:
-        if end > self.size:
-            raise _PickleFault(f"the file is cut off: it needs at least {end:,} bytes, and has {self.size:,}")
+        if end > self.end:
+            raise _PickleFault(f"the file is cut off: it needs at least {end:,} bytes, and has {self.end:,}")
 
     def _result(self, end: int) -> Any:
         if len(self.stack) != 1 or self.marks:
             raise _PickleFault("damaged: the pickle stops in the middle of an object")
-        if end < self.size:
-            raise _PickleFault(f"{self.size - end:,} byte(s) follow the pickle, so this is not what paddle.save writes")
+        if end < self.end:
+            raise _PickleFault(
+                f"{self.end - end:,} byte(s) follow the pickle. If this is torch's format from before 1.6, "
+                "load it and save it again"
+            )
         return self.stack[0]
 
 
@@ -236,26 +252,33 @@ def _find_name(module: Any, name: Any) -> _Global:
         return _Global(record[1])
     if full in _CALLS or full in _ML_DTYPES or full == "numpy.ndarray":
         return _Global(full)
+    if _TORCH_NAME.fullmatch(full):
+        return _Global(full.rpartition(".")[2])
     raise _foreign(f"{module}.{name}")
 
 
 def _call(function: Any, arguments: Any) -> Any:
     """What the REDUCE opcode would have made."""
-    if type(function) is not _Global or function.name not in _CALLS or type(arguments) is not tuple:
+    if type(function) is _Global and function.name in _CALLS and type(arguments) is tuple:
+        return _CALLS[function.name](*arguments)
+    return _new_record(function, arguments)
+
+
+def _new_record(kind: Any, arguments: Any) -> Record:
+    if type(kind) is not _Global or "." in kind.name or type(arguments) is not tuple:
         raise _PickleFault("damaged: it calls something that is not a constructor of data")
-    return _CALLS[function.name](*arguments)
-
-
-def _new_record(kind: Any) -> Record:
-    if type(kind) is not _Global or "." in kind.name:
-        raise _PickleFault("damaged: it makes an instance of something that is not Paddle's metadata")
-    return Record(kind.name, {})
+    return Record(kind.name, arguments)
 
 
 def _set_state(target: Any, state: Any) -> None:
     """What the BUILD opcode would have done."""
-    if type(target) is Record and type(state) is dict:
-        target.fields = state
+    if type(target) is Record:
+        if type(state) is dict:
+            target.fields = state
+        elif type(state) is tuple and tuple(map(type, state)) == (type(None), dict):  # a class with slots
+            target.fields = state[1]
+        else:
+            target.state = state
     elif type(target) is StoredTensor and type(state) is tuple:
         _version, shape, dtype, column_major, data = state
         _fill(target, data, dtype, shape, column_major is True)
@@ -279,7 +302,8 @@ def _fill(array: StoredTensor, data: Any, dtype: Any, shape: Any, column_major: 
     if not size <= data.length <= size * (2 if data.as_text else 1):
         raise _PickleFault(f"damaged: {data.length:,} bytes do not fit {dtype.name} {list(shape)}")
     array.shape, array.dtype, array.extents = tuple(shape), dtype.name, (data,)
-    array.column_major, array.big_endian = column_major, dtype.big_endian
+    array.strides = tuple(math.prod(shape[:axis]) for axis in range(len(shape))) if column_major and size else None
+    array.big_endian = dtype.big_endian
     return array
 
 
@@ -327,6 +351,13 @@ def _dense_tensor(source: Any = None, scope: Any = None, *rest: Any) -> Any:
     return scope["data"]
 
 
+def _member(owner: Any, name: Any) -> _Global:
+    """A nested class or a member of an enum, which a pickle gets by `getattr`."""
+    if type(owner) is not _Global or "." in owner.name or type(name) is not str or not name[:1].isupper():
+        raise _foreign("builtins.getattr")
+    return _Global(name.rpartition(".")[2])
+
+
 def _empty_dict() -> dict[Any, Any]:
     """Unlike `dict`, it takes no items, whose keys the walker would not have seen."""
     return {}
@@ -347,6 +378,8 @@ _CALLS: dict[str, Callable[..., Any]] = {
     "numpy.dtype": _dtype,
     "collections.OrderedDict": _empty_dict,
     "builtins.tuple": _sequence,
+    "torch.Size": _sequence,
+    "builtins.getattr": _member,
     "builtins.eval": _dense_tensor,
     "builtins.bytes": lambda: b"",
     _ENCODE.name: _encoded,

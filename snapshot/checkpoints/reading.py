@@ -11,14 +11,17 @@ from typing import Any
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, joined, some
 from snapshot.checkpoints.distributed import read_distributed
-from snapshot.checkpoints.pdparams import read_pdparams
 from snapshot.checkpoints.pickles import Record, walk_pickle
 from snapshot.checkpoints.safetensors_file import read_safetensors
+from snapshot.checkpoints.state_dicts import read_pdparams
+from snapshot.checkpoints.torch_distributed import read_torch_distributed
+from snapshot.checkpoints.torch_file import read_torch_file
+from snapshot.checkpoints.torch_ranks import TORCH_RANK_FILE, join_shards, require_every_rank
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import SNIFFED_BYTES, FileFormat, format_of, parse_json, read_text
 from snapshot.core.patterns import natural_key
-from snapshot.weights.stored import StoredFile, require_one_version
-from snapshot.weights.tensor import RankParts, Tensor
+from snapshot.weights.stored import Extent, StoredFile, require_one_version
+from snapshot.weights.tensor import RankParts, ShardedTensor, Tensor
 
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.[a-z]+")
 
@@ -26,7 +29,9 @@ _RANK_FILE = re.compile(r"(?P<stem>.+)\.(?=[tp]p)(tp(?P<tp>[0-9]{2}))?_?(pp(?P<p
 _DEGREE_FIELDS = ("tensor_model_parallel_size", "tensor_parallel_degree")  # the second in older versions
 _INNER_FOLDER = "model_state"  # where the Trainer puts a distributed checkpoint
 _WEIGHTS = (".safetensors", ".pdparams")
-_TRAINING_STATE = ("optimizer", "master_weight", "scheduler", "rng_state")  # what a trainer saves beside the model
+_TORCH_WEIGHTS = (".bin", ".pt", ".pth")
+# What a trainer saves beside the model.
+_TRAINING_STATE = ("optim", "master_weight", "scheduler", "rng_state", "extra_state", "training_args", "scaler")
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -47,6 +52,10 @@ def _read_folder(folder: Path) -> Checkpoint:
     names, notes = _checkpoint_files(folder)
     if names == [_INNER_FOLDER]:
         return _read_folder(folder / _INNER_FOLDER)
+    if matches := [match for match in map(TORCH_RANK_FILE.fullmatch, names) if match]:
+        _require_one(folder, [matches[0][0], *(name for name in names if not TORCH_RANK_FILE.fullmatch(name))])
+        notes = require_every_rank(folder, matches)
+        return join_shards(folder, [_read_file(folder / name) for name in names], *notes)
     if matches := [match for match in map(_RANK_FILE.fullmatch, names) if match]:
         if others := [name for name in names if not _RANK_FILE.fullmatch(name)]:
             _require_one(folder, [matches[0][0], *others])
@@ -92,6 +101,10 @@ def _saved_degree(folder: Path) -> int:
 
 
 def _read_named_file(path: Path) -> Checkpoint:
+    if (rank_file := TORCH_RANK_FILE.fullmatch(path.name)) and rank_file["world_size"] != "1":
+        raise SnapshotError(f"{path}: holds only one rank's shards; give its folder")
+    if path.suffix == ".distcp" and _format_of(StoredFile.at(path)) == "zip":
+        raise SnapshotError(f"{path}: holds only chunks without names; give its folder")
     checkpoint = _read_entry(path)
     numbered = _NUMBERED_SHARD.fullmatch(path.name)
     if path.suffix == ".distcp" or (numbered and int(numbered["count"]) != 1):
@@ -101,19 +114,29 @@ def _read_named_file(path: Path) -> Checkpoint:
 
 
 def _read_entry(path: Path, *, as_shard: bool = False) -> Checkpoint:
-    """A file of tensors, or one that names such files, which a shard may not."""
+    """A file of full tensors, or one that names such files, which a shard may not."""
+    checkpoint = _read_file(path, as_shard=as_shard)
+    has_shards = len(checkpoint.files) == 1 and ShardedTensor in map(type, checkpoint.tensors.values())
+    return join_shards(path, [checkpoint]) if has_shards else checkpoint
+
+
+def _read_file(path: Path, *, as_shard: bool = False) -> Checkpoint:
     file = StoredFile.at(path)
     kind = _format_of(file)
     if kind == "safetensors":
         checkpoint = read_safetensors(file)
+    elif kind == "zip":
+        checkpoint = read_torch_file(file)
     elif kind != "pickle":
         if as_shard:
             raise SnapshotError(f"{path}: named as a shard, but it is JSON")
         checkpoint = _read_index(path)
-    elif type(pickled := walk_pickle(file)) is Record and not as_shard:
-        checkpoint = read_distributed(path, pickled, lambda names: _read_shards(path, names))
-    else:
+    elif type(pickled := walk_pickle(Extent(file, 0, file.size))) is not Record or as_shard:
         checkpoint = read_pdparams(path, pickled)
+    elif "storage_data" in pickled.fields:
+        checkpoint = read_torch_distributed(path, pickled, lambda names: _shard_paths(path, names))
+    else:
+        checkpoint = read_distributed(path, pickled, lambda names: _read_shards(path, names))
     return checkpoint._replace(files=(file, *checkpoint.files))
 
 
@@ -122,13 +145,11 @@ def _format_of(file: StoredFile) -> FileFormat:
     with file.opened() as stream:
         start = stream.read(SNIFFED_BYTES)
     kind = format_of(start, path)
-    if kind == "zip":
-        raise SnapshotError(f"{path}: a zip archive, as PyTorch writes, which is not supported; save it as safetensors")
     if kind in ("json", "text") and size < 9:
         cause = f"is cut off after {size} byte(s)" if size else "is empty"
         raise SnapshotError(f"{path}: the file {cause}")
     if kind == "text":
-        raise SnapshotError(f"{path}: not a checkpoint: neither safetensors nor a pickle of protocol 2 to 5")
+        raise SnapshotError(f"{path}: not a checkpoint: not safetensors, torch's zip, or a pickle of protocol 2 to 5")
     return kind
 
 
@@ -142,7 +163,10 @@ def list_folder(folder: Path) -> list[str]:
 def _checkpoint_files(folder: Path) -> tuple[list[str], tuple[str, ...]]:
     """The files to read (one index, one metadata file, or the weights themselves), and what to say of the choice."""
     names = [name for name in list_folder(folder) if not name.startswith(_TRAINING_STATE)]
+    names += [".metadata"] if os.path.exists(folder / ".metadata") else []  # torch's is a hidden file
     weights = [name for name in names if name.endswith(_WEIGHTS)]
+    if rank_files := [name for name in names if TORCH_RANK_FILE.fullmatch(name)]:
+        return list(dict.fromkeys(rank_files + weights)), ()
     if indexes := [name for name in names if name.endswith(".index.json")]:
         # An index of PyTorch files often lies beside that of the same weights as safetensors.
         indexes = [name for name in indexes if name.removesuffix(".index.json").endswith(_WEIGHTS)] or indexes
@@ -155,10 +179,12 @@ def _checkpoint_files(folder: Path) -> tuple[list[str], tuple[str, ...]]:
         return saves[-1:], (f"{folder}: read the latest of {len(saves)} saves, {saves[-1]}",) if saves[1:] else ()
     if any(re.fullmatch(r".*\.distcp|[0-9]+_[0-9]+\.safetensors", name) for name in names):
         raise SnapshotError(f"{folder}: the shards of a distributed checkpoint, but its .metadata file is missing")
-    if not weights:
-        if os.path.isdir(folder / _INNER_FOLDER) and folder.name != _INNER_FOLDER:
-            return [_INNER_FOLDER], ()
-        raise SnapshotError(f"{folder}: no checkpoint here: no .safetensors, .pdparams, index or .metadata file")
+    if not weights and os.path.isdir(folder / _INNER_FOLDER) and folder.name != _INNER_FOLDER:
+        return [_INNER_FOLDER], ()
+    if not (weights := weights or [name for name in names if name.endswith(_TORCH_WEIGHTS)]):
+        raise SnapshotError(
+            f"{folder}: no checkpoint here: no .safetensors, .pdparams, .bin, .pt, .pth, index or .metadata file"
+        )
     _require_one(folder, list({Path(name).suffix: name for name in weights}.values()))
     _require_every_number(folder, weights)
     return weights, (f"{folder}: there is no index, so its {len(weights)} files were joined",) if weights[1:] else ()
@@ -201,6 +227,10 @@ def _read_index(path: Path) -> Checkpoint:
 
 def _read_shards(index: Path, names: Iterable[Any]) -> dict[str, Checkpoint]:
     """The files that an index or a metadata file names, each read once."""
+    return {name: _read_entry(path, as_shard=True) for name, path in _shard_paths(index, names).items()}
+
+
+def _shard_paths(index: Path, names: Iterable[Any]) -> dict[str, Path]:
     names = list(names)
     if not {str}.issuperset(map(type, names)) or not all(map(is_name, set(names))):
         raise SnapshotError(f"{index}: damaged: a shard's file name is not text")
@@ -210,7 +240,7 @@ def _read_shards(index: Path, names: Iterable[Any]) -> dict[str, Checkpoint]:
             raise SnapshotError(f"{index}: the shard {name!r} lies outside the checkpoint's folder")
     if missing := [name for name in distinct if not os.path.exists(index.parent / name)]:
         raise SnapshotError(f"{index}: missing shard: {some(missing)} ({len(missing)} of {len(distinct)} files)")
-    return {name: _read_entry(index.parent / name, as_shard=True) for name in distinct}
+    return {name: index.parent / name for name in distinct}
 
 
 def _join_files(folder: Path, files: dict[str, Checkpoint]) -> Checkpoint:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 import re
+from pathlib import Path
 from typing import Any
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape
+from snapshot.core.copies import box_at
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import parse_json
+from snapshot.core.validation import checked
 from snapshot.weights.stored import Extent, StoredFile, StoredTensor
+from snapshot.weights.tensor import LocalShard, ShardedTensor, Tensor
 
 _MOST_HEADER_BYTES = 100_000_000  # the format's own limit
 _DTYPE_CODE = re.compile(r"[A-Z][A-Z0-9_]{0,31}")
@@ -56,9 +60,27 @@ def read_safetensors(file: StoredFile) -> Checkpoint:
         raise SnapshotError(f"{path}: the file is cut off: its header describes {end:,} bytes, and it has {size:,}")
     if size > end:
         raise SnapshotError(f"{path}: damaged: {size - end:,} byte(s) follow the last tensor")
+    placed = {**tensors, **_placed_shards(path, tensors, metadata)}
     return Checkpoint(
-        dict(tensors), containers=frozenset(["safetensors"]), format=written_for if is_name(written_for) else None
+        placed, containers=frozenset(["safetensors"]), format=written_for if is_name(written_for) else None
     )
+
+
+def _placed_shards(path: Path, tensors: dict[str, StoredTensor], metadata: Any) -> dict[str, Tensor]:
+    """torch.distributed.checkpoint records where each shard starts, but not how large the full tensor is."""
+    if not isinstance(metadata, dict) or "DCP_SHARDING_INFO" not in metadata:
+        return {}
+    where = f"{path}: damaged: DCP_SHARDING_INFO"
+    places = checked(parse_json(str(metadata["DCP_SHARDING_INFO"]), path), dict[str, dict[str, Any]], where)
+    shards: dict[str, Tensor] = {}
+    for key, tensor in tensors.items():
+        offsets = places.get(key, {}).get("saved_offsets")
+        if not is_shape(offsets) or len(offsets) != len(tensor.shape):
+            raise SnapshotError(f"{where} has no valid offsets for {key!r}")
+        if any(offsets):
+            box = box_at(offsets, tensor.shape)
+            shards[key] = ShardedTensor(tuple(stop for _, stop in box), tensor.dtype, [LocalShard(box, tensor)])
+    return shards
 
 
 def _read_header(file: StoredFile) -> tuple[dict[str, Any], int]:

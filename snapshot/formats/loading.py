@@ -12,6 +12,8 @@ from snapshot.formats.digest_table import from_python, from_table, may_be_python
 from snapshot.formats.manifest_reader import from_json, from_sound_text
 from snapshot.formats.upstream_text import from_text
 
+_CHECKPOINT_SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth", ".distcp", ".metadata", ".index.json")
+
 
 def load_file(path: Path, *, digests: bool = False) -> Manifest:
     """`digests` hashes a checkpoint's tensors. Other files hold what they hold."""
@@ -40,7 +42,7 @@ def load_file(path: Path, *, digests: bool = False) -> Manifest:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """True for a folder, a safetensors file or its index, or a pickle."""
+    """True for a folder, a safetensors file or its index, a pickle, or what torch.save writes."""
     if not path.is_file():
         return path.is_dir()
     try:
@@ -49,5 +51,4 @@ def is_checkpoint(path: Path) -> bool:
     except OSError as error:
         raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
     # A damaged checkpoint is best explained by the reader of the format that its name claims.
-    named = path.name.endswith((".safetensors", ".pdparams", ".distcp", ".metadata", ".index.json"))
-    return named or format_of(start, path) not in ("json", "text")
+    return path.name.endswith(_CHECKPOINT_SUFFIXES) or format_of(start, path) not in ("json", "text")

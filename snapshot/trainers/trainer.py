@@ -115,6 +115,8 @@ def from_checkpoint(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Traine
     if checkpoint.format in ("pt", "np"):
         framework = "torch" if checkpoint.format == "pt" else "paddle"
         origin = origin._replace(framework=framework, evidence=f"its files' metadata says '{checkpoint.format}'")
+    elif "torch" in checkpoint.containers:
+        origin = origin._replace(framework="torch", evidence="its files are torch's")
     elif "pickle" in checkpoint.containers:
         origin = origin._replace(framework="paddle", evidence="its files are Paddle's")
     notices = tuple(f"the trainer: {note}" for note in checkpoint.notes)

@@ -81,7 +81,7 @@ def _job(key: str, tensor: Tensor) -> tuple[Callable[[], str], int, int]:
         if not tensor.in_file:
             array = tensor.read()
             return partial(_hash, key, (window(array, box) for box in boxes)), size, 0 if tensor.on_host else size
-    if isinstance(tensor, StoredTensor) and not (tensor.column_major or tensor.big_endian):
+    if isinstance(tensor, StoredTensor) and not (tensor.strides or tensor.big_endian):
         return partial(_hash, key, _file_blocks(tensor, size)), size, 0
     return partial(_hash, key, map(tensor.read, boxes)), size, 0
 

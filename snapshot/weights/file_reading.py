@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -16,8 +17,8 @@ from snapshot.weights.stored import StoredTensor, read_extent, read_into
 
 
 def read_bits(tensor: StoredTensor, box: Box) -> Array:
-    if tensor.column_major:
-        return read_bits(replace(tensor, shape=tensor.shape[::-1], column_major=False), box[::-1]).T
+    if tensor.strides:
+        return _read_strided(tensor, tensor.strides, box)
     dtype = number_type(tensor.dtype)
     dtype = dtype if dtype.kind == "c" else np.dtype(f"u{dtype.itemsize}")
     dtype = dtype.newbyteorder(">" if tensor.big_endian else "<")
@@ -33,6 +34,17 @@ def read_bits(tensor: StoredTensor, box: Box) -> Array:
     # A system call for each part of a row would cost more than the bytes that it saves.
     rows = _read_rows(tensor, (*box[:-1], (0, tensor.shape[-1])), dtype)
     return rows[..., slice(*box[-1])]
+
+
+def _read_strided(tensor: StoredTensor, strides: Shape, box: Box) -> Array:
+    """Reads all that lies between the box's first element and its last."""
+
+    def position(index: Iterable[int]) -> int:
+        return sum(step * stride for step, stride in zip(index, strides, strict=True))
+
+    flat = replace(tensor, shape=(position(length - 1 for length in tensor.shape) + 1,), strides=None)
+    span = read_bits(flat, ((position(start for start, _ in box), position(stop - 1 for _, stop in box) + 1),))
+    return np.lib.stride_tricks.as_strided(span, box_shape(box), [stride * span.itemsize for stride in strides])
 
 
 def _read_rows(tensor: StoredTensor, box: Box, dtype: np.dtype[Any]) -> Array:

@@ -95,10 +95,10 @@ class StoredTensor(Tensor):
     shape: Shape
     dtype: str
     extents: tuple[Extent, ...] = ()
-    column_major: bool = False
+    strides: Shape | None = None  # in elements, where those do not lie in C order. The extents hold all that they span
     big_endian: bool = False
     through_numpy: bool = False
-    # The framework's own name for it. A tied tensor is written once for each of its keys, under one such name.
+    # Equal for tied keys: Paddle's own name for the tensor, or its place in one of torch's storages.
     saved_as: str | None = None
     in_file = True
 

@@ -142,6 +142,7 @@ def _open_files(path: Path) -> tuple[Trainer, Weights]:
     # PaddleFormers' checkpoint-N keeps its configs one level above the tensors in model_state/.
     above = folder.parent if folder.name == "model_state" else folder
     config = _json_in(folder, "config.json") or _json_in(above, "config.json")
+    config = config or _json_in(folder / "huggingface", "config.json")  # where verl keeps it
     trainer = from_checkpoint(checkpoint, config if isinstance(config, dict) else {})
     if any(map(adapters.is_adapter_name, trainer.tensors)):
         configs = {name: found for name in _LORA_CONFIGS if (found := _json_in(above, name)) is not None}

@@ -22,7 +22,7 @@ from snapshot import SnapshotError
 from snapshot.checkpoints import checkpoint_manifest
 from snapshot.checkpoints.pickles import walk_pickle
 from snapshot.core.shards import coverage_fault
-from snapshot.weights.stored import StoredFile
+from snapshot.weights.stored import Extent, StoredFile
 
 seeded = settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)),
@@ -68,7 +68,7 @@ def read_fully_or_refuse(path):
 @given(value=plain_data, protocol=st.integers(2, 5))
 def test_the_walker_gives_what_was_pickled(folder, value, protocol):
     (path := folder / "scratch").write_bytes(pickle.dumps(value, protocol))
-    assert repr(walk_pickle(StoredFile.at(path))) == repr(value)
+    assert repr(walk_pickle(Extent(StoredFile.at(path), 0, path.stat().st_size))) == repr(value)
 
 
 @seeded

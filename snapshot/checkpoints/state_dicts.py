@@ -1,8 +1,9 @@
-"""The tensors in what `paddle.save` pickled: a state dict, or containers of them."""
+"""The tensors in what `paddle.save` or `torch.save` pickled: a state dict, or containers of them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,23 +22,26 @@ _MOST_REPEATS = 100_000  # a small pickle can refer to one container an astronom
 
 
 def read_pdparams(path: Path, pickled: Any) -> Checkpoint:
-    """`pickled` is what the walker gave. Names in nested containers are joined with dots."""
-    if type(pickled) is not dict:
-        raise SnapshotError(f"{path}: the pickle is not a dict of names and tensors; save a state dict")
-    collector = _Collector(path)
-    collector.add_container(pickled, "", 0)
-    notes = (f"{path.name}: left out what is not a tensor: {some(collector.others)}",) if collector.others else ()
-    return Checkpoint(collector.tensors, notes, collector.nested, containers=frozenset(["pickle"]))
+    """`pickled` is what the walker gave."""
+    collector = Collector(path, pickled)
+    return Checkpoint(collector.tensors, collector.notes, collector.nested, containers=frozenset(["pickle"]))
 
 
-class _Collector:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+class Collector:
+    """Names in nested containers are joined with dots. `rebuild` is given each name and value, and may replace it."""
+
+    def __init__(self, path: Path, pickled: Any, rebuild: Callable[[str, Any], Any] = lambda _, value: value) -> None:
+        if type(pickled) is not dict:
+            raise SnapshotError(f"{path}: the pickle is not a dict of names and tensors; save a state dict")
+        self.path, self.rebuild = path, rebuild
         self.tensors: dict[str, Tensor] = {}
+        self.prefixes: dict[str, str] = {}  # the part of each name that comes from the containers around it
         self.others: list[str] = []
-        self.nested = False
         self.seen: set[int] = set()
         self.repeats = 0
+        self.add_container(pickled, "", 0)
+        self.nested = any(self.prefixes.values())
+        self.notes = (f"{path.name}: left out what is not a tensor: {some(self.others)}",) if self.others else ()
 
     def add_container(self, container: Any, prefix: str, depth: int) -> None:
         self.repeats += len(container) * (id(container) in self.seen)
@@ -55,20 +59,20 @@ class _Collector:
             saved_as = names.get(key) if type(names) is dict else None
             if type(value) is tuple and tuple(map(type, value[:3])) == (str, StoredTensor):
                 saved_as, value = value  # how a tensor is saved outside a flat state dict
-            if type(value) is StoredTensor:
+            if isinstance(value := self.rebuild(name, value), Tensor):
                 self._add_tensor(name, value, saved_as)
-                self.nested |= depth > 0
+                self.prefixes[name] = prefix
             elif type(value) in (dict, list, tuple):
                 self.add_container(value, f"{name}.", depth + 1)
             elif len(self.others) < 1000:
                 self.others.append(name)
 
-    def _add_tensor(self, name: str, tensor: StoredTensor, saved_as: Any) -> None:
+    def _add_tensor(self, name: str, tensor: Tensor, saved_as: Any) -> None:
         if tensor.dtype == UNFINISHED:
             raise SnapshotError(f"{self.path}: damaged: the array {name!r} has no contents")
         if self.tensors.setdefault(name, tensor) is not tensor:
             raise SnapshotError(f"{self.path}: two tensors are both called {name!r} once nested keys are joined")
-        if isinstance(saved_as, str):
+        if isinstance(saved_as, str) and isinstance(tensor, StoredTensor):
             tensor.saved_as = saved_as
 
     def _join_slices(self, entries: dict[Any, Any]) -> None:
@@ -88,4 +92,4 @@ class _Collector:
             ):
                 raise SnapshotError(f"{self.path}: damaged: the slices of the large tensor {key!r} do not add up to it")
             extents = tuple(part.extents[0] for part in parts)
-            entries[key] = replace(parts[0], shape=tuple(shape), extents=extents, column_major=False)
+            entries[key] = replace(parts[0], shape=tuple(shape), extents=extents, strides=None)
