@@ -1,7 +1,7 @@
-"""`assert_synced` on a 2 GB model, beside hashing both sides: time, extra memory, and the time when it samples.
+"""`assert_synced` on a 2 GB model, beside hashing both sides: time and extra memory, directly and through checksums.
 
 The model is a GLM, held by Paddle as PaddleFormers' fused trainer and as one rollout rank, 2 GB each, in one process.
-Both sides are hashed as `assert_synced` hashes: SHA-256, in blocks of 1 MB, on as many threads.
+The floor is SHA-256 of both sides, in blocks of 1 MB, on as many threads as `assert_synced` uses.
 Calls after the first are timed, as in a training loop; the first, which makes the plan, is shown too.
 `python benchmarks/synced.py 2` has two layers. With `huggingface` after that, every matrix must be transposed.
 """
@@ -21,8 +21,8 @@ from glm import CONFIG
 from measure import call_seconds, show
 
 import snapshot
-from snapshot.tensors.data import read_array
 from snapshot.weights.digests import thread_count
+from snapshot.weights.live import wrap
 
 BLOCK = 1 << 20
 
@@ -44,7 +44,7 @@ def on_paddle(array: np.ndarray) -> paddle.Tensor:
 
 
 def hash_all(tensors: list) -> None:
-    data = (read_array(tensor).reshape(-1).view(np.uint8) for tensor in tensors)
+    data = (wrap(tensor).read().reshape(-1).view(np.uint8) for tensor in tensors)
     blocks = (one[start : start + BLOCK] for one in data for start in range(0, len(one), BLOCK))
     with ThreadPoolExecutor(thread_count()) as pool:
         list(pool.map(lambda block: hashlib.sha256(block).digest(), blocks))
@@ -72,17 +72,22 @@ def main(layers: str = "6", form: str = "paddleformers") -> None:
     before = megabytes("VmRSS")
     first = call_seconds(lambda: snapshot.assert_synced(rollout, trainer, baseline), repeats=1)
     full = call_seconds(lambda: snapshot.assert_synced(rollout, trainer, baseline))
-    sampled = call_seconds(lambda: snapshot.assert_synced(rollout, trainer, baseline, sample=0.01), repeats=5)
     extra = megabytes("VmHWM") - before
+
+    def through_checksums() -> None:
+        sides = (
+            snapshot.checksums(model, baseline, side) for model, side in ((rollout, "rollout"), (trainer, "trainer"))
+        )
+        snapshot.assert_synced(*sides, baseline)
+
+    carried = call_seconds(through_checksums)
     hashing = call_seconds(lambda: hash_all(tensors))
 
-    size = sum(read_array(tensor).nbytes for tensor in trainer.values()) / 1e9
-    print(
-        f"{size:.2f} GB: hashing {hashing:.2f} s, first call {first:.2f} s, then {full:.2f} s, sampled {sampled:.3f} s"
-    )
-    show("assert_synced / hashing both sides", full / hashing, at_most=1.5)
+    size = sum(wrap(tensor).read().nbytes for tensor in trainer.values()) / 1e9
+    print(f"{size:.2f} GB: hashing {hashing:.2f} s, first call {first:.2f} s, then {full:.2f} s")
+    show("assert_synced / hashing both sides", full / hashing, at_most=1)
+    show("checksums of both sides and assert_synced / hashing both sides", carried / hashing, at_most=1)
     show("extra memory, MB", extra, at_most=200)
-    show("sample=0.01 / the full call", sampled / full, at_most=0.1)
 
 
 if __name__ == "__main__":

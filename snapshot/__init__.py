@@ -4,7 +4,18 @@ from snapshot.version import __version__
 
 TYPE_CHECKING = False  # as typing's, without the time that importing it takes
 if TYPE_CHECKING:
-    from snapshot.api import accept, assert_matches, assert_synced, capture, capture_path, check, diff, load, plan
+    from snapshot.api import (
+        accept,
+        assert_matches,
+        assert_synced,
+        capture,
+        capture_path,
+        check,
+        checksums,
+        diff,
+        load,
+        plan,
+    )
     from snapshot.core.errors import MismatchError, SnapshotError
     from snapshot.core.manifest import Manifest
 else:
@@ -31,6 +42,7 @@ __all__ = [
     "capture",
     "capture_path",
     "check",
+    "checksums",
     "diff",
     "load",
     "plan",

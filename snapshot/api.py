@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from snapshot.core.errors import FAILED, MismatchError, SnapshotError
 from snapshot.core.files import user_path
@@ -207,6 +207,29 @@ def assert_matches(
         allow_partial=allow_partial,
     )
     _require_pass(report)
+
+
+def checksums(
+    model: Any,
+    baseline: Manifest | PathLike,
+    side: Literal["trainer", "rollout"],
+    rank: int | None = None,
+    *,
+    baselines_dir: PathLike | None = None,
+    settings: SettingsSource = None,
+    trainer_format: str | None = None,
+    trainer_degree: int | None = None,
+) -> dict[str, Any]:
+    """The checksums of what this process holds of one side, as a small dict that JSON can carry.
+
+    It needs no group and nothing from another process. Give the lists of both sides' dicts to `assert_synced`.
+    """
+    from snapshot.workflows.checksums import ChecksumOptions, take_checksums
+    from snapshot.workflows.sources import as_source
+
+    given = _settings(settings, baselines_dir, baseline)
+    source = None if baseline is None else as_source(baseline, given.baselines_dir, "baseline")
+    return take_checksums(model, side, rank, ChecksumOptions(source, given, trainer_format, trainer_degree))
 
 
 def assert_synced(

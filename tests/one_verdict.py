@@ -1,11 +1,15 @@
 """Runs every test's value check through both `check(values=True)` and `assert_synced`, and requires one verdict."""
 
+from unittest import mock
+
 import pytest
 
 import snapshot
 from snapshot.checkpoints.delivery import open_sent
 from snapshot.workflows import check, synced
+from snapshot.workflows.checksums import is_checksums
 from snapshot.workflows.sources import as_source
+from snapshot.workflows.verification import History
 
 run_check, synced_report = check.run_check, synced.synced_report
 # These are about how a sync is delivered, or about a live layout, which only one of the two is given.
@@ -21,7 +25,8 @@ def verdict(make_report):
 
 
 def require_same(first, make_second):
-    code, report = verdict(make_second)
+    with mock.patch.object(History, "_passed", {}):  # it is no call of the test's own
+        code, report = verdict(make_second)
     findings = [*first.findings, *getattr(report, "findings", ())]
     if not first.hidden and not any(finding.rule in RULES_OF_ONE for finding in findings):
         assert code == first.exit_code, f"check and assert_synced disagree:\n{first}\n\n{report}"
@@ -47,7 +52,8 @@ def check_and_guard(source, trainer, sent, **options):
 
 def guard_and_check(rollout, trainer, baseline, read_settings, **options):
     report = synced_report(rollout, trainer, baseline, read_settings, **options)
-    if options["group"] is None and options["sample"] is None and "differs from its baseline" not in str(report):
+    is_plain = options["group"] is None and options["sample"] is None and not any(map(is_checksums, (rollout, trainer)))
+    if is_plain and "differs from its baseline" not in str(report):
         settings, models = read_settings(), rollout if isinstance(rollout, list) else [rollout]
         source = as_source(models[0] if baseline is None else baseline, settings.baselines_dir, "baseline")
         same = {name: options[name] for name in ("allow_partial", "trainer_format")}
@@ -58,6 +64,7 @@ def guard_and_check(rollout, trainer, baseline, read_settings, **options):
 
 @pytest.fixture(autouse=True)
 def one_verdict(request, monkeypatch):
+    monkeypatch.setattr(History, "_passed", {})  # or one test's tensors would be stale in the next
     if not request.node.get_closest_marker("one_call"):
         monkeypatch.setattr(check, "run_check", check_and_guard)
         monkeypatch.setattr(synced, "synced_report", guard_and_check)

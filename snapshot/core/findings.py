@@ -38,6 +38,7 @@ LEVELS: dict[str, Level] = {
     "transposed": "error",
     "wrong-shard": "error",
     "values-differ": "error",
+    "stale": "error",
     "not-checked": "warning",
 }
 

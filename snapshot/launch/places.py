@@ -17,6 +17,14 @@ def launcher_place() -> tuple[int, int] | None:
     return None
 
 
+def job_place() -> tuple[int, int] | None:
+    """This process's rank and the world's size in a training job of torch or Paddle."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return launcher_place() if under_launcher() else None
+
+
 def under_launcher() -> bool:
     # Cluster schedulers set the rank and the count for a whole node; the endpoint is the launcher's own.
     return launcher_place() is not None and "PADDLE_CURRENT_ENDPOINT" in os.environ

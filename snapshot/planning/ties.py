@@ -65,3 +65,12 @@ def _decided(plan: Plan, name: str, other: str) -> bool | None:
         return False  # an adapter sets them apart, whatever their bases hold
     ties = plan.trainer.ties  # a rank that holds only one of the two has no tie for it
     return True if other in ties.get(name, ()) and name in ties.get(other, ()) else None
+
+
+def may_need_to_equal_another(plan: Plan) -> list[str]:
+    """For a plan of one process's tensors: those that may be in a pair once the whole trainer is known."""
+    aliased = {key for view in plan.manifest.distinct_views for key in view.ties()}
+    names = {name for target in plan if target.key in aliased for name in target.sources}
+    if plan.manifest.ties_head or (plan.loader.casts and not any(map(HEAD.search, plan.manifest.mapping))):
+        names.update(name for name in plan.trainer.tensors if HEAD.search(name) or "embed" in name)
+    return sorted(names.intersection(plan.trainer.tensors) - plan.trainer.ties.keys())

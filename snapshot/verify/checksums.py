@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from snapshot.core.copies import Box, Copy, common_box, full_box, paired_axes, with_source
 from snapshot.core.dtypes import is_float, number_name
+from snapshot.core.manifest import View
 from snapshot.core.progress import track
-from snapshot.planning.plan import Plan, Target
-from snapshot.planning.steps import Quantize
+from snapshot.planning.plan import Plan
 from snapshot.sending.reader import CachedFiles, TrainerReader
-from snapshot.verify.parts import Parts, boxes_of
+from snapshot.verify.parts import Entry, Parts, boxes_of
+from snapshot.verify.projections import Measured, RolloutProjector
+from snapshot.verify.rounded import TrainerProjections, trainer_projections
 from snapshot.verify.sums import MODULUS, Piece, coverage, take_checksums
 from snapshot.verify.zeros import zero_weights
 from snapshot.weights.numbers import Array
-from snapshot.weights.tensor import Weights
+from snapshot.weights.tensor import Weights, naming
 
 
 class ShardSum(NamedTuple):
@@ -34,6 +36,7 @@ class TrainerChecksums(NamedTuple):
     sums: Array
     valid: Array
     by_name: Mapping[str, ShardSum]  # of the replicated tensors from which values are computed
+    projections: TrainerProjections | None  # None if no tensor is quantized or merged
     zeros: str | None  # why its weights cannot be a trained model's
 
 
@@ -42,6 +45,7 @@ class RolloutChecksums(NamedTuple):
     process: int
     sums: Array  # for each part of the rank
     valid: Array
+    measured: Measured | None
     absent: Mapping[str, str]  # the keys that it cannot speak for, with the reason
 
 
@@ -55,7 +59,8 @@ class TrainerShare(NamedTuple):
     replicated: list[str]
 
 
-def trainer_share(plan: Plan, parts: Parts, process: int) -> TrainerShare:
+def trainer_share(plan: Plan, parts: Parts, process: int, *, is_alone: bool = False) -> TrainerShare:
+    """A process that has planned alone does not know which of its shards have replicas."""
     own = {
         name: boxes
         for name, meta in plan.trainer.tensors.items()
@@ -76,8 +81,11 @@ def trainer_share(plan: Plan, parts: Parts, process: int) -> TrainerShare:
                 pieces.append(Piece(total, piece, number_name(plan.trainer.stored(copy.name).dtype), target.dtype))
     pieces.sort(key=lambda piece: piece.copy.name)  # so that a tensor in a file is read once for all ranks
     computed = {name for target in plan if target.is_computed for name in plan.stored_sources_of(target)}
-    shards = {name: plan.trainer.stored(name).shards for name in sorted(computed)}
-    replicated = [name for name in shards if any(len(owners) > 1 and process in owners for _, owners in shards[name])]
+    replicated = [
+        name
+        for name in sorted(computed)
+        if any(process in owners and (is_alone or len(owners) > 1) for _, owners in plan.trainer.stored(name).shards)
+    ]
     return TrainerShare(process, pieces, np.array(list(totals), np.int32), np.array(covered, np.uint64), replicated)
 
 
@@ -88,12 +96,14 @@ def _held_parts(copy: Copy, own: Mapping[str, list[Box]]) -> Iterator[Copy]:
             yield with_source(copy, source)
 
 
-def trainer_checksums(reader: TrainerReader, share: TrainerShare) -> TrainerChecksums:
+def trainer_checksums(reader: TrainerReader, parts: Parts, share: TrainerShare) -> TrainerChecksums:
     pieces = track(share.pieces, "Summing the trainer's tensors", len(share.pieces))
     sums, valid = take_checksums(pieces, CachedFiles(reader.weights, 1), "the trainer's", len(share.parts))
     by_name = {name: shard_sum(reader.weights, name) for name in share.replicated}
+    is_computed = any(target.is_computed and target.resolved_route for target in reader.plan)
+    projected = trainer_projections(reader, parts, share.process) if is_computed else None
     zeros = zero_weights(reader.plan, reader.weights)
-    return TrainerChecksums(share.process, share.parts, share.coverage, sums, valid, by_name, zeros)
+    return TrainerChecksums(share.process, share.parts, share.coverage, sums, valid, by_name, projected, zeros)
 
 
 def shard_sum(weights: Weights, name: str, *, transposed: bool = False, as_float32: bool = False) -> ShardSum:
@@ -115,41 +125,63 @@ def add_shards(shards: Iterable[ShardSum]) -> ShardSum:
     return ShardSum(sum(coverages) % MODULUS, sum(filter(None, checksums)) % MODULUS if is_sound else None)
 
 
-def with_aliases(plan: Plan, rank: int, weights: Weights) -> Weights:
+def with_aliases(view: View, weights: Weights) -> Weights:
     """An alias need not be given, since its tensor is there under another key."""
-    given = {key: sorted(aliases & weights.keys()) for key, aliases in plan.manifest.views[rank].ties().items()}
+    given = {key: sorted(aliases & weights.keys()) for key, aliases in view.ties().items()}
     return {**{key: weights[aliases[0]] for key, aliases in given.items() if aliases}, **weights}
 
 
-def rollout_checksums(plan: Plan, parts: Parts, weights: Weights, rank: int, process: int) -> RolloutChecksums:
+def rollout_checksums(
+    parts: Parts, weights: Weights, rank: int, process: int, projected: Container[str] | None
+) -> RolloutChecksums:
+    """`projected` are the keys whose values may be rounded. None is for every matrix, since any may have an adapter."""
     entries, numbers, starts = parts.of_rank(rank)
-    absent, pieces = {}, []
+    absent, pieces, rounded = {}, [], []
     for entry, start in zip(entries, starts.tolist(), strict=True):
-        target = plan.target(entry.key, rank)
-        if reason := _why_absent(target, weights):
+        if reason := _why_absent(entry, weights):
             absent[entry.key] = reason
-        elif target.resolved_route and not target.is_computed:
-            boxes = enumerate(boxes_of(entry.grid), start)
-            pieces += [
-                Piece(n, Copy(rank, entry.key, box, entry.key, box), target.dtype, target.dtype) for n, box in boxes
-            ]
+        elif entry.is_summed:
+            pieces += _pieces(entry, start, rank)
+            is_matrix = is_float(entry.dtype) and len(entry.grid.shape) > 1
+            if (entry.quantize or is_matrix) and (projected is None or entry.key in projected):
+                rounded.append((entry, start))
+    files = CachedFiles(weights, 2)
     shown = track(pieces, f"Summing rank {rank}'s tensors", len(pieces))
-    sums, valid = take_checksums(shown, CachedFiles(weights, 1), "the rollout model's", len(numbers))
-    return RolloutChecksums(rank, process, sums, valid, absent)
+    sums, valid = take_checksums(shown, files, "the rollout model's", len(numbers))
+    measured = _measure(rounded, files, len(numbers)) if rounded else None
+    return RolloutChecksums(rank, process, sums, valid, measured, absent)
 
 
-def _why_absent(target: Target, weights: Weights) -> str | None:
-    wanted = [("it", target.key, target.parameter.shape, target.parameter.dtype)]
-    wanted += (
-        [("its scale", step.scale_key, step.scale_shape, step.scale_dtype)] if (step := target.step(Quantize)) else []
-    )
+def _pieces(entry: Entry, start: int, rank: int) -> list[Piece]:
+    """A quantized tensor's checksum is of its bytes and scales, and is compared only with its own earlier ones."""
+    if step := entry.quantize:
+        stored = (entry.key, entry.shape, entry.dtype), (step.scale_key, step.scale_shape, step.scale_dtype)
+        boxes = [(start, key, full_box(shape), dtype) for key, shape, dtype in stored]
+    else:
+        boxes = [(total, entry.key, box, entry.dtype) for total, box in enumerate(boxes_of(entry.grid), start)]
+    return [Piece(total, Copy(rank, key, box, key, box), dtype, dtype) for total, key, box, dtype in boxes]
+
+
+def _measure(entries: Iterable[tuple[Entry, int]], weights: Weights, count: int) -> Measured:
+    projector = RolloutProjector(count)
+    for entry, start in entries:
+        with naming(f"the rollout model's {entry.key}"):
+            for total, box in enumerate(boxes_of(entry.grid), start):
+                if step := entry.quantize:
+                    projector.add_quantized(total, weights[entry.key], weights[step.scale_key], box, step)
+                else:
+                    projector.add(total, weights[entry.key], box, entry.dtype)
+    return projector.measured()
+
+
+def _why_absent(entry: Entry, weights: Weights) -> str | None:
+    wanted = [("it", entry.key, entry.shape, entry.dtype)]
+    wanted += [("its scale", step.scale_key, step.scale_shape, step.scale_dtype)] if (step := entry.quantize) else []
     for what, key, shape, dtype in wanted:
         if key not in weights:
             return f"{what} was not sent"
         if weights[key].shape != shape:
             return f"{what} was sent in the wrong shape"
-        if dtype and not (
-            weights[key].stands_for(dtype) or (key == target.key and weights[key].stands_for(target.dtype))
-        ):
+        if not (weights[key].stands_for(dtype) or (step and step.block and weights[key].dtype == "int8")):
             return f"{what} was sent in the wrong dtype"
     return None

@@ -5,17 +5,19 @@ They are numbered, and ranks that are sent the same values share their numbers.
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from snapshot.core.copies import Box, Copy, common_box, full_box, with_side, with_target
 from snapshot.core.manifest import Shape
-from snapshot.planning.plan import Plan
+from snapshot.planning.plan import Plan, Target
 from snapshot.planning.route import PADDING, Section
+from snapshot.planning.steps import Quantize
 from snapshot.verify.sums import coverage
 from snapshot.weights.numbers import Array
 
@@ -65,6 +67,10 @@ class Entry(NamedTuple):
     ranks: list[int]
     first: int  # the number of its first part
     grid: Grid
+    shape: Shape  # as it is stored
+    dtype: str
+    quantize: Quantize | None
+    is_summed: bool
 
 
 class RankParts(NamedTuple):
@@ -75,13 +81,17 @@ class RankParts(NamedTuple):
 
 class Parts:
     def __init__(self, plan: Plan) -> None:
+        """A key that the plan has no target for is one part."""
         self.entries: list[Entry] = []
         self.count = 0
         self._by_rank: dict[int, list[Entry]] = defaultdict(list)
         self._arrays: dict[int, RankParts] = {}
         for key in sorted(plan.manifest.variants):
             for index, (parameter, _, ranks) in enumerate(plan.manifest.variants[key]):
-                route = plan.targets[key][index].route if key in plan.targets else None
+                is_planned = key in plan.targets
+                target = plan.targets[key][index] if is_planned else Target(key, ranks, parameter)
+                route, is_summed = target.route, target.resolved_route is not None or not is_planned
+                stored = parameter.shape or (), target.dtype, target.step(Quantize), is_summed
                 peers: dict[int, list[int]] = defaultdict(list)
                 for rank in ranks:
                     peers[route.first_peer(rank) if route else rank].append(rank)
@@ -89,9 +99,13 @@ class Parts:
                     grid = Grid(parameter.shape or ())
                     if route:
                         grid = Grid(route.shape, route.shape[0] if route.stacked else 0, *route.sections(alike[0]))
-                    self._add(Entry(key, alike, self.count, grid))
+                    self._add(Entry(key, alike, self.count, grid, *stored))
         of_entries = [_coverage_and_padding(entry.grid) for entry in self.entries]
         self.coverage, self.is_padding = map(np.concatenate, zip(*of_entries, strict=True))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr(self.entries).encode()).hexdigest()
 
     def _add(self, entry: Entry) -> None:
         self.entries.append(entry)

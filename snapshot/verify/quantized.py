@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
 from snapshot.core.dtypes import FP8
@@ -73,14 +75,20 @@ def unpack(packed: Array, width: int) -> Array:
     unsigned = packed.view(np.uint8)
     if width == 4:
         unsigned = np.stack([unsigned & 15, unsigned >> 4], axis=-1)
-    # Neighbouring outputs take turns, a tile of inputs at a time, so that one turn of each fills 128 bytes.
-    outputs = pairs = 16 // width
-    # Within a tile, each of four 32-bit words holds every fourth pair of inputs: first halves, then second halves.
-    places = np.arange(outputs * inputs).reshape(inputs // TILE_INPUTS, outputs, -1, 4, 2, pairs)
-    order = places.transpose(1, 0, 2, 5, 3, 4).ravel()
+    order = packing_order(inputs, width)
     codes = unsigned.reshape(-1, order.size).take(order, axis=1).reshape(-1, inputs)
     codes -= 2 ** (width - 1)
     return codes.view(np.int8)
+
+
+@lru_cache(maxsize=16)
+def packing_order(inputs: int, width: int) -> Array:
+    """For each value of a group of neighbouring outputs, in turn, where it lies in the group's two stored rows."""
+    # The outputs take turns, a tile of inputs at a time, so that one turn of each fills 128 bytes.
+    outputs = pairs = 16 // width
+    # Within a tile, each of four 32-bit words holds every fourth pair of inputs: first halves, then second halves.
+    places = np.arange(outputs * inputs).reshape(inputs // TILE_INPUTS, outputs, -1, 4, 2, pairs)
+    return places.transpose(1, 0, 2, 5, 3, 4).ravel()
 
 
 class ReceivedFp8(Received):

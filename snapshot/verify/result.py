@@ -13,6 +13,12 @@ from snapshot.distributed.group import name_ranks
 from snapshot.planning.plan import Plan
 from snapshot.planning.steps import Quantize
 from snapshot.verify.faults import Fault, findings_of
+from snapshot.verify.rounded import ProjectionTotals
+
+_UNDECIDED = (
+    "the checksums do not decide it: a shard is missing, the processes took the trainer for different formats, or its "
+    "layout or quantization can be judged only with both sides' values at hand"
+)
 
 
 class Replica(NamedTuple):
@@ -28,6 +34,8 @@ class Result:
         self.faults: dict[tuple[Replica, str], Sequence[Fault]] = {}
         self.replica_mismatches: dict[str, set[int]] = {}  # for a key, the trainer's processes that disagree on it
         self.like_frozen: set[str] = set()  # keys that are right with their LoRA adapters and without
+        self.projections: ProjectionTotals | None = None
+        self.by_projection: set[str] = set()  # keys that were not compared element by element
         self.undecided: list[str] = []
         self.notices: list[str] = []
         self._compared: set[str] = set()
@@ -37,7 +45,7 @@ class Result:
             by_rank[replica.rank].append(replica)
         reasons: list[dict[str, str]] = [{} for _ in by_rank]
         for target in (target for target in plan if not target.filled_by_engine):
-            reason = "it is the scale of a weight that was not compared" if target.is_scale else "it was not compared"
+            reason = "it is the scale of a weight that was not compared" if target.is_scale else _UNDECIDED
             for rank in target.ranks:
                 reasons[rank][target.key] = target.unresolved.message if target.unresolved else reason
         for rank, of_rank in by_rank.items():
@@ -71,6 +79,9 @@ class Result:
         if key in self._unchecked[replica] and not (target.unresolved or target.is_scale):
             self._unchecked[replica][key] = reason
 
+    def was_compared(self, replica: Replica, key: str) -> bool:
+        return key in self._compared and key not in self._unchecked[replica]
+
     def unchecked(self, replica: Replica) -> list[str]:
         return list(self._unchecked[replica])
 
@@ -103,6 +114,11 @@ class Result:
         for method, name in (("block_wise_fp8", "FP8"), ("wint8", "wint8"), ("wint4", "wint4")):
             if count := methods.count(method):
                 notices.append(f"{count} {name} tensor(s) were compared with their scales, to within {name}'s rounding")
+        if count := len(self.by_projection & self._compared):
+            notices.append(
+                f"{count} quantized or merged tensor(s) were compared by random projections, which show a wrong "
+                "layout or scale, but not a few wrong values"
+            )
         if keys := self.like_frozen:
             notices.append(
                 f"in {len(keys)} tensor(s), such as {min(keys)}, a LoRA adapter's effect is below rounding: "

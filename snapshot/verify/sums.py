@@ -70,6 +70,13 @@ def coverage(box: Box) -> int:
     return math.prod(_weight_sum(axis, *side) for axis, side in enumerate(box)) % MODULUS
 
 
+def distinct_shards(numbers: Array, coverage: Array) -> tuple[Array, Array]:
+    """Replicas cover the same elements of the same part. The index of the first of each, and each one's first."""
+    shards = coverage + numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    _, firsts, replica_of = np.unique(shards, return_index=True, return_inverse=True)
+    return firsts, replica_of
+
+
 def take_checksums(pieces: Iterable[Piece], weights: Weights, whose: str, count: int) -> tuple[Array, Array]:
     """`count` checksums, and for each whether it is valid."""
     results: dict[Operations, list[tuple[Piece, int, list[Any]]]] = defaultdict(list)
@@ -107,8 +114,9 @@ def _jobs(pieces: Iterable[Piece], weights: Weights, whose: str) -> Iterator[tup
 
 
 def _job(piece: Piece, tile: Copy, tensor: Tensor) -> tuple[Callable[[], Any], int, int]:
-    is_float = piece.dtype in SIGN_MAGNITUDE and piece.stored_dtype in SIGN_MAGNITUDE
-    operations, values = tensor.native(tile.source) if is_float else (NUMPY, tensor.read(tile.source))
+    dtypes = {piece.dtype, piece.stored_dtype}
+    on_device = dtypes.issubset(SIGN_MAGNITUDE) or dtypes == {"int8"}
+    operations, values = tensor.native(tile.source) if on_device else (NUMPY, tensor.read(tile.source))
     sides = [(axis, *tile.target[axis]) for _, axis in sorted(paired_axes(tile) or ())]  # in the source's order
     vectors = [(_cached_weights if b - a <= _LONGEST_CACHED else _weights)(operations, n, a, b) for n, a, b in sides]
     factor = math.prod(_weight_sum(axis, a, b) for axis, (a, b) in enumerate(tile.target) if b - a == 1)
@@ -123,6 +131,8 @@ def _sum_tile(operations: Operations, piece: Piece, factor: int, values: Any, ve
         values = operations.cast(values, "float32") * operations.constant(np.array(piece.copy.scale, np.float32))
     if piece.dtype in SIGN_MAGNITUDE:
         largest, lanes = _float_lanes(operations, values, piece.dtype)
+    elif piece.dtype == piece.stored_dtype == "int8":
+        largest, lanes = operations.constant(np.array(0, np.int64)), [operations.integers(values)]
     else:
         largest, lanes = _other_lanes(values, piece.dtype)
     sums = []
@@ -143,7 +153,7 @@ def _float_lanes(operations: Operations, values: Any, dtype: str) -> tuple[Any, 
 
 
 def _other_lanes(given: Array, dtype: str) -> tuple[int, list[Array]]:
-    """Integers, complex numbers and rare floats are few and small, so they are summed on the host."""
+    """Wider integers, complex numbers and rare floats are few and small, so they are summed on the host."""
     values = cast(given, dtype)
     is_lost = lost_in_cast(given, values)
     values = np.ascontiguousarray(values + 0 if values.dtype.kind == "c" else values)  # -0.0 + 0 is 0.0

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from snapshot.verify.checksums import RolloutChecksums, ShardSum, TrainerChecksu
 from snapshot.verify.faults import Fault
 from snapshot.verify.parts import Entry, Parts, boxes_of
 from snapshot.verify.result import Replica, Result
+from snapshot.verify.rounded import add_up, compare_projections
+from snapshot.verify.sums import distinct_shards
 from snapshot.weights.numbers import Array
 
 NOT_THE_TRAINERS = Mistake("values-differ", "the values are not the trainer's")
@@ -35,44 +38,70 @@ def verify(
     """What the checksums cannot decide stays unchecked in the result, for a comparison of values."""
     result = Result(plan, [Replica(rollout.rank, rollout.process) for rollout in rollouts])
     result.undecided += [process.zeros for process in trainer if process.zeros][:1]
-    totals = _add_up(parts, trainer)
+    totals = _add_up_checksums(parts, trainer)
     _find_replica_mismatches(result, parts, trainer, totals)
-    exact = {target.key for target in plan} - {t.key for t in plan if t.is_computed or not t.resolved_route}
+    if projections := [process.projections for process in trainer if process.projections]:
+        result.projections = add_up(parts, projections)
+    unresolved = {target.key for target in plan if not target.resolved_route}
+    computed = {target.key for target in plan if target.is_computed} - unresolved
+    exact = plan.targets.keys() - unresolved - computed
     for rollout in rollouts:
-        replica, (entries, numbers, starts) = Replica(rollout.rank, rollout.process), parts.of_rank(rollout.rank)
+        replica, (entries, numbers, _) = Replica(rollout.rank, rollout.process), parts.of_rank(rollout.rank)
+        for key, reason in rollout.absent.items():
+            result.say_why_unchecked(replica, key, reason)
         is_padding, valid = parts.is_padding[numbers], rollout.valid & totals.valid[numbers]
         matches = valid & totals.is_complete[numbers] & (rollout.sums == totals.sums[numbers])
         matches |= is_padding & rollout.valid & (rollout.sums == 0)
         matches |= totals.has_mismatched_replicas[numbers]  # an error of its own, and there is no one right value
-        is_decided = np.logical_and.reduceat(totals.is_complete[numbers] | is_padding, starts).tolist()
-        is_right = np.logical_and.reduceat(matches, starts).tolist()
-        right_keys = []
-        for entry, start, decided, right in zip(entries, starts.tolist(), is_decided, is_right, strict=True):
-            if entry.key in rollout.absent:
-                result.say_why_unchecked(replica, entry.key, rollout.absent[entry.key])
-            elif decided and right and entry.key in exact:
-                right_keys.append(entry.key)
-            elif decided and entry.key in exact:
-                own = slice(start, start + len(boxes_of(entry.grid)))
-                result.record(replica, entry.key, _faults(plan, entry, rollout.rank, matches[own], valid[own]))
-        result.record_matches(replica, right_keys)
+        is_decided = totals.is_complete[numbers] | is_padding
+        _record(result, parts, rollout, exact, is_decided, matches, valid)
+        if result.projections and rollout.measured:
+            agreement = compare_projections(result.projections, numbers, rollout.measured)
+            _record(result, parts, rollout, computed, agreement.is_decided, agreement.matches & valid, valid)
+            like_frozen = np.logical_or.reduceat(agreement.like_frozen, parts.of_rank(rollout.rank).starts)
+            result.like_frozen.update(entry.key for entry in compress(entries, like_frozen))
+    result.by_projection |= computed
     return result
+
+
+def _record(
+    result: Result,
+    parts: Parts,
+    rollout: RolloutChecksums,
+    keys: Container[str],
+    is_decided: Array,
+    matches: Array,
+    valid: Array,
+) -> None:
+    """Of these keys, each whose parts are all decided. The arrays have an element for each part of the rank."""
+    replica, (entries, _, starts) = Replica(rollout.rank, rollout.process), parts.of_rank(rollout.rank)
+    decided, right = (np.logical_and.reduceat(of_parts, starts).tolist() for of_parts in (is_decided, matches))
+    right_keys = []
+    for entry, start, is_right in compress(zip(entries, starts.tolist(), right, strict=True), decided):
+        if entry.key not in keys or entry.key in rollout.absent or not entry.is_summed:
+            continue
+        if is_right and not entry.quantize:
+            right_keys.append(entry.key)
+        else:
+            own = slice(start, start + len(boxes_of(entry.grid)))
+            result.record(replica, entry.key, _faults(result.plan, entry, rollout.rank, matches[own], valid[own]))
+    result.record_matches(replica, right_keys)
 
 
 def _faults(plan: Plan, entry: Entry, rank: int, matches: Array, valid: Array) -> list[Fault]:
     return [
-        part_fault(plan, entry, rank, index, NOT_THE_TRAINERS if valid[index] else _NOT_FINITE)
+        _part_fault(plan, entry, rank, index, NOT_THE_TRAINERS if valid[index] else _NOT_FINITE)
         for index in np.flatnonzero(~matches).tolist()
     ]
 
 
-def part_fault(plan: Plan, entry: Entry, rank: int, index: int, mistake: Mistake) -> Fault:
+def _part_fault(plan: Plan, entry: Entry, rank: int, index: int, mistake: Mistake) -> Fault:
     (position, section), route = entry.grid.locate(index), plan.target(entry.key, rank).route
     expert = None if position is None or route is None else route.experts(rank)[position]
     return Fault(mistake, entry.key, rank, expert, section=section if len(entry.grid.sections) > 1 else "")
 
 
-def _add_up(parts: Parts, trainer: Sequence[TrainerChecksums]) -> _Totals:
+def _add_up_checksums(parts: Parts, trainer: Sequence[TrainerChecksums]) -> _Totals:
     numbers, coverage, sums, valid = (
         np.concatenate([getattr(process, field) for process in trainer])
         for field in ("parts", "coverage", "sums", "valid")
@@ -85,13 +114,6 @@ def _add_up(parts: Parts, trainer: Sequence[TrainerChecksums]) -> _Totals:
     all_valid[numbers[~valid]] = False
     mismatched[numbers[sums != sums[firsts][replica_of]]] = True
     return _Totals(total_sums, all_valid, total_coverage == parts.coverage, mismatched)
-
-
-def distinct_shards(numbers: Array, coverage: Array) -> tuple[Array, Array]:
-    """Replicas cover the same elements of the same part. The index of the first of each, and each one's first."""
-    shards = coverage + numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    _, firsts, replica_of = np.unique(shards, return_index=True, return_inverse=True)
-    return firsts, replica_of
 
 
 def _find_replica_mismatches(

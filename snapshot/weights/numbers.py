@@ -191,7 +191,7 @@ class _NumpyOperations(Operations):
         return values.view(number_type(dtype))
 
     def to_host(self, results: Sequence[Any]) -> Array:
-        return np.array(results, np.int64 if isinstance(results[0], int | np.integer) else None)
+        return np.array(results)
 
     def integers(self, bits: Array) -> Array:
         return bits

@@ -195,3 +195,16 @@ def _compare_layouts(contract: Source, live: Manifest, settings: Settings, cause
     if comparison.lacking:
         outcome.partial.append(f"the rollout model shows less than {contract.name}: {', '.join(comparison.lacking)}")
     return outcome
+
+
+def rank_layout(model: RolloutRank, rank: int, baseline: Source, settings: Settings) -> Outcome:
+    """One live rank against its part of the baseline, for a process that sees no other rank."""
+    live, causes = _layout(model, rank, len(baseline.manifest.views), baseline), Causes()
+    own = baseline._replace(manifest=baseline.manifest.rank(rank))
+    outcome = _compare_layouts(own, live, settings, causes, "its baseline")
+    outcome.findings = [replace(finding, ranks=(rank,)) for finding in causes.findings()]
+    if others := live.parameters.keys() - own.manifest.parameters.keys():
+        outcome.partial.append(
+            f"{len(others)} tensor(s) that the baseline lacks have no checksum, such as {min(others)}"
+        )
+    return outcome

@@ -18,11 +18,13 @@ from snapshot.planning.ties import Pair
 from snapshot.report.reports import CheckReport
 from snapshot.trainers.trainer import Trainer
 from snapshot.verify.values import RowSample
+from snapshot.workflows.carried import carried_report
 from snapshot.workflows.check import check_layouts, require_mapping
+from snapshot.workflows.checksums import ChecksumOptions, is_checksums
 from snapshot.workflows.rollouts import Rollout, RolloutRank, join_rollouts, read_rollouts
 from snapshot.workflows.sources import Source, as_source
 from snapshot.workflows.trainers import open_trainer, plan_for, ties_by_value
-from snapshot.workflows.verification import Verification
+from snapshot.workflows.verification import History, Verification
 
 
 class _Layouts(NamedTuple):
@@ -70,10 +72,15 @@ def synced_report(
     with ranks.together():
         step, settings = _step(sample), read_settings()
         source = None if baseline is None else as_source(baseline, settings.baselines_dir, "baseline")
+        is_carried = is_checksums(rollout_model) or is_checksums(trainer)
+        posts = ranks.gather((step, bool(allow_partial), is_carried))
+        _require_same("sample or allow_partial", [post[:2] for post in posts])
+        if any(post[2] for post in posts):
+            options = ChecksumOptions(source, settings, trainer_format, trainer_degree)
+            return carried_report(rollout_model, trainer, options, ranks, allow_partial=allow_partial)
         models = read_rollouts(rollout_model, trainer_degree)
         opened = open_trainer(trainer, settings)
         weights = opened.require_weights("assert_synced")
-        _require_same("sample or allow_partial", ranks.gather((step, bool(allow_partial))))
 
         manifests = [*(model.manifest for model, _ in models), *([source.manifest] if source else [])]
         layouts = _Layouts(
@@ -90,8 +97,11 @@ def synced_report(
         row_sample = RowSample(step, prepared.sampled_calls)
         prepared.sampled_calls += step > 1
         rollouts = prepared.rollout.by_rank(ranks.rank, [tensors for _, tensors in models])
-        values = prepared.verification.run(weights, rollouts, ranks, row_sample)
-        return _report(prepared, outcomes | {"values": values}, allow_partial=allow_partial)
+        values = prepared.verification.run(weights, rollouts, ranks, row_sample, history := History())
+        report = _report(prepared, outcomes | {"values": values}, allow_partial=allow_partial)
+    if report.ok:
+        history.remember()
+    return report
 
 
 def _step(sample: Any) -> int:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,22 +15,58 @@ from snapshot.core.shards import require_complete
 from snapshot.distributed.group import Group, name_ranks
 from snapshot.planning.plan import Plan
 from snapshot.sending.reader import TrainerReader
-from snapshot.verify.checksums import rollout_checksums, trainer_checksums, trainer_share, with_aliases
+from snapshot.verify.checksums import (
+    RolloutChecksums,
+    rollout_checksums,
+    trainer_checksums,
+    trainer_share,
+    with_aliases,
+)
 from snapshot.verify.faults import Fault
 from snapshot.verify.parts import Parts
 from snapshot.verify.result import Replica, Result
+from snapshot.verify.stale import MOST_REMEMBERED, Passed, find_stale
 from snapshot.verify.values import RowSample, ValueComparer
 from snapshot.verify.verifier import NOT_THE_TRAINERS, verify
 from snapshot.weights.tensor import Weights
 
 _MOST_EXPLAINED = 8  # keys, in a running job
 _LARGEST_EXPLAINED = 1 << 26  # elements of one matrix
+_GIVE_THE_GROUP = "Give the group of all its ranks to plan.apply, plan.load or assert_synced"
 _FEW_FAULTS = 16  # with more, the whole sync is likely stale, and no other tensor would explain them
 
 
-def require_whole_trainer(plan: Plan) -> None:
+def require_whole_trainer(plan: Plan, remedy: str = _GIVE_THE_GROUP) -> None:
     stored = {name: plan.trainer.stored(name) for name in plan.stored_sources}
-    require_complete(stored, stored, "Give the group of all its ranks to plan.apply, plan.load or assert_synced")
+    require_complete(stored, stored, remedy)
+
+
+class History:
+    """The calls that have passed in this process, for each layout of a rollout model. It keeps checksums alone."""
+
+    _passed: ClassVar[dict[str, deque[Passed]]] = {}
+
+    def __init__(self) -> None:
+        self._pending: tuple[str, Passed] | None = None
+
+    def find_stale(
+        self, result: Result, parts: Parts, rollouts: Sequence[RolloutChecksums], group: Group
+    ) -> Container[tuple[Replica, str]]:
+        """A collective, which adds to the result. Rank 0's history counts, so that all ranks agree."""
+        found = None
+        if group.rank == 0:
+            staleness = find_stale(result, parts, rollouts, self._passed.get(parts.fingerprint, ()))
+            found, self._pending = staleness[:2], (parts.fingerprint, staleness.state)
+        faults, notices = group.gather(found)[0]  # type: ignore[misc]
+        result.faults |= faults
+        result.notices += notices
+        return set(faults)
+
+    def remember(self) -> None:
+        """The call has passed."""
+        if self._pending is not None:
+            fingerprint, state = self._pending
+            self._passed.setdefault(fingerprint, deque(maxlen=MOST_REMEMBERED)).appendleft(state)
 
 
 class Verification:
@@ -39,20 +76,30 @@ class Verification:
         require_whole_trainer(plan)
         self.plan, self.explains_all = plan, explains_all
         self.parts = Parts(plan)
+        self.computed = {target.key for target in plan if target.is_computed and target.resolved_route}
         self.share = trainer_share(plan, self.parts, process)
 
-    def run(self, trainer: Weights, rollouts: Mapping[int, Weights], group: Group, sample: RowSample) -> Outcome:
+    def run(
+        self,
+        trainer: Weights,
+        rollouts: Mapping[int, Weights],
+        group: Group,
+        sample: RowSample,
+        history: History | None = None,
+    ) -> Outcome:
         """A collective. It takes this process's own tensors, and gives every rank the same outcome."""
-        plan, reader = self.plan, TrainerReader(self.plan, trainer, group)
-        rollouts = {rank: with_aliases(plan, rank, weights) for rank, weights in rollouts.items()}
+        plan, parts, reader = self.plan, self.parts, TrainerReader(self.plan, trainer, group)
+        rollouts = {rank: with_aliases(plan.manifest.views[rank], weights) for rank, weights in rollouts.items()}
         with np.errstate(all="ignore"):  # NaN and overflow are findings, not warnings
-            own = [rollout_checksums(plan, self.parts, rollouts[rank], rank, group.rank) for rank in rollouts]
-            posts = group.gather((trainer_checksums(reader, self.share), own))
-            result = verify(plan, self.parts, [post[0] for post in posts], [one for post in posts for one in post[1]])
+            own = [rollout_checksums(parts, rollouts[rank], rank, group.rank, self.computed) for rank in rollouts]
+            posts = group.gather((trainer_checksums(reader, parts, self.share), own))
+            of_rollouts = [one for _, of_process in posts for one in of_process]
+            result = verify(plan, parts, [of_trainer for of_trainer, _ in posts], of_rollouts)
             comparer = ValueComparer(reader, rollouts)
             present = {one.rank: rollouts[one.rank].keys() - one.absent.keys() for one in own}
             self._compare_values(result, comparer, present, sample)
-            self._explain(result, comparer)
+            stale = history.find_stale(result, parts, of_rollouts, group) if history else set()
+            self._explain(result, comparer, stale)
         if result.faults and group.size > 1:
             processes = sorted({replica.process for replica, _ in result.faults})
             result.notices.append(f"the wrong values are on the group's {name_ranks(processes)}")
@@ -61,12 +108,12 @@ class Verification:
     def _compare_values(
         self, result: Result, comparer: ValueComparer, present: Mapping[int, set[str]], sample: RowSample
     ) -> None:
-        """Of the keys that checksums left unchecked."""
+        """Of the keys that checksums left unchecked, and those that only projections were compared for."""
         group = comparer.reader.group
         comparable: dict[str, list[int]] = defaultdict(list)
         unresolved: dict[str, list[int]] = defaultdict(list)
         for rank, keys in present.items():
-            for key in filter(keys.__contains__, result.unchecked(Replica(rank, group.rank))):
+            for key in sorted(keys & {*result.unchecked(Replica(rank, group.rank)), *self.computed}):
                 (comparable if self.plan.target(key, rank).resolved_route else unresolved)[key].append(rank)
         agreement = comparer.compare(comparable, sample)
         suspects = {
@@ -77,10 +124,16 @@ class Verification:
         }
         comparer.reader.transfer.finish()
         posts = group.gather((agreement, suspects))
+        result.like_frozen.clear()
+        result.by_projection.clear()
         for process, (agreement, suspects) in enumerate(posts):
             result.like_frozen |= agreement.like_frozen
             for (key, rank), agrees in agreement.agrees.items():
-                result.record(Replica(rank, process), key, [] if agrees else [Fault(NOT_THE_TRAINERS, key, rank, None)])
+                replica = Replica(rank, process)
+                if not agrees:
+                    result.record(replica, key, [Fault(NOT_THE_TRAINERS, key, rank, None)])
+                elif sample.step == 1 or (replica, key) not in result.faults:  # a sample cannot clear a fault
+                    result.record(replica, key)
             for (key, rank), faults in suspects.items():
                 result.add_faults(Replica(rank, process), key, faults)
         if sample.step > 1 and any(agreement.agrees for agreement, _ in posts):
@@ -89,10 +142,12 @@ class Verification:
                 "at least one. The next call takes other rows"
             )
 
-    def _explain(self, result: Result, comparer: ValueComparer) -> None:
+    def _explain(self, result: Result, comparer: ValueComparer, stale: Container[tuple[Replica, str]]) -> None:
         """Of the replicas that are wrong in a key, the first says why."""
         group, plan = comparer.reader.group, self.plan
-        first_replicas = {(key, replica.rank): replica for replica, key in reversed(result.faults)}
+        first_replicas = {
+            (key, replica.rank): replica for replica, key in reversed(result.faults) if (replica, key) not in stale
+        }
         sizes = {
             key: math.prod(route.shape[route.stacked :])
             for key, rank in first_replicas

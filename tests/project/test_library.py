@@ -21,6 +21,7 @@ PROMISED = {
     "plan": "manifest trainer group baselines_dir settings trainer_format adapter",
     "accept": "name manifest reason allow_partial baselines_dir",
     "assert_matches": "model baseline trainer_degree group fail_on allow_partial baselines_dir settings",
+    "checksums": "model baseline side rank baselines_dir settings trainer_format trainer_degree",
     "assert_synced": "rollout_model trainer baseline group sample allow_partial baselines_dir settings "
     "trainer_format trainer_degree",
 }

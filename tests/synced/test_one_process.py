@@ -247,7 +247,7 @@ def test_no_change_is_served_an_old_plan():
     rollout = Rollout({"x": np.ones(3), "y": np.zeros(3)}, {"x": "a", "y": "b"})
     assert snapshot.assert_synced(rollout, trainer).ok
     rollout.mapping.update(x="b", y="a")
-    assert keys_by_rule(mismatch(rollout, trainer)) == {"values-differ": {"x", "y"}}
+    assert keys_by_rule(mismatch(rollout, trainer)) == {"stale": {"x", "y"}}
     rollout.mapping.update(x="a", y="b")
     rewrites = {"trainer": {"rewrites": [{"mapping": "a", "trainer": "c"}]}}
     assert "missing-in-trainer" in keys_by_rule(mismatch(rollout, trainer, settings=rewrites))

@@ -1,0 +1,181 @@
+"""`assert_synced` on checksums that were carried here from the processes that hold the two sides."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from snapshot.core.errors import SnapshotError
+from snapshot.core.findings import Causes, Outcome
+from snapshot.distributed.cache import SharedCache
+from snapshot.distributed.group import Group, name_ranks
+from snapshot.planning.plan import Plan
+from snapshot.planning.ties import Pair, undecided_pairs
+from snapshot.report.reports import CheckReport
+from snapshot.verify.checksums import RolloutChecksums, TrainerChecksums
+from snapshot.verify.parts import boxes_of
+from snapshot.verify.ties import equal_by_value
+from snapshot.verify.verifier import verify
+from snapshot.weights.numbers import Array
+from snapshot.workflows import checksums
+from snapshot.workflows.check import check_layouts
+from snapshot.workflows.checksums import ChecksumOptions, Contract, Envelope, TrainerLayout, TrainerSums, unpack
+from snapshot.workflows.trainers import plan_for
+from snapshot.workflows.verification import History, require_whole_trainer
+
+
+@dataclass
+class _Prepared:
+    """What follows from the trainer's layouts alone."""
+
+    plan: Plan
+    layouts: list[TrainerLayout]
+    is_usable: list[Array]  # for each process and part: it followed the route that the whole trainer's plan has
+    outcomes: dict[frozenset[tuple[Pair, bool]], dict[str, Outcome]] = field(default_factory=dict)  # by the ties
+
+
+_prepared: SharedCache[Any, _Prepared] = SharedCache()
+
+
+def carried_report(
+    rollout: Any, trainer: Any, options: ChecksumOptions, group: Group, *, allow_partial: bool
+) -> CheckReport:
+    """A side that is live or a checkpoint here is summed like the others. Rank 0 of the group judges for all."""
+    contract = checksums.contract_of(options)
+    posts = group.gather((_of_rollout(rollout, contract, options), _of_trainer(trainer, contract)))
+    rollouts, trainers = (_once_for_the_group([post[side] for post in posts]) for side in (0, 1))
+    outcomes, history = {}, History()
+    if group.rank == 0:
+        _require_every_process(rollouts, trainers, contract)
+        outcomes = _outcomes(rollouts, sorted(trainers, key=lambda one: (one.rank or 0, one.layout)), contract, history)
+    manifest = contract.source.manifest
+    report = CheckReport(
+        f"rollout model against {contract.source.name}",
+        group.gather(outcomes)[0],
+        predicted=manifest.predicted,
+        notices=manifest.provenance.notes,
+        allow_partial=allow_partial,
+        known=contract.settings.known,
+    )
+    if report.ok:
+        history.remember()
+    return report
+
+
+def _of_rollout(given: Any, contract: Contract, options: ChecksumOptions) -> list[Envelope]:
+    if checksums.is_checksums(given):
+        return checksums.read_envelopes(given, "rollout", contract)
+    models = enumerate(given) if isinstance(given, list | tuple) else [(None, given)]
+    return [
+        checksums.of_rollout(one, rank, contract, options.trainer_degree) for rank, one in models if one is not None
+    ]
+
+
+def _of_trainer(given: Any, contract: Contract) -> list[Envelope]:
+    if checksums.is_checksums(given) or isinstance(given, list | tuple):
+        return checksums.read_envelopes(given, "trainer", contract)
+    return [] if given is None else [checksums.of_trainer(given, (None, None), contract)]
+
+
+def _once_for_the_group(of_ranks: Sequence[list[Envelope]]) -> list[Envelope]:
+    """Several ranks of a group may pass the same list."""
+    return [envelope for given in dict.fromkeys(map(tuple, of_ranks)) for envelope in given]
+
+
+def _require_every_process(rollouts: list[Envelope], trainers: list[Envelope], contract: Contract) -> None:
+    for side, envelopes in (("rollout model", rollouts), ("trainer", trainers)):
+        if not envelopes:
+            raise SnapshotError(f"there are no checksums of the {side}")
+        if len({envelope.call for envelope in envelopes}) < len(envelopes):
+            raise SnapshotError(f"the {side}'s list holds one process's checksums twice")
+    counts, size = Counter(envelope.rank for envelope in rollouts), len(contract.source.manifest.views)
+    if absent := [rank for rank in range(size) if counts[rank] < max(counts.values())]:
+        others = f", and {max(counts.values())} of another" if max(counts.values()) > 1 else ""
+        raise SnapshotError(
+            f"the rollout model is not whole: there are {counts[absent[0]]} checksums of its {name_ranks(absent)}"
+            f"{others}. Give those of every rank of every replica, and pass `rank` where a process cannot tell its own"
+        )
+    counts = Counter(envelope.rank for envelope in trainers if envelope.rank is not None)
+    size = max((envelope.world_size or (envelope.rank or 0) + 1 for envelope in trainers), default=0) if counts else 0
+    if odd := [rank for rank in range(size) if counts[rank] != 1]:
+        raise SnapshotError(
+            f"the trainer is not whole: of its {size} processes, {name_ranks(odd)} gave checksums "
+            f"{'twice' if counts[odd[0]] else 'not at all'}. If only some hold the trainer, number those with `rank`"
+        )
+
+
+def _prepare(trainers: Sequence[Envelope], contract: Contract) -> _Prepared:
+    layouts = [unpack(envelope.layout, TrainerLayout) for envelope in trainers]
+    of_ranks = [
+        replace(one.trainer, tensors=dict(zip(one.names, map(one.kinds.__getitem__, one.kind_of_name), strict=True)))
+        for one in layouts
+    ]
+    plan = plan_for(contract.source.manifest, of_ranks, contract.settings, contract.trainer_format)
+    require_whole_trainer(plan, "Give the checksums of all its processes")
+    for name, meta in plan.trainer.tensors.items():
+        if len(meta.shards) > 1 and len({len(shard.owners) for shard in meta.shards}) > 1:
+            raise SnapshotError(f"the trainer's list has some shards of {name} more often than others")
+    routes, is_usable = checksums.route_digests(plan), []
+    for layout in layouts:
+        usable = np.ones(contract.parts.count, bool)
+        for entry in contract.parts.entries if layout.routes != routes else ():
+            if layout.routes.get(entry.key) != routes[entry.key]:
+                usable[entry.first : entry.first + len(boxes_of(entry.grid))] = False
+        is_usable.append(usable)
+    return _Prepared(plan, [one._replace(names=[], kind_of_name=[], routes={}) for one in layouts], is_usable)
+
+
+def _outcomes(
+    rollouts: list[Envelope], trainers: list[Envelope], contract: Contract, history: History
+) -> dict[str, Outcome]:
+    inputs = contract.made_for, [envelope.layout for envelope in trainers]
+    prepared = _prepared.get(Group(), inputs, lambda _: _prepare(trainers, contract))
+    sums = [unpack(envelope.sums, TrainerSums) for envelope in trainers]
+    pairs = undecided_pairs(prepared.plan)
+    equal = equal_by_value(prepared.plan, pairs, [one.ties for one in sums])
+    if (ties := frozenset(equal.items())) not in prepared.outcomes:
+        plan = replace(prepared.plan, equal_by_value=equal)
+        outcomes = prepared.outcomes[ties] = check_layouts(plan, contract.settings, warns_of_casts=False)
+        outcomes["trainer shapes"].conversions = {}  # the sync has already made them
+    of_trainer = [
+        _usable(one.checksums, process, layout, usable)
+        for process, (one, layout, usable) in enumerate(zip(sums, prepared.layouts, prepared.is_usable, strict=True))
+    ]
+    of_rollouts = [unpack(one.sums, RolloutChecksums)._replace(process=n) for n, one in enumerate(rollouts)]
+    with np.errstate(all="ignore"):
+        result = verify(prepared.plan, contract.parts, of_trainer, of_rollouts)
+        history.find_stale(result, contract.parts, of_rollouts, Group())
+    result.undecided += [f"the checksums do not show that {a} equals {b}" for a, b in pairs if (a, b) not in equal]
+    if result.faults and len(rollouts) > len(contract.source.manifest.views):
+        entries = sorted({replica.process for replica, _ in result.faults})
+        result.notices.append(f"the wrong values are in the entries {entries} of the rollout model's list")
+    layout = _joined([unpack(envelope.layout, Outcome) for envelope in rollouts], len(contract.source.manifest.views))
+    return {"layout": layout, **prepared.outcomes[ties], "values": result.outcome()}
+
+
+def _usable(sums: TrainerChecksums, process: int, layout: TrainerLayout, is_usable: Array) -> TrainerChecksums:
+    """Without the parts for which the process, planning alone, followed another route."""
+    kept, projected = is_usable[layout.parts], sums.projections
+    if projected is not None:
+        rows = is_usable[projected.parts]
+        factors = [share for share in projected.factors if is_usable[share.part]]
+        projected = type(projected)(projected.parts[rows], projected.coverage[rows], projected.values[rows], factors)
+    arrays = layout.parts[kept], layout.coverage[kept], sums.sums[kept], sums.valid[kept]
+    return TrainerChecksums(process, *arrays, sums.by_name, projected, sums.zeros)
+
+
+def _joined(of_ranks: Sequence[Outcome], size: int) -> Outcome:
+    """Each rank has compared its own layout with the baseline's."""
+    causes = Causes(size)
+    for finding in (finding for outcome in of_ranks for finding in outcome.findings):
+        for key in finding.keys:
+            causes.add(finding.rule, finding.message, key, finding.ranks)
+    texts: Mapping[str, Any] = {
+        name: list(dict.fromkeys(text for outcome in of_ranks for text in getattr(outcome, name)))
+        for name in ("notices", "partial", "undecided")
+    }
+    return Outcome(causes.findings(), max(outcome.compared for outcome in of_ranks), **texts)
