@@ -139,12 +139,12 @@ def mesh_box(shape: Shape, placements: Sequence[Placement], mesh_shape: Shape, c
             continue
         if kind not in ("Shard", "_StridedShard") or axis is None:
             raise _not_modelled(kind)
-        later = range(dimension + 1, len(mesh_shape))
+        counts = [size if other.axis == axis else 1 for other, size in zip(placements, mesh_shape, strict=True)]
+        # Only the last split may be uneven: otherwise FSDP2 and `full_tensor()` disagree on where the shards lie.
         if split_factor > 1 and (
-            split_factor != math.prod(mesh_shape[other] for other in later if placements[other].axis == axis)
-            or shape[axis] % (split_factor * count)
+            split_factor != math.prod(counts[dimension + 1 :]) or shape[axis] % (math.prod(counts) // count)
         ):
-            raise _not_modelled(f"{kind} with split_factor {split_factor}, whose shard is not one even slice")
+            raise _not_modelled(f"{kind} with split_factor {split_factor} (uneven, or not one slice)")
         start, stop = sides[axis]
         length = -(-(stop - start) // count)
         first = min(start + length * coordinate[dimension], stop)

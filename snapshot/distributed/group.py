@@ -16,6 +16,7 @@ from snapshot.core.patterns import format_ids
 from snapshot.weights.live import collectives_of
 
 Value = TypeVar("Value")
+_OUT_OF_STEP = "some ranks have finished and others have not: all must make the same call, with the same baseline"
 
 
 class Group:
@@ -57,9 +58,9 @@ class Group:
                 self._failure, cause = SnapshotError(message), error
             else:
                 failures = {rank: post for rank, post in enumerate(posts) if isinstance(post, str)}
-                if not failures:
+                if not failures and (all(posts) or not any(posts)):
                     return posts  # type: ignore[return-value]
-                self._failure = SnapshotError(by_rank(failures))
+                self._failure = SnapshotError(by_rank(failures) or _OUT_OF_STEP)
             self._failure.__cause__ = cause
         raise self._failure
 

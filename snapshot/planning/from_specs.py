@@ -41,6 +41,7 @@ from snapshot.trainers.formats import Locator, SourceLayout
 from snapshot.trainers.trainer import Trainer
 
 _FUSED_ATTENTION = re.compile(r"qkv|q_k_v|kv_|query_key_value|c_attn|w_pack|in_proj", re.IGNORECASE)
+_FUSED_MLP = re.compile(r"gate_up|up_gate|w13|linear_fc1")
 _HEAD_OR_ROUTER = re.compile(r"head|router|\bgate\.", re.IGNORECASE)
 _NO_SPEC = "there is no description of these parameters"
 _SOME_RANKS = Unresolved(
@@ -49,7 +50,7 @@ _SOME_RANKS = Unresolved(
 _UNKNOWN_ORDER = Unresolved(
     Cause.UNKNOWN_ORDER,
     "the trainer's fused tensor comes from tensor-parallel shards, and nothing tells whether each has its own gate "
-    "and up (or q, k and v). Give the model or its sharded_state_dict(), or declare fused_shards in "
+    "and up (or q, k and v). Give a fleet model or its sharded_state_dict(), or declare fused_shards in "
     "[tool.snapshot.trainer]: the number of such shards, or 1 if all of gate comes before all of up",
 )
 _UNKNOWN_GROUPING = Unresolved(
@@ -273,10 +274,17 @@ class _Planner:
         is_out_in = self.locator.holds_out_in(ParameterSpec("linear", shape), "")
         if self.locator.groups_qkv and _FUSED_ATTENTION.search(both_names):
             why = "and a fused qkv cannot be regrouped without its head counts"
-        elif any(meta.fused_per_shard and meta.shard_count(-1) > 1 for (meta,) in rows):
+        elif any(self._may_be_fused_per_shard(meta, both_names) for (meta,) in rows):
             why = "to say how the trainer's shards join"
         elif is_square and (is_out_in or _HEAD_OR_ROUTER.search(both_names)):
             why = "and a square matrix does not show whether it must be transposed"
         else:
             return None
         return unknown_layout(f"{_NO_SPEC}, {why}")
+
+    def _may_be_fused_per_shard(self, meta: TensorMeta, names: str) -> bool:
+        if meta.fused_per_shard:
+            return meta.shard_count(-1) > 1
+        is_fused = _FUSED_ATTENTION.search(names) or _FUSED_MLP.search(names)
+        axes, declared = range(len(meta.shape or ()) if is_fused else 0), self.locator.declared.fused_shards
+        return any(self.trainer.fused_shards(meta, axis, declared) != 1 for axis in axes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from snapshot.core.copies import Box, Copy, box_shape, box_size, full_box, paire
 from snapshot.core.dtypes import is_float, number_name
 from snapshot.core.errors import SnapshotError
 from snapshot.planning.plan import Plan, Target
+from snapshot.planning.steps import Dequantize, Quantize
 from snapshot.sending.converting import checked_cast, convert_matrices, stored_forms
 from snapshot.sending.reader import TrainerReader
 from snapshot.weights.arrays import ArrayTensor
@@ -92,21 +93,25 @@ def _casts_alike(source: str | None, target: str) -> bool:
     return number_name(source) == target or (is_float(source) and is_float(target) and source != "float64")
 
 
-def require_sendable(reader: TrainerReader) -> None:
-    """Looks at this process's shards before anything is written, since a half-written model cannot be restored."""
-    plan = reader.plan
-    dtypes = {name: {"float64"} for name in plan.stored_sources if name in reader.weights}
+def dtypes_to_fit(plan: Plan) -> dict[str, set[str]]:
+    """For each floating-point tensor that is sent, the dtypes that it is cast to. Any must be finite."""
+    dtypes = {name: {"float64"} for name in plan.stored_sources if is_float(plan.trainer.stored(name).dtype)}
     for target in plan:
-        if target.resolved_route and is_float(target.dtype) and not target.is_computed:
+        dtype = step.scale_dtype if (step := target.step(Quantize)) else target.dtype
+        if target.resolved_route and is_float(dtype) and not target.step(Dequantize):
             for name in filter(dtypes.__contains__, target.sources):
-                dtypes[name].add(target.dtype)
-    for name, targets in dtypes.items():
-        if is_float(reader.stored_dtype(name)):
-            with naming(f"the trainer's {name}"):
-                largest = _as_stored(reader, name).largest_magnitude()
-            if not largest <= _SMALLEST_LIMIT:
-                for dtype in targets:
-                    checked_cast(np.array([largest]), dtype, name)
+                dtypes[name].add(dtype)
+    return dtypes
+
+
+def require_sendable(reader: TrainerReader, dtypes: Mapping[str, set[str]]) -> None:
+    """Looks at this process's shards before anything is written, since a half-written model cannot be restored."""
+    for name in filter(reader.weights.__contains__, dtypes):
+        with naming(f"the trainer's {name}"):
+            largest = _as_stored(reader, name).largest_magnitude()
+        if not largest <= _SMALLEST_LIMIT:
+            for dtype in dtypes[name]:
+                checked_cast(np.array([largest]), dtype, name)
 
 
 _SMALLEST_LIMIT = 1.0  # every floating-point dtype holds this

@@ -72,15 +72,27 @@ class Trainer:
         if declared is not None:
             return declared
         if count > 1:  # FSDP keeps the order. Under tensor parallelism, only the model's forward pass knows it
-            return None if len(self._sharded_axes) > 1 else 1
-        is_gathered = self.origin.is_bare and self.origin.under_tensor_parallelism and not self._sharded_axes
-        return None if is_gathered else 1
+            return 1 if self._is_only_fsdp else None
+        may_be_gathered = self.origin.is_bare and not (self.origin.in_files or meta.fused_per_shard)
+        return None if may_be_gathered and self.is_tensor_parallel else 1
 
     @cached_property
-    def _sharded_axes(self) -> set[int]:
-        """Tensor parallelism splits some matrices by rows and others by columns. FSDP splits all by rows."""
-        matrices = (meta for meta in set(self.tensors.values()) if len(meta.shape or ()) == 2)
-        return {axis for meta in matrices for axis in (0, 1) if meta.shard_count(axis) > 1}
+    def is_tensor_parallel(self) -> bool:
+        """FSDP and expert parallelism split only the first axis."""
+        return self.origin.under_tensor_parallelism or any(
+            meta.shard_count(axis) > 1
+            for meta in set(self.tensors.values())
+            for axis in range(1, len(meta.shape or ()))
+        )
+
+    @cached_property
+    def _is_only_fsdp(self) -> bool:
+        """FSDP splits every weight of the modules that it wraps. Tensor parallelism leaves the norms whole."""
+        is_split: dict[int, set[bool]] = defaultdict(set)
+        for meta in {meta for name, meta in self.tensors.items() if name.endswith("weight")}:
+            if meta.shape and meta.shape[0] > 1:
+                is_split[len(meta.shape)].add(meta.shard_count(0) > 1)
+        return not self.is_tensor_parallel and (True in is_split[1] or is_split[2] == {True})
 
 
 def merge_trainers(of_ranks: Sequence[Trainer | None]) -> Trainer:

@@ -46,13 +46,14 @@ def _from_dtensor(raw: Any) -> Tensor:
 
 def _from_sharded_tensor(raw: Any) -> Tensor:
     """What FSDP1's sharded state dict holds."""
-    shape, shards = tuple(raw.size()), raw.local_shards()
+    metadata, shards = raw.metadata(), raw.local_shards()
+    shape = tuple(metadata.size)
     if len(shards) > 1:
         raise SnapshotError("it is a ShardedTensor with several shards on one rank, which is not modelled")
-    sizes = [shard.shard_sizes for shard in raw.metadata().shards_metadata]
+    sizes = [shard.shard_sizes for shard in metadata.shards_metadata]
     axes = {axis for axis, length in enumerate(shape) if any(size[axis] != length for size in sizes)}
     if not shards or not shards[0].tensor.numel():
-        return DistributedTensor(shape, _empty_shard(shape, raw.dtype), axes)
+        return DistributedTensor(shape, _empty_shard(shape, metadata.tensor_properties.dtype), axes)
     local = TorchTensor(shards[0].tensor)
     return DistributedTensor(shape, LocalShard(box_at(shards[0].metadata.shard_offsets, local.shape), local), axes)
 

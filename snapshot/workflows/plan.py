@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -36,6 +36,7 @@ class _Planned:
     plan: Plan
     report: CheckReport | None = None
     loaders: dict[int, Loader] = field(default_factory=dict)
+    dtypes_to_fit: dict[str, set[str]] | None = None
 
 
 class SyncPlan:
@@ -52,6 +53,7 @@ class SyncPlan:
         self._source, self._settings, self._adapter = source, settings.for_baseline(source.baseline_name), adapter
         self._format = trainer_format or self._settings.trainer.format or "auto"
         self._cache: SharedCache[Trainer | None, _Planned] = SharedCache()
+        group.gather(None)  # FSDP1's `state_dict()` is a collective, which a rank that has failed would never join
         opened = open_trainer(trainer, self._settings, adapter)
         planned, self.report = self._planned(opened, group, None)
         self.plan = planned.plan
@@ -67,18 +69,29 @@ class SyncPlan:
         _require_ok(self.report)
         return labelled(self.plan.copies(rank), self.plan.derived)
 
-    def apply(self, trainer_tensors: Any, rank: int | None, group: Any = None) -> Iterator[tuple[str, Array]]:
+    def apply(self, trainer_tensors: Any, rank: int | None, group: Any = None) -> Generator[tuple[str, Array]]:
         """Each key of a rollout rank with its numpy array, cast and quantized, one at a time.
 
         `trainer_tensors` is a model, a mapping of name to tensor, or a checkpoint's path. With the `group` of a sharded
         trainer's ranks this is a collective: every rank must take all of its pairs, and one that fills no rollout rank
         passes None for `rank`.
         """
-        ranks = Group(group)
+        pairs = self._converted(trainer_tensors, rank, Group(group))
+        # Once it has started, a generator that is dropped can tell the other ranks. Faults of the plan raise here.
+        next(pairs, None)
+        return pairs
+
+    def _converted(self, trainer: Any, rank: int | None, ranks: Group) -> Generator[Any]:
+        """It yields None when it is ready, and then the pairs. Without a rank, it only serves the others."""
+        from snapshot.sending.converting import convert_tensors  # it needs numpy
+
         with ranks.together():
-            reader = self.reader(open_trainer(trainer_tensors, self._settings, self._adapter), rank, ranks, "apply")[1]
-        pairs = _converted(reader, rank)
-        return iter(list(pairs)) if rank is None else pairs  # it has nothing to take, and serves the others at once
+            reader = self.reader(open_trainer(trainer, self._settings, self._adapter), rank, ranks, "apply")[1]
+            ranks.gather(None)  # no rank hands out a tensor until all have found no fault
+            if rank is not None:
+                yield None
+                yield from convert_tensors(reader, reader.plan.of_rank(rank), rank)
+            reader.transfer.finish()
 
     def load(self, rollout_model: Any, trainer: Any, rank: int | None, group: Any = None) -> None:
         """Writes a rollout rank's tensors in place, on their device. Their addresses stay the same.
@@ -87,19 +100,21 @@ class SyncPlan:
         `group` of a sharded trainer's ranks this is a collective, and all return or all raise. A process that fills no
         rollout rank passes None for both `rollout_model` and `rank`.
         """
-        from snapshot.sending.loading import Loader, require_sendable  # it needs numpy
+        from snapshot.sending.loading import Loader, dtypes_to_fit, require_sendable  # it needs numpy
 
         ranks = Group(group)
         with ranks.together():
+            opened = open_trainer(trainer, self._settings, self._adapter)  # first, since FSDP1 makes it a collective
             if (rollout_model is None) != (rank is None):
                 raise SnapshotError("give both rollout_model and rank, or None for both")
-            planned, reader = self.reader(open_trainer(trainer, self._settings, self._adapter), rank, ranks, "load")
+            planned, reader = self.reader(opened, rank, ranks, "load")
             if rank is not None:
                 if rank not in planned.loaders:
                     planned.loaders[rank] = Loader(planned.plan, rank)
                 rollout = local_weights(rollout_model, "the rollout model")
                 planned.loaders[rank].require_fit(rollout)
-            require_sendable(reader)
+            planned.dtypes_to_fit = planned.dtypes_to_fit or dtypes_to_fit(planned.plan)
+            require_sendable(reader, planned.dtypes_to_fit)
             if not any(ranks.gather(rank is not None)):  # no rank writes until all have found no fault
                 raise SnapshotError("no process was given a rollout model, so nothing was loaded")
             if rank is not None:
@@ -160,15 +175,6 @@ class SyncPlan:
         raise TypeError("a plan is neither true nor false; use its `ok`")
 
 
-def _converted(reader: TrainerReader, rank: int | None) -> Iterator[tuple[str, Array]]:
-    from snapshot.sending.converting import convert_tensors
-
-    with reader.group.together():
-        if rank is not None:
-            yield from convert_tensors(reader, reader.plan.of_rank(rank), rank)
-        reader.transfer.finish()
-
-
 def _require_ok(report: CheckReport) -> None:
     if not report.ok:
         raise SnapshotError(f"the plan is not whole, so it cannot be carried out:\n{report}")
@@ -179,6 +185,8 @@ def _like_first(trainer: Trainer, first: Trainer) -> Trainer:
     if trainer.origin.in_files:
         return trainer
     origin = trainer.origin
+    if origin.is_bare and first.is_tensor_parallel:  # then they may have been gathered from its shards
+        origin = origin._replace(under_tensor_parallelism=True)
     shapes = {name: meta.shape for name, meta in trainer.tensors.items()}
     # Under other names or shapes, they may well be another framework's.
     if origin.framework is None and all(shapes.get(name) == meta.shape for name, meta in first.tensors.items()):

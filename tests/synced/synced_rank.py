@@ -1,14 +1,15 @@
-"""One of two real ranks that call `assert_synced` as a trainer would. The results go to `results.RANK.json`."""
+"""One of two real ranks that send and verify weights as a trainer would. The results go to `results.RANK.json`."""
 
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
 from fastdeploy.rl.rollout_config import RolloutModelConfig
 from fastdeploy.rl.rollout_model import RolloutModel
-from paddle.distributed import fleet
+from paddle.distributed import Replicate, Shard, fleet
 from paddle.distributed.fleet.base import topology
 from paddleformers.peft import LoRAConfig, LoRAModel
 from paddleformers.transformers import AutoConfig, AutoModelForCausalLM, AutoModelForCausalLMPipe
@@ -16,9 +17,11 @@ from paddleformers.transformers import AutoConfig, AutoModelForCausalLM, AutoMod
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from rules.values.reference_sync import as_bits, in_fp8, in_integers, sync
 from sync.tiny_moe import TinyMoe
-from synced.planted import FAULTS, NORM, plant, trainer_rank
+from synced.planted import FAULTS, NORM, UP_GATE, plant, trainer_rank
 
 import snapshot
+from snapshot.distributed import transfer
+from snapshot.weights.paddle import PaddleTensor
 
 paddle.distributed.init_parallel_env()
 paddle.distributed.ParallelEnv._device_id = 0  # a pipeline model asks for it
@@ -38,6 +41,24 @@ def case(name, rollout, trainer, baseline, group=WORLD, **options):
         RESULTS[name] = "mismatch", str(error), found
     except snapshot.SnapshotError as error:
         RESULTS[name] = "could not tell", str(error), []
+
+
+def sender_case(name, trainer, baseline, right, rank=RANK, group=WORLD, **options):
+    """Records the keys that `apply` and `load` get wrong, and those whose address `load` has changed."""
+    try:
+        plan = snapshot.plan(baseline, trainer, group, **options)
+        applied = as_bits(dict(plan.apply(trainer, rank, group)))
+        right = {} if rank is None else as_bits(right)
+        rollout = on_paddle({key: np.ones_like(array) for key, array in right.items()})
+        addresses = {key: tensor.data_ptr() for key, tensor in rollout.items()}
+        plan.load(rollout or None, trainer, rank, group)
+    except snapshot.SnapshotError as error:
+        RESULTS[f"send {name}"] = "could not tell", str(error), []
+        return
+    wrong = [
+        key for key in right if not right[key].tobytes() == applied[key].tobytes() == rollout[key].numpy().tobytes()
+    ]
+    RESULTS[f"send {name}"] = "passed", "", wrong + [key for key in right if rollout[key].data_ptr() != addresses[key]]
 
 
 def start_fleet(**degrees):
@@ -100,7 +121,57 @@ def tensor_parallel():
     case("fp8", in_fp8(whole, (128, 128)), model, MOE.predict(1, quantization="block_wise_fp8"), sample=0.1)
     swapped = in_integers(plant(sent, "halves swapped")[RANK], "wint4")
     case("wint4, halves swapped", swapped, model, MOE.predict(2, quantization="wint4"))
+    senders(model, sent[RANK], whole)
     lora(model, sent)
+
+
+def senders(model, own, whole):
+    sender_case("2 to 2", model, TWO, own)
+    sender_case("2 to 2, crossed", model, TWO, sync(MOE, 2)[1 - RANK], 1 - RANK)
+    sender_case("2 to 1", model, ONE, whole, 0 if RANK else None)
+    sender_case("2 to two replicas of 1", model, ONE, whole, 0)
+    sender_case("sharded_state_dict", model.sharded_state_dict(), TWO, own)
+    sender_case("wint8", model, MOE.predict(2, quantization="wint8"), in_integers(own, "wint8"))
+    with mock.patch.object(transfer, "BUCKET_BYTES", 30_000):
+        sender_case("small buckets", model, ONE, whole, 0)
+        with mock.patch.object(PaddleTensor, "on_host", False):
+            sender_case("as on a device", model, ONE, whole, 0)
+    sender_case("no group", model, ONE, whole, 0, None)
+    sender_case("plain state_dict", model.state_dict(), TWO, own)
+
+    shards = [trainer_rank(MOE.export, 2, rank) for rank in (0, 1)]
+    axes = {name: axis for name, (_, axis) in shards[0].items()}
+    gathered = on_paddle(
+        {
+            name: shards[0][name][0] if axis is None else np.concatenate([one[name][0] for one in shards], axis)
+            for name, axis in axes.items()
+        }
+    )
+    declared = {"settings": {"trainer": {"fused_shards": 2}}}
+    sender_case("gathered", gathered, TWO, own)
+    sender_case("gathered, declared", gathered, TWO, own, **declared)
+    sender_case("partly gathered", model.sharded_state_dict() | {UP_GATE: gathered[UP_GATE]}, TWO, own)
+    case("gathered", own, gathered, TWO)
+
+    mesh = paddle.distributed.ProcessMesh([0, 1], dim_names=["mp"])
+
+    def spread(tensors, axes):
+        """In float32, since Paddle cannot shard bfloat16 on a CPU."""
+        placements = {name: [Replicate() if axis is None else Shard(axis)] for name, axis in axes.items()}
+        return {
+            name: paddle.distributed.shard_tensor(one.astype("float32"), mesh, placements[name])
+            for name, one in tensors.items()
+        }
+
+    automatic = spread(gathered, axes)
+    sender_case("auto-parallel", automatic, TWO, own)
+    sender_case("auto-parallel, declared", automatic, ONE, whole, 0, **declared)
+    case("auto-parallel, declared", own, automatic, TWO, **declared)
+    by_rows = spread(on_paddle(MOE.export), dict.fromkeys(MOE.export, 0))
+    sender_case("auto-parallel by rows", by_rows, TWO, own, trainer_format="huggingface")
+    partial = paddle.distributed.shard_tensor(paddle.ones([64], "float32"), mesh, [paddle.distributed.Partial()])
+    sender_case("Partial", automatic | {NORM: partial}, TWO, own, **declared)
+    RESULTS["auto-parallel shapes"] = snapshot.capture(automatic, group=WORLD).rank(1).parameters[UP_GATE].shape
 
 
 def lora(model, unmerged):
@@ -125,6 +196,9 @@ def lora(model, unmerged):
     export, MOE.export = MOE.export, merged
     case("lora to 2", sync(MOE, 2)[RANK], adapted, TWO)
     case("lora to 1, sampled", sync(MOE, 1)[0], adapted, ONE, sample=0.1)
+    rollout = on_paddle(unmerged[RANK])
+    snapshot.plan(TWO, adapted, WORLD).load(rollout, adapted, RANK, WORLD)
+    case("lora, loaded", rollout, adapted, TWO)
     case("lora not merged", unmerged[RANK], adapted, TWO)
     case("lora of unknown scaling", sync(MOE, 2)[RANK], adapted.sharded_state_dict(), TWO, allow_partial=True)
     MOE.export = export
@@ -143,6 +217,7 @@ def data_and_expert_parallel():
     case("experts to 1", whole, own, ONE)
     case("experts to 2", sync(MOE, 2)[RANK], own, TWO)
     case("experts to experts", sync(MOE, 2, expert_ranks=2)[RANK], own, spread)
+    sender_case("experts to 2", own, TWO, sync(MOE, 2)[RANK])
     case("experts without a group", whole, own, ONE, None, allow_partial=True)
     if RANK:
         model.state_dict()["model.layers.1.mlp.experts.3.down_proj.weight"].detach()[5, 5] = 1
@@ -156,6 +231,7 @@ def pipeline():
     model, sent = build(1, AutoModelForCausalLMPipe, pipeline_model_parallel_size=2), sync(MOE, 2)
     RESULTS["own layers"] = sorted({name.split(".")[2] for name in model.state_dict() if ".layers." in name})
     case("pipeline to 2", sent[RANK], model, TWO)
+    sender_case("pipeline to 2", model, TWO, sent[RANK])
     case("pipeline to 1", sync(MOE, 1)[0], model.sharded_state_dict(), ONE)
     case("pipeline, wrapped", sent[RANK], fleet.distributed_model(model), TWO)
     case("pipeline, halves swapped", plant(sent, "halves swapped")[RANK], model, TWO)

@@ -33,6 +33,7 @@ def agreed(results, case, verdict):
         *(f"2 to 2{how}" for how in ("", ", sampled", ", as sharded_state_dict", ", crossed")),
         *("2 to 2, a model with its own mapping", "2 to 2, a model and a baseline"),
         *("2 to 1", "2 to two replicas of 1", "wint8", "fp8", "lora to 2", "lora to 1, sampled"),
+        *("lora, loaded", "auto-parallel, declared"),
         *("replicas", "replicas, wrapped", "replicas, each alone", "a trainer on one rank"),
         *("experts to 1", "experts to 2", "experts to experts", "pipeline to 2", "pipeline to 1", "pipeline, wrapped"),
     ],
@@ -41,6 +42,22 @@ def test_a_right_sync_passes_with_every_key_compared(results, case):
     text, _ = agreed(results, case, "passed")
     assert "no finding" in text
     assert "values 22" in " ".join(text.split())
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("2 to 2", "2 to 2, crossed", "2 to 1", "2 to two replicas of 1", "sharded_state_dict", "wint8"),
+        *("small buckets", "as on a device", "experts to 2", "pipeline to 2"),
+        *("gathered, declared", "auto-parallel, declared", "auto-parallel by rows"),
+    ],
+)
+def test_apply_and_load_get_no_key_wrong(results, case):
+    assert agreed(results, f"send {case}", "passed")[1] == []
+
+
+def test_a_capture_of_auto_parallel_tensors_has_each_ranks_shard(results):
+    assert results["auto-parallel shapes"] == ([64, 256], [64, 256])
 
 
 def test_each_stage_of_the_pipeline_held_one_layer(results):
@@ -89,6 +106,12 @@ def test_other_mismatches(results, case, rule, keys, words):
         ("no baseline", "rank 1: missing.json"),
         ("a lazy tensor", f"rank 1: the rollout model's {NORM}: the tensor has no values"),
         ("lora of unknown scaling", "scaling"),
+        ("send plain state_dict", "not whole"),
+        ("send Partial", "the placement Partial"),
+        *(
+            (case, "fused_shards")
+            for case in ("gathered", "send gathered", "send partly gathered", "send auto-parallel")
+        ),
     ],
 )
 def test_what_cannot_be_told_is_the_same_error_on_both(results, case, words):
@@ -96,7 +119,8 @@ def test_what_cannot_be_told_is_the_same_error_on_both(results, case, words):
 
 
 @pytest.mark.parametrize(
-    "case", ["no group", "a model without a group", "experts without a group", "a stage without a group"]
+    "case",
+    ["no group", "send no group", "a model without a group", "experts without a group", "a stage without a group"],
 )
 def test_a_local_call_cannot_tell_from_a_part_of_either_side(results, case):
     for verdict, text, _ in results[case]:
