@@ -113,7 +113,8 @@ def test_apply_does_not_take_whole_tensors_for_the_shards_that_were_planned(tiny
     rows, columns = fused[name].shape
     half = whole.parameters[name]._replace(shape=(rows, columns // 2), placement="split:1")
     sharded = whole._replace(parameters={**whole.parameters, name: half})
-    plan = snapshot.plan(tiny.predict(2), manifest_of(sharded, sharded, holds=["shapes"]))
+    settings = {"trainer": {"fused_shards": 1}}  # without it, they might have been concatenated from the shards
+    plan = snapshot.plan(tiny.predict(2), manifest_of(sharded, sharded, holds=["shapes"]), settings=settings)
 
     assert plan.copies(1) != snapshot.plan(tiny.predict(2), fused).copies(1)
     assert exactly(dict(plan.apply(fused, 1))) == exactly(sync(tiny, 2)[1])

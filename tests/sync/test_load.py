@@ -290,7 +290,8 @@ def test_all_ranks_raise_at_whichever_bucket_one_fails(moe, call, failing, monke
         dict(plans[rank].apply(shards[rank], filled, group))
 
     assert ranks.each(3, lambda rank, group: send(rank, group, 0)) == [None] * 3
-    assert (buckets := len(ranks.buckets) // 3) >= 4
+    buckets = len(ranks.buckets) // 3
+    assert buckets >= 4
     for nth in range(1, buckets + 1):
         message = the_error(ranks.each(3, lambda rank, group, nth=nth: send(rank, group, nth)))
         assert message.startswith(f"rank {failing}: ") and "no room for a bucket" in message
