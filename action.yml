@@ -1,12 +1,12 @@
 name: rollout-snapshot
-description: Capture every stored baseline again from its config.json, and fail when the rollout model's weight contract has changed.
+description: Capture every stored or declared baseline again from its config.json, and fail when the rollout model's weight contract has changed.
 
 inputs:
   name:
-    description: One baseline's name, or a pattern such as glm-*. Every stored baseline if empty.
+    description: One baseline's name, or a pattern such as glm-*. Every stored or declared baseline if empty.
     default: ""
   engine:
-    description: auto needs FastDeploy on the runner. predict needs nothing, and cannot catch a change in FastDeploy.
+    description: auto needs FastDeploy on the runner. predict needs nothing, and cannot catch a change in FastDeploy; a baseline that is declared as a prediction needs it too.
     default: auto
   fail_on:
     description: any or breaking.
@@ -24,7 +24,7 @@ inputs:
     description: false if that Python has rollout-snapshot already.
     default: "true"
   artifact_name:
-    description: The name of the artifact that holds the captures that differ.
+    description: The name of the artifact that holds the captures that differ, or were never accepted.
     default: baselines-pending
 
 outputs:

@@ -12,12 +12,13 @@ import typer
 from snapshot.cli import options
 from snapshot.cli.options import FailingChanges, print_report
 from snapshot.core import progress
-from snapshot.core.errors import PASSED
+from snapshot.core.errors import PASSED, SnapshotError
 from snapshot.core.settings import find_settings
 from snapshot.report.overview import overview_lines
 from snapshot.report.text import print_lines, terminal_width
 from snapshot.workflows import gate
 from snapshot.workflows.baselines import Answer, run_accept, run_baselines
+from snapshot.workflows.pending import run_pending
 from snapshot.workflows.sources import open_source
 
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=options.SOURCE_HELP)]
@@ -37,6 +38,9 @@ def show(source: SourceArgument, baselines_dir: options.BaselinesDir = None) -> 
 def diff(
     old: Annotated[str | None, typer.Argument(metavar="OLD", help=options.SOURCE_HELP)] = None,
     new: Annotated[str | None, typer.Argument(metavar="NEW", help="The same; a fresh capture if left out.")] = None,
+    pending: Annotated[
+        bool, typer.Option("--pending", help="Compare the captures that wait for `accept`, and build nothing.")
+    ] = False,
     engine: options.EngineOption = "auto",
     model_path: Annotated[
         Path | None, typer.Option("--model_path", metavar="DIR", help="Read the config here, not at its recorded path.")
@@ -49,15 +53,22 @@ def diff(
 ) -> int:
     """Compare OLD with NEW, or baselines with a fresh capture.
 
-    Without NEW, OLD's model is captured again. Without either, every stored baseline's is. OLD may then be a pattern
-    of names.
+    Without NEW, OLD's model is captured again. Without either, that of every stored or declared baseline is. OLD
+    may then be a pattern of names.
 
     Example:
     snapshot diff old.json new.json
     snapshot diff 'glm-*' --fail_on breaking
+    snapshot diff --pending
     """
     settings = find_settings(baselines_dir)
-    comparisons = gate.run_diff(old, new, settings, engine=engine, model_path=model_path, timeout=timeout)
+    if not pending:
+        comparisons = gate.run_diff(old, new, settings, engine=engine, model_path=model_path, timeout=timeout)
+    elif new is not None:
+        raise SnapshotError("--pending compares the waiting captures, so it takes a name or a pattern, and no NEW")
+    else:
+        gate.refuse_capture_options("--pending builds nothing", engine, model_path, timeout)
+        comparisons = run_pending(old, settings)
     report = gate.evaluate(comparisons, settings, engine=engine, fail_on=fail_on, allow_partial=allow_partial)
     return print_report(report, output_format)
 
@@ -145,8 +156,7 @@ def baselines(
     Example:
     snapshot baselines 'glm-*'
     """
-    root = find_settings(baselines_dir).baselines_dir
-    return _print_answer(run_baselines(root, name))
+    return _print_answer(run_baselines(find_settings(baselines_dir), name))
 
 
 def _print_answer(answer: Answer) -> int:

@@ -36,7 +36,9 @@ class Comparison:
     takes_files: bool = False  # the old side is a rollout model for which snapshot files may be stored
     old_file: Path | None = None
     baseline: str | None = None  # the old side's name in the store, to which declarations may be scoped
-    config_moved: bool = False  # the capture's config has a new place, which is worth accepting without any change
+    worth_accepting: bool = False  # even without any change, as when the config has a new place
+    never_accepted: bool = False  # the baseline is declared but not stored, so there is no old side
+    undeclared: bool = False  # the project declares its baselines, and this is not one of them
     accept_command: str | None = None
     accept_all_command: str | None = None  # where that would accept this capture too
     error: str | None = None  # why there is no result

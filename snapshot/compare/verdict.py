@@ -61,6 +61,8 @@ class JudgedDiff(Judged):
         return self.fail_on == "any" or change.impact == "breaking"
 
     def _judge(self, comparison: Comparison) -> JudgedComparison:
+        if comparison.never_accepted:
+            return JudgedComparison(comparison, FAILED, [], 0)
         found = comparison.changes
         if known := [declared for declared in self.declared if declared.holds_for(comparison.baseline)]:
             comparison = replace(comparison, changes=[one for one in comparison.changes if not self._hide(one, known)])
@@ -90,7 +92,7 @@ class JudgedDiff(Judged):
                 "to succeed without it"
             )
         exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
-        if undecided or not (comparison.changes or comparison.config_moved):
+        if undecided or not (comparison.changes or comparison.worth_accepting):
             comparison = replace(comparison, accept_command=None, accept_all_command=None)
         return JudgedComparison(comparison, exit_code, undecided, len(found) - len(comparison.changes))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -18,7 +19,7 @@ from snapshot.core.changes import KINDS
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import read_text, user_path
 from snapshot.core.findings import LEVELS
-from snapshot.core.project import marked_root
+from snapshot.core.project import marked_root, path_in_project, project_root
 from snapshot.core.validation import checked
 
 SettingsSource = Mapping[str, Any] | str | os.PathLike[str] | None
@@ -127,14 +128,30 @@ class Conventions(_Scoped, frozen=True):
         return name
 
 
+class DeclaredBaseline(Struct, frozen=True, forbid_unknown_fields=True):
+    """A baseline that the project should have, and how `diff` captures it."""
+
+    name: str
+    model_path: str  # written from the folder of pyproject.toml; in `Settings`, from the working directory
+    engine: str = "auto"
+    settings: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        _require_text(name=self.name, model_path=self.model_path)
+
+
 class _ToolTable(Struct, forbid_unknown_fields=True):
     baselines_dir: str | None = None
     known: tuple[Known, ...] = ()
     trainer: Conventions | tuple[Conventions, ...] = ()
     layout: tuple[KeyLayout, ...] = ()
     families: dict[str, str] = {}
+    baseline: tuple[DeclaredBaseline, ...] = ()
 
     def __post_init__(self) -> None:
+        for name, count in Counter(declared.name for declared in self.baseline).items():
+            if count > 1:
+                raise ValueError(f"the baseline {name} is declared {count} times")
         if self.baselines_dir is not None:
             _require_text(baselines_dir=self.baselines_dir)
 
@@ -146,6 +163,7 @@ class Settings:
     trainers: tuple[Conventions, ...] = ()
     layout: tuple[KeyLayout, ...] = ()
     families: Mapping[str, str] = field(default_factory=dict)  # an architecture -> the known one that it is laid out as
+    declared: tuple[DeclaredBaseline, ...] = ()
 
     def for_baseline(self, name: str | None) -> Settings:
         """Without what is scoped to other baselines. `name` is None for a source that is not a stored baseline."""
@@ -189,11 +207,24 @@ def read_settings(source: SettingsSource) -> Settings:
 def find_settings(baselines_dir: Path | None = None) -> Settings:
     """The working directory's settings. If it has none, those of the project that holds `baselines_dir`."""
     settings = _nearest_settings(Path.cwd())
+    if settings.declared and not _is_declared_store(settings, baselines_dir):
+        settings = replace(settings, declared=())
     if baselines_dir is None:
         return settings
     if settings == Settings():
         settings = _nearest_settings(Path(os.path.abspath(baselines_dir)))
     return replace(settings, baselines_dir=baselines_dir)
+
+
+def _is_declared_store(settings: Settings, given: Path | None) -> bool:
+    """False for an unrelated store: `baselines` in a subfolder that the user works in, or one outside the project."""
+    root, store = project_root(), given or settings.baselines_dir
+    own = root / settings.baselines_dir if settings.baselines_dir == Settings.baselines_dir else settings.baselines_dir
+    return (
+        store.resolve() == own.resolve()
+        or (given is not None and path_in_project(given.absolute(), root) is not None)
+        or any(os.path.exists(store / declared.name) for declared in settings.declared)
+    )
 
 
 def _nearest_settings(here: Path) -> Settings:
@@ -225,7 +256,10 @@ def _parse(values: Any, where: str, folder: Path) -> Settings:
     if table.baselines_dir is not None:
         store = folder / os.path.expanduser(table.baselines_dir.strip())
     trainers = (table.trainer,) if isinstance(table.trainer, Conventions) else table.trainer
-    return Settings(store, table.known, trainers, table.layout, table.families)
+    declared = tuple(
+        structs.replace(one, model_path=str(folder / os.path.expanduser(one.model_path))) for one in table.baseline
+    )
+    return Settings(store, table.known, trainers, table.layout, table.families, declared)
 
 
 def _require_text(**fields: str) -> None:

@@ -28,6 +28,8 @@ STATUS_OF_EXIT_CODE: tuple[Status, ...] = ("passed", "failed", "could not tell")
 _LONGEST_CONTEXT = 160
 _MOST_CONTEXT_LINES = 12
 _PREDICTED = "checked against a predicted layout, not one captured from the engine"
+NEVER_ACCEPTED = "declared, but never accepted"
+UNDECLARED = "not declared in [[tool.snapshot.baseline]]. Declare it, or delete its folder from the store"
 _SHORT_DETAIL = ("reshaped", "retyped", "resharded")
 
 
@@ -76,6 +78,11 @@ class Section:
     def facts(self) -> list[Fact]:
         return self.before + self.after
 
+    @property
+    def fails_as_a_whole(self) -> bool:
+        """It fails, and no group says why."""
+        return self.status == "failed" and not any(group.fails for group in self.groups)
+
 
 class Document(NamedTuple):
     command: str
@@ -103,12 +110,14 @@ def _diff_document(report: JudgedDiff) -> Document:
         conclusion = _tally(sections)
     else:
         conclusion = "no change is breaking" if report.ok and report.changes else ""
-    if any(verdict.comparison.new_predicted for verdict in report.verdicts):
+    comparisons = [verdict.comparison for verdict in report.verdicts]
+    if any(one.new_predicted and not one.never_accepted for one in comparisons):
         conclusion = _with_caveat(conclusion, sections, "compared with a predicted layout, not with FastDeploy itself")
     commands = list(map(one_line, report.accept_commands))
     status = STATUS_OF_EXIT_CODE[report.exit_code]
-    facts = _declared_facts(report, {change.kind for change in report.changes})
-    return Document("snapshot diff", sections, list(facts), status, conclusion, commands)
+    facts = [fact("notice", one_line(f"{one.old} is {UNDECLARED}")) for one in comparisons if one.undeclared]
+    facts += _declared_facts(report, {change.kind for change in report.changes})
+    return Document("snapshot diff", sections, facts, status, conclusion, commands)
 
 
 def _tally(sections: Sequence[Section]) -> str:
@@ -129,6 +138,9 @@ def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
     comparison = verdict.comparison
     if comparison.skip_reason is not None:
         return Section(one_line(comparison.old), f"skipped: {one_line(comparison.skip_reason)}", "skipped")
+    if comparison.never_accepted:
+        notices = [fact("notice", one_line(notice)) for notice in comparison.notices]
+        return Section(one_line(comparison.old), NEVER_ACCEPTED, "failed", after=notices)
     problems = [fact("error", why) for why in verdict.undecided]
     if comparison.error is not None:
         return Section(one_line(comparison.old), "not compared", "could not tell", after=problems)

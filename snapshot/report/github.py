@@ -59,6 +59,7 @@ def _section_annotations(section: Section) -> Iterator[_Annotation]:
     file = {"file": _in_workspace(section.file)} if section.file else {}
     lines = _key_lines(section.file) if section.file and section.groups else []
     level = {"could not tell": "error", "skipped": "warning"}.get(section.status, "notice")
+    level = "error" if section.fails_as_a_whole else level
     summary = _Annotation(level, [f"{section.title}: {section.summary}", *_fact_texts(section.facts)], file)
     if level == "error":
         yield summary

@@ -9,7 +9,7 @@ from typing import Any
 from snapshot.compare.verdict import JudgedComparison, JudgedDiff
 from snapshot.core.changes import PAIRED_KINDS, Change, Step
 from snapshot.core.verdict import Judged
-from snapshot.report.document import STATUS_OF_EXIT_CODE, lacking_notice
+from snapshot.report.document import NEVER_ACCEPTED, STATUS_OF_EXIT_CODE, UNDECLARED, lacking_notice
 from snapshot.report.folding import step_lines
 from snapshot.rules.verdict import JudgedCheck, JudgedChecks
 
@@ -36,12 +36,15 @@ def _comparison(verdict: JudgedComparison) -> dict[str, Any]:
     comparison = verdict.comparison
     skipped = comparison.skip_reason is not None
     notices = [comparison.skip_reason] * skipped + [lacking_notice(comparison)] * bool(comparison.lacking)
+    notices += [NEVER_ACCEPTED] * comparison.never_accepted + [UNDECLARED] * comparison.undeclared
     return {
         "old": comparison.old,
         "new": comparison.new,
         "status": "skipped" if skipped else STATUS_OF_EXIT_CODE[verdict.exit_code],
         "old_predicted": comparison.old_predicted,
         "new_predicted": comparison.new_predicted,
+        "never_accepted": comparison.never_accepted,
+        "undeclared": comparison.undeclared,
         "compared": comparison.compared,
         "changes": [_change(change) for change in comparison.changes],
         "advice": [_step(step) for step in comparison.advice],

@@ -37,6 +37,8 @@ def _add_suite(root: Element, section: Section) -> None:
         SubElement(case, "skipped", message=section.summary)
     elif section.status == "could not tell":
         SubElement(case, "error", message="could not tell").text = text
+    elif section.fails_as_a_whole:
+        SubElement(case, "failure", message=section.summary).text = text
     else:
         SubElement(case, "system-out").text = text
     for group in section.groups:

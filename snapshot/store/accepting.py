@@ -20,7 +20,7 @@ from snapshot.core.files import read_text, write_atomically
 from snapshot.core.manifest import Manifest, Provenance
 from snapshot.formats.manifest_writer import to_json
 from snapshot.store.baseline import Baseline, LogEntry, Version, fingerprint, write_log
-from snapshot.store.pending import discard_pending, pending_folder, read_pending, waiting
+from snapshot.store.pending import NO_VERSION, discard_pending, pending_folder, read_pending, require_same_base, waiting
 
 LOCK_SECONDS = 600
 
@@ -44,11 +44,8 @@ def accept_version(
     config_path = baseline.config_path(manifest)
     with _locked(baseline):
         current = baseline.read() if baseline.exists() else None
-        if base is not None and (current is None or current.entry.sha256 != base):
-            raise SnapshotError(
-                f"baseline {baseline.name} has moved since that capture was compared with it. "
-                f"Run `snapshot diff {baseline.name}` again, and accept what it leaves"
-            )
+        if base is not None:
+            require_same_base(baseline, base, current.entry.sha256 if current else NO_VERSION)
         comparison = None
         summary = f"first version, {len(manifest.parameters)} keys"
         if current is not None:

@@ -13,6 +13,8 @@ from snapshot.formats.manifest_reader import from_json
 from snapshot.formats.manifest_writer import to_json
 from snapshot.store.baseline import NAME, Baseline, read_document
 
+NO_VERSION = ""  # in place of a fingerprint, for the first capture of a declared baseline
+
 
 def pending_folder(root: Path) -> Path:
     root = root if root.name not in ("", "..") else root.resolve()
@@ -52,13 +54,22 @@ def read_pending(baseline: Baseline) -> tuple[Manifest, str]:
     return from_json(document, file, baseline.project), document["compared_with"]
 
 
-def real_capture_waits(baseline: Baseline, current: Manifest, base: str) -> bool:
+def require_same_base(baseline: Baseline, base: str, current: str) -> None:
+    """Both are fingerprints: of the version that a capture was compared with, and of the current one."""
+    if base != current:
+        raise SnapshotError(
+            f"baseline {baseline.name} has moved since that capture was compared with it. "
+            f"Run `snapshot diff {baseline.name}` again, and accept what it leaves"
+        )
+
+
+def real_capture_waits(baseline: Baseline, current: Manifest | None, base: str) -> bool:
     """True when a capture that took real hardware, such as CI's artifact, can still be accepted."""
     try:
         capture, compared_with = read_pending(baseline)
     except SnapshotError:
         return False
-    only_moves_config = capture == current and not recipes_differ(current, capture)
+    only_moves_config = current is not None and capture == current and not recipes_differ(current, capture)
     return compared_with == base and not capture.predicted and not only_moves_config
 
 

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from snapshot.compare.comparison import Comparison
-from snapshot.compare.coverage import losses
 from snapshot.core.errors import COULD_NOT_TELL, PASSED, SnapshotError
-from snapshot.core.manifest import Manifest
+from snapshot.core.settings import DeclaredBaseline, Settings
+from snapshot.report.document import UNDECLARED
 from snapshot.report.overview import acceptance_lines, baseline_lines, log_lines
 from snapshot.report.text import Line
 from snapshot.store.accepting import accept_all, accept_version, accept_waiting
-from snapshot.store.baseline import Baseline, is_pattern, matching, stored_baselines
+from snapshot.store.baseline import Baseline, is_pattern
+from snapshot.workflows.declared import declarations, stored_or_declared
 from snapshot.workflows.sources import Source, open_source
 
 
@@ -45,46 +46,57 @@ def run_accept(
     return Answer(acceptance_lines(taken), errors, COULD_NOT_TELL if errors else PASSED)
 
 
-def run_baselines(root: Path, name: str | None) -> Answer:
+def run_baselines(settings: Settings, name: str | None) -> Answer:
     """One baseline's log, or a table of those that match."""
+    root, declared = settings.baselines_dir, declarations(settings)
     if name is not None and not is_pattern(name):
         return Answer(log_lines(name, Baseline(root, name).log()), [], PASSED)
-    stored = stored_baselines(root) if name is None else matching(root, name)
-    if not stored:
+    baselines = stored_or_declared(root, declared, name)
+    if not baselines:
         hint = f"there is no baseline in {root}; `snapshot accept NAME SOURCE --reason TEXT` stores one"
         return Answer([], [hint], PASSED)
-    current, errors = {}, []
-    for baseline in stored:
+    current, notices, errors = {}, [], []
+    for baseline in baselines:
+        if not baseline.exists():
+            notices.append(f"{baseline.name} is declared, but was never accepted; `snapshot diff` captures it")
+            continue
+        if declared and baseline.name not in declared:
+            notices.append(f"{baseline.name} is {UNDECLARED}")
         try:
             current[baseline.name] = baseline.read().entry
         except SnapshotError as error:
             errors.append(f"error: {error}")
-    return Answer(baseline_lines(current), errors, COULD_NOT_TELL if errors else PASSED)
+    return Answer(baseline_lines(current), notices + errors, COULD_NOT_TELL if errors else PASSED)
 
 
 def with_accept_commands(
-    comparison: Comparison, old: Source, new: Manifest, default_root: Path, source: str | None = None
+    comparison: Comparison, baseline: Baseline, default_root: Path, *, loses: bool = False, source: str | None = None
 ) -> Comparison:
     """Without `source`, the capture is waiting. `default_root` is the store that a command need not name."""
-    if old.baseline is None:
-        return comparison
-    options = _store_options(old.baseline, default_root)
-    loses = bool(losses(new, old.manifest))
-    words = [old.baseline.name, *([_path_word(source)] if source else []), *options, *["--allow_partial"] * loses]
+    options = _store_options(baseline, default_root)
+    words = [baseline.name, *([_path_word(source)] if source else []), *options, *["--allow_partial"] * loses]
     # A loss needs consent for that baseline, which a command for all of them would give too widely.
     together = None if source or loses else _accept_command(["--all", *options])
     return replace(comparison, accept_command=_accept_command(words), accept_all_command=together)
+
+
+def how_to_accept_first(baseline: Baseline, default_root: Path, declared: DeclaredBaseline) -> str:
+    """The commands that capture a declared baseline with its own engine, and store it."""
+    engine = [] if declared.engine == "auto" else ["--engine", declared.engine]
+    return _diff_and_accept([baseline.name, *_store_options(baseline, default_root)], engine, accepts=True)
 
 
 def how_to_locate_config(old: Source, engine: str, default_root: Path) -> str:
     """The commands that compare with a config in another place, and make a stored baseline record that place."""
     options = _store_options(old.baseline, default_root) if old.baseline else []
     name = old.baseline.name if old.baseline else _path_word(old.name)
-    words = [name, *options, *(() if engine == "auto" else ("--engine", engine)), "--model_path", "DIR"]
-    commands = [" ".join(["snapshot", "diff", *map(_quoted, words)])]
-    if old.baseline:
-        commands.append(_accept_command([name, *options]))
-    return " and then ".join(f"`{command}`" for command in commands)
+    diff_options = [*(() if engine == "auto" else ("--engine", engine)), "--model_path", "DIR"]
+    return _diff_and_accept([name, *options], diff_options, accepts=old.baseline is not None)
+
+
+def _diff_and_accept(words: list[str], diff_options: list[str], *, accepts: bool) -> str:
+    diff = " ".join(["snapshot", "diff", *map(_quoted, [*words, *diff_options])])
+    return f"`{diff}` and then `{_accept_command(words)}`" if accepts else f"`{diff}`"
 
 
 def _store_options(baseline: Baseline, default_root: Path) -> list[str]:

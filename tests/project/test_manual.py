@@ -133,6 +133,7 @@ def test_the_commands_and_options_listed_are_those_that_exist():
 
 
 TABLES = (settings._ToolTable, settings.Known, settings.KeyLayout, settings.Conventions, settings.Rewrite)
+TABLES += (settings.DeclaredPart, settings.DeclaredBaseline)
 SETTINGS = {name for table in TABLES for name in table.__struct_fields__}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import snapshot
-from snapshot.core.settings import read_settings
+from snapshot.core.settings import Settings, read_settings
 from snapshot.report.reports import DiffReport, render
 from snapshot.workflows.baselines import run_accept, run_baselines
 from snapshot.workflows.gate import compare_capture
@@ -69,9 +69,9 @@ def test_a_declaration_holds_for_its_baselines_and_is_no_notice_for_others():
 
 
 def test_baselines_takes_a_pattern():
-    assert [str(line).split()[0] for line in run_baselines(ROOT, "glm-*").lines] == ["NAME", "glm-a", "glm-b"]
+    assert [str(line).split()[0] for line in run_baselines(Settings(ROOT), "glm-*").lines] == ["NAME", "glm-a", "glm-b"]
     with pytest.raises(snapshot.SnapshotError, match="ernie"):
-        run_baselines(ROOT, "ernie-*")
+        run_baselines(Settings(ROOT), "ernie-*")
 
 
 def test_annotations_start_with_the_verdict_and_count_what_github_would_drop():
