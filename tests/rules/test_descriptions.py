@@ -105,6 +105,15 @@ def test_an_unknown_architecture_by_family_or_by_key_patterns(glm, size):
     assert keys_by_rule(check(manifest, glm.trainer, sent, **by_hand)) == {"halves-swapped": {key}}
 
 
+@pytest.mark.parametrize("size", [2, 8])
+def test_a_quantized_qkv_declared_by_its_parts(glm, size):
+    parts = [{"size": 32, "heads": 8}, {"size": 16, "heads": 4}, {"size": 16, "heads": 4}]
+    layout = {"keys": "qkv_proj.weight", "kind": "linear", "split": "outputs", "quantization": "block_wise_fp8"}
+    manifest = glm.predict(size, quantization="block_wise_fp8")
+    sent = [in_fp8(tensors, (128, 128)) for tensors in sync(glm, size)]
+    assert_all_compared(check(manifest, glm.trainer, sent, layout=[layout | {"parts": parts}]), sent)
+
+
 def test_a_model_of_the_usual_modules_needs_no_declaration(qwen2):
     manifest, sent = renamed(qwen2.predict(2), sync(qwen2, 2), "qwen2.", "model.", training_names=True)
     rewrites = [{"mapping": "gate_up_fused_proj", "trainer": "up_gate_proj"}]
