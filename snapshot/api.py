@@ -111,7 +111,7 @@ def check(
 
     `trainer` is a source or a live model. `sent` is a path, or tensors by rollout name: a mapping or a model, or a
     list of them by rank. Without a `trainer_format`, the mapping's names are taken literally; with `values` it
-    defaults to "auto". `adapter` is a LoRA checkpoint to merge into the trainer's weights.
+    defaults to "auto". `adapter` is a LoRA checkpoint to merge into the trainer's weights, or a list of them.
     """
     from snapshot.workflows.check import run_check
     from snapshot.workflows.sources import as_source

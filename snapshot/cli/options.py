@@ -33,7 +33,10 @@ TrainerFormatOption = Annotated[
     ),
 ]
 AdapterOption = Annotated[
-    str | None, typer.Option("--adapter", metavar="PATH", help="A LoRA adapter to merge into the trainer's weights.")
+    list[str] | None,
+    typer.Option(
+        "--adapter", metavar="PATH", help="A LoRA adapter to merge into the trainer's weights. Repeat it for several."
+    ),
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="The report's format.")]
 AllowPartial = Annotated[

@@ -83,7 +83,7 @@ def convert(
 
 
 def _plan(
-    source: str, trainer: str, trainer_format: str | None, adapter: str | None, baselines_dir: Path | None
+    source: str, trainer: str, trainer_format: str | None, adapter: list[str] | None, baselines_dir: Path | None
 ) -> SyncPlan:
     from snapshot.distributed.group import Group
     from snapshot.workflows.plan import SyncPlan

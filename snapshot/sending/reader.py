@@ -91,7 +91,7 @@ class TrainerReader:
         for item in items:
             batch.append(item)
             for name, box in (read for copy in copies_of(item) for read in self.plan.reads_of(copy)):
-                if not self._is_local(name, box):
+                if (name, box) not in boxes and not self._is_local(name, box):
                     boxes[name, box] = None
                     size += box_size(box) * number_type(self.stored_dtype(name)).itemsize
             if size >= transfer.BUCKET_BYTES:

@@ -1,7 +1,4 @@
-"""A trainer's LoRA adapters, Paddle's and peft's: which tensors they are, and the scaling of each.
-
-Only plain LoRA is modelled. Whatever else may change a weight is refused, so that a frozen base never stands for it.
-"""
+"""A trainer's LoRA adapters, Paddle's and peft's: which tensors they are, and the scaling of each."""
 
 from __future__ import annotations
 
@@ -9,64 +6,81 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from itertools import count
+from typing import Any, NamedTuple
 
 from snapshot.core.errors import SnapshotError
+from snapshot.core.manifest import Shape
 from snapshot.core.settings import Conventions
+from snapshot.trainers.adapter_targets import targets_parameter
 from snapshot.trainers.naming import plain_name
+from snapshot.trainers.saved_modules import PEFT_ROOT, several_adapters
 from snapshot.trainers.trainer import Adapter, LiveScalings, Trainer
+from snapshot.trainers.transformers_moe import by_trained_name
+from snapshot.trainers.tuners import STACKS, not_modelled, require_plain_settings, require_plain_tensors
 
-# Paddle's `X.lora_A`; peft's `X.lora_A.weight`, which in a live model has the adapter's name in between.
-_HALF = re.compile(r"(?P<module>.+)\.lora_(?P<half>[AB])(?P<peft>(?:\.(?P<adapter>[^.]+))?\.weight)?")
-_VARIANTS = {
-    r"\.lora_magnitude_vector\b": "DoRA",
-    r"\.lora_embedding_[AB]\b": "LoRA on an embedding",
-    r"\.lora_AB$": "MoSLoRA",
-    r"\.lora_E\b": "AdaLoRA",
-    r"\.lora_B\.([^.]+\.)?bias$": "LoRA with a bias",
-    r"\.(modules_to_save|original_module)\.": "peft's modules_to_save",
-    r"(^|\.)(prefix|prompt)_encoder\.": "prefix or prompt tuning",
-    r"\.(ia3_l|hada_\w+|lokr_\w+|vera_\w+|oft_\w+|trainable_tokens_delta)\b": "an adapter that is no LoRA",
-}
-_ANY_VARIANT = re.compile("|".join(_VARIANTS))
-
-# In either library's config, and on Paddle's layers: what must be off.
-_SWITCHES = (
-    *("pissa", "loraga", "use_mora", "lora_use_mixer", "do_qat"),
-    *("use_dora", "use_qalora", "fan_in_fan_out", "lora_bias", "modules_to_save", "target_parameters"),
-    *("layer_replication", "trainable_token_indices", "alora_invocation_tokens", "arrow_config", "use_bdlora"),
+_PADDLES_STACKS = (*STACKS, "weight1", "weight2")
+# Paddle has `X.lora_A`, and `X_lora_A` for a stack of experts. peft has `X.lora_A.weight` and `X.lora_embedding_A`,
+# and in a live model the adapter's name follows the A.
+_HALF = re.compile(
+    rf"(?P<module>.+)(?:\.|(?P<stack>{'|'.join(f'(?<={name})' for name in _PADDLES_STACKS)})_)"
+    r"lora_(?P<embedding>embedding_)?(?P<half>[AB])"
+    r"(?P<peft>(?:\.(?P<adapter>[^.]+))?(?(embedding)|\.weight))?"
 )
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")  # the others take their start out of the base
 
 # Given an adapter's module as the trainer names it, its name in peft, and its rank. None is for unknown.
 ScalingOf = Callable[[str, str | None, int], float | None]
 
 
 def is_adapter_name(name: str) -> bool:
-    return ".lora_" in name and _HALF.fullmatch(name) is not None
+    return "lora_" in name and _HALF.fullmatch(name) is not None
+
+
+def is_in_pefts_file(name: str) -> bool:
+    """No model's state dict has these names, which lack the adapter's own."""
+    return is_adapter_name(name) and name.endswith(("_A.weight", "_B.weight", "embedding_A", "embedding_B"))
+
+
+def with_adapter_name(name: str, adapter: str) -> str:
+    """A name of peft's file, as it is in a live model."""
+    return re.sub(r"(?<=\.lora_[AB])(?=\.weight$)|(?<=\.lora_embedding_[AB])$", f".{adapter}", name)
+
+
+def pair_halves(names: Iterable[str]) -> tuple[list[Adapter], list[str]]:
+    """The adapters, as yet without rank and scaling, and the halves that lack their other one."""
+    halves: dict[tuple[str, str | None, bool], dict[str, str]] = {}
+    for name in names:
+        if "lora_" in name and (match := _HALF.fullmatch(name)):
+            is_pefts = match["peft"] is not None
+            halves.setdefault((match["module"], match["adapter"], is_pefts), {})[match["half"]] = name
+    pairs = [
+        Adapter(module, pair["A"], pair["B"], 0, 0.0, is_pefts, name)
+        for (module, name, is_pefts), pair in halves.items()
+        if len(pair) == 2
+    ]
+    return pairs, [name for pair in halves.values() if len(pair) == 1 for name in pair.values()]
 
 
 def set_aside_adapters(trainer: Trainer, known: LiveScalings | ScalingOf | None, declared: Conventions) -> Trainer:
     """The trainer with its adapters taken out of its tensors. The plan merges each into its base tensor."""
-    halves: dict[tuple[str, str | None, bool], dict[str, str]] = {}
-    for name in trainer.tensors:
-        if _ANY_VARIANT.search(name):
-            raise _not_modelled(next(what for mark, what in _VARIANTS.items() if re.search(mark, name)), name)
-        if ".lora_" in name and (match := _HALF.fullmatch(name)):
-            halves.setdefault((match["module"], match["adapter"], bool(match["peft"])), {})[match["half"]] = name
-    if not halves:
+    require_plain_tensors(trainer.tensors)
+    pairs, lone = pair_halves(trainer.tensors)  # a lone half stays, to be reported as left behind
+    if not pairs and not lone:
         return trainer
-    if (callable(known) or not known) and len(names := {adapter for _, adapter, _ in halves}) > 1:
-        raise SnapshotError(f"the trainer holds {len(names)} adapters, and only a live model says which are active")
+    says_which_are_active = trainer.origin.adapter_apart or (known and not callable(known))
+    if len(names := {pair.name for pair in pairs}) > 1 and not says_which_are_active:
+        raise several_adapters(len(names))
     tensors, ingredients = dict(trainer.tensors), dict(trainer.ingredients)
+    bases = cache(lambda: by_trained_name(trainer.tensors))
     adapters = []
-    lone: list[str] = []
-    for (module, adapter, out_in), pair in halves.items():
-        if len(pair) == 1:  # it stays, to be reported as left behind
-            lone += pair.values()
-            continue
-        rank = _rank(trainer, pair["A"], pair["B"], out_in)
-        scaling = known(module, adapter, rank) if callable(known) else (known or {}).get((plain_name(module), adapter))
+    for pair in pairs:
+        adapter = _measured(pair, trainer, bases)
+        module = adapter.module
+        if callable(known):
+            scaling = known(module, adapter.name, adapter.rank)
+        else:
+            scaling = (known or {}).get((plain_name(module), adapter.name))
         is_live = scaling is not None and not callable(known)
         if declared.lora_merged and not is_live:
             scaling = 0.0
@@ -76,58 +90,68 @@ def set_aside_adapters(trainer: Trainer, known: LiveScalings | ScalingOf | None,
                 "model, or keep lora_config.json or adapter_config.json beside the adapter, or "
                 "declare lora_scaling in [tool.snapshot.trainer]"
             )
-        # No model's state dict has the names of peft's adapter file, so the user has put that file over its base.
-        is_adapter_file = out_in and adapter is None
-        if declared.lora_merged is None and not is_live and not is_adapter_file:
+        if declared.lora_merged is None and not is_live and not is_in_pefts_file(adapter.a):
             raise SnapshotError(
                 f"the trainer's tensors do not show whether the LoRA adapter on {module} is already merged into its "
                 "base. Give the live model, or declare lora_merged = false (or true) in [tool.snapshot.trainer]"
             )
-        ingredients |= {name: tensors.pop(name) for name in pair.values()}
-        scaling = declared.lora_scaling if scaling is None else scaling
-        adapters.append(Adapter(module, pair["A"], pair["B"], rank, scaling or 0.0, out_in))
+        ingredients |= {name: tensors.pop(name) for name in (adapter.a, adapter.b)}
+        adapters.append(adapter._replace(scaling=(declared.lora_scaling if scaling is None else scaling) or 0.0))
     doubts = tuple(f"{len(lone)} LoRA tensor(s) lack their other half, such as {name}" for name in lone[:1])
     return replace(trainer, tensors=tensors, ingredients=ingredients, adapters=tuple(adapters), doubts=doubts)
 
 
-def _rank(trainer: Trainer, a: str, b: str, out_in: bool) -> int:
-    """A tensor-parallel shard of an adapter has the full rank, too."""
-    first, second = (next(iter(trainer.tensors[name].possible_shapes), None) for name in (a, b))
-    if first is None or second is None:
-        raise SnapshotError(f"the full shape of the LoRA adapter {a} is not known, so it cannot be merged")
-    if len(first) != 2 or len(second) != 2:
-        raise _not_modelled("LoRA on something other than a matrix", a)
-    rank, other = (first[0], second[1]) if out_in else (first[1], second[0])
-    if rank != other or not rank:
-        raise SnapshotError(f"{a} is {list(first)} and {b} is {list(second)}: they are not the halves of one adapter")
-    return rank
+def _measured(pair: Adapter, trainer: Trainer, bases: Callable[[], Mapping[str, str]]) -> Adapter:
+    """With its rank, and its number of experts. A tensor-parallel shard of an adapter has the full rank, too."""
+    a, b = (next(iter(trainer.tensors[name].possible_shapes), None) for name in (pair.a, pair.b))
+    if a is None or b is None:
+        raise SnapshotError(f"the full shape of the LoRA adapter {pair.a} is not known, so it cannot be merged")
+    is_paddles_stack = pair.a.endswith("_lora_A")
+    if not len(a) == len(b) == 2 + is_paddles_stack:
+        raise not_modelled("LoRA on something other than a matrix or a stack of matrices", pair.a)
+    rank, other = (a[0], b[1]) if pair.out_in else (a[-1], b[-2])
+    if rank != other or a[:-2] != b[:-2] or 0 in a:
+        raise SnapshotError(f"{pair.a} is {list(a)} and {pair.b} is {list(b)}: they are not the halves of one adapter")
+    if is_paddles_stack:
+        return pair._replace(rank=rank, experts=a[0])
+    module = f"{pair.module}.".replace(".base_layer", "")
+    if not (pair.out_in and plain_name(module).endswith(".experts.")):
+        return pair._replace(rank=rank)
+    # peft nests a wrapper for each parameter, and its names do not say which. gate_up_proj is twice as large.
+    experts, down_shapes = _experts(plain_name(module), trainer, bases())
+    if not experts or rank % experts:
+        raise SnapshotError(
+            f"the LoRA adapter on {pair.module} fits no base tensor of the trainer: {pair.a} has {rank} rows, and the "
+            f"base has {experts} experts there"
+        )
+    is_down = a[1] * b[0] in map(math.prod, down_shapes)
+    return pair._replace(module=module + STACKS[is_down], rank=rank // experts, experts=experts)
 
 
-def _not_modelled(what: str, where: str) -> SnapshotError:
-    return SnapshotError(
-        f"the trainer uses {what} ({where}), and only plain LoRA can be merged here. "
-        "Merge it with its own library, and give the merged weights"
-    )
+def _experts(module: str, trainer: Trainer, bases: Mapping[str, str]) -> tuple[int, list[Shape]]:
+    """How many the base has in a module, and the shapes that the down_proj of one may have."""
+    if stack := bases.get(f"{module}down_proj"):
+        shapes = [shape for shape in trainer.tensors[stack].possible_shapes if len(shape) == 3]
+        return shapes[0][0] if shapes else 0, [shape[1:] for shape in shapes]
+    experts = next(expert for expert in count() if f"{module}{expert}.down_proj.weight" not in bases)
+    return experts, list(trainer.tensors[bases[f"{module}0.down_proj.weight"]].possible_shapes) if experts else []
 
 
-def _require_plain(setting: Callable[[str], Any], where: str) -> None:
-    for switch in _SWITCHES:
-        if setting(switch):
-            raise _not_modelled(switch, where)
-    if (start := setting("init_lora_weights")) not in _PLAIN_STARTS:
-        raise _not_modelled(f"init_lora_weights = {start!r}, which changes the base weights", where)
-    if (kind := setting("peft_type")) not in (None, "LORA"):
-        raise _not_modelled(str(kind), where)
-
-
-def configured_scaling(config: Any, where: str) -> ScalingOf:
-    """From Paddle's lora_config.json or peft's adapter_config.json."""
+def require_plain_config(config: Any, where: str) -> None:
     if not isinstance(config, dict):
         raise SnapshotError(f"{where}: not a LoRA config: it must be a JSON object")
-    _require_plain(config.get, where)
+    require_plain_settings(config.get, where)
+
+
+def configured_scaling(configs: Mapping[str | None, tuple[str, Any]]) -> ScalingOf:
+    """From Paddle's lora_config.json or peft's adapter_config.json."""
 
     def scaling(module: str, adapter: str | None, rank: int) -> float | None:
-        module = module.removeprefix("base_model.model.")
+        if (found := configs.get(adapter) or configs.get(None)) is None:
+            return None
+        (where, config), module = found, module.removeprefix(PEFT_ROOT)
+        if targets_parameter(config, f"{module}.weight"):  # such as a router's. The patterns match the parameter's name
+            module += ".weight"
         stated = _of_module(config, "rank_pattern", "r", module, where)
         alpha = _of_module(config, "alpha_pattern", "lora_alpha", module, where)
         if stated not in (None, rank):
@@ -157,29 +181,56 @@ def kept_scalings(planned: Iterable[Adapter]) -> ScalingOf:
     return lambda module, adapter, rank: scalings.get((plain_name(module), rank))
 
 
-def live_adapters(model: Any) -> dict[tuple[str, str | None], float]:
-    """What a live model's own LoRA layers say. A mapping of tensors has none."""
+class LiveAdapters(NamedTuple):
+    """What a live model's own layers say, and its tensors do not."""
+
+    scalings: dict[tuple[str, str | None], float]
+    active_copies: dict[str, str | None]  # of peft's `modules_to_save`
+
+
+def live_adapters(model: Any, names: Iterable[str]) -> LiveAdapters:
+    """`names` are those of its tensors. A mapping of tensors has no layers."""
+    found, inner = LiveAdapters({}, {}), model
+    while not hasattr(inner, "peft_config") and hasattr(inner, "module"):
+        inner = inner.module
     walk = getattr(model, "named_sublayers", None) or getattr(model, "named_modules", None)
-    layers = [(path, layer) for path, layer in (walk() if callable(walk) else ()) if hasattr(layer, "lora_A")]
-    if not layers:
-        return {}
-    configs = getattr(model, "peft_config", None) or {"": getattr(model, "lora_config", None)}
-    for config in configs.values():
-        _require_plain(lambda name, config=config: getattr(config, name, None), "its LoRA config")  # type: ignore[misc]
+    if not callable(walk) or not (hasattr(inner, "peft_config") or any(map(is_adapter_name, names))):
+        return found
+    layers = list(walk())
+    configs = [getattr(inner, "lora_config", None)]
+    if any(type(layer).__module__.startswith("peft.") for _, layer in layers):  # a merge may leave the config behind
+        configs += getattr(inner, "peft_config", {}).values()
+    for config in configs:
+        require_plain_settings(_attributes(config), "its adapter's config")
     # A pipeline's layers have other names than its tensors.
-    names = {id(tensor): name for name, tensor in model.state_dict().items()} if hasattr(model, "sublayers") else {}
-    scalings: dict[tuple[str, str | None], float] = {}
+    own = {id(tensor): name for name, tensor in model.state_dict().items()} if hasattr(model, "sublayers") else {}
     for path, layer in layers:
         scaling = getattr(layer, "scaling", None)
-        module = plain_name(names.get(id(layer.lora_A), path).removesuffix(".lora_A"))
-        if isinstance(scaling, Mapping):
-            if getattr(layer, "fan_in_fan_out", False):
-                raise _not_modelled("fan_in_fan_out", path)
-            off = getattr(layer, "merged", False) or getattr(layer, "disable_adapters", False)
-            active = () if off else getattr(layer, "active_adapters", scaling)
-            scalings |= {(module, name): float(value) if name in active else 0.0 for name, value in scaling.items()}
+        if hasattr(layer, "original_module") and hasattr(layer, "active_adapters"):
+            active = [] if layer.disable_adapters else layer.active_adapters
+            found.active_copies[plain_name(f"{path}.")] = next(iter(active), None)
+        elif isinstance(scaling, Mapping) and hasattr(layer, "lora_A"):
+            found.scalings.update(_pefts_scalings(path, layer))
         elif scaling is not None:
-            _require_plain(lambda name, layer=layer: getattr(layer, name, None), path)  # type: ignore[misc]
             off = getattr(layer, "merged", False) or getattr(layer, "disable_lora", False) is True
-            scalings[module, None] = 0.0 if off else float(scaling)
-    return scalings
+            for half in ("lora_A", *(f"{stack}_lora_A" for stack in _PADDLES_STACKS)):
+                if hasattr(layer, half):
+                    require_plain_settings(_attributes(layer), path)
+                    module = own.get(id(getattr(layer, half)), f"{path}.{half}")[: -len(".lora_A")]
+                    found.scalings[plain_name(module), None] = 0.0 if off else float(scaling)
+    return found
+
+
+def _pefts_scalings(path: str, layer: Any) -> LiveScalings:
+    if getattr(layer, "fan_in_fan_out", False):
+        raise not_modelled("fan_in_fan_out", path)
+    if variants := getattr(layer, "lora_variant", None):  # also those that are newer than this code
+        raise not_modelled(type(next(iter(variants.values()))).__name__, path)
+    module = plain_name(f"{path}.{getattr(layer, 'parameter_name', 'weight')}").removesuffix(".weight")
+    off = getattr(layer, "merged", False) or getattr(layer, "disable_adapters", False)
+    active = () if off else getattr(layer, "active_adapters", layer.scaling)
+    return {(module, name): float(value) if name in active else 0.0 for name, value in layer.scaling.items()}
+
+
+def _attributes(holder: Any) -> Callable[[str], Any]:
+    return lambda name: getattr(holder, name, None)

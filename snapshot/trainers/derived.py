@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from snapshot.core.copies import Box, Copy, box_shape, with_side
+from snapshot.core.copies import Box, Copy, box_shape, relative_to, slices, with_side
 from snapshot.core.manifest import Shape
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     # A box of a stored tensor, by its name, in a true number dtype.
     Read = Callable[[str, Box], Array]
+    Window = tuple[int | slice, ...]  # the index of one matrix's elements in an array
 
 # The most that rounding to a dtype changes a value, as a part of the value.
 ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-24}
@@ -53,6 +54,18 @@ class Factor(NamedTuple):
     axis: int  # the other axis that is longer than 1
     base_axis: int  # the axis of the base tensor that `axis` runs along
 
+    @property
+    def box_to_read(self) -> Box:
+        """Where the experts are interleaved, it is the same for all, so that one read serves them all."""
+        start, stop = self.box[self.rank_axis]
+        before = start % self.rank_step
+        return with_side(self.box, self.rank_axis, start - before, stop + self.rank_step - 1 - before)
+
+    def matrix(self, read: Read) -> Array:
+        """As [length, rank], in the stored dtype."""
+        values = read(self.name, self.box_to_read).swapaxes(self.rank_axis, -1)
+        return values.reshape(-1, values.shape[-1])[:, self.box[self.rank_axis][0] % self.rank_step :: self.rank_step]
+
 
 class Product(NamedTuple):
     """A matrix in the base tensor, or a run of its outputs, and the factors whose product is added to it."""
@@ -63,7 +76,7 @@ class Product(NamedTuple):
 
 
 class Merge(NamedTuple):
-    """Adds `scaling` times A B, as [in, out], to a base matrix."""
+    """Adds `scaling` times A B, as [in, out], to a base matrix, or to matrices of a stack of experts."""
 
     a: str  # [in, rank]
     b: str  # [rank, out]
@@ -72,27 +85,47 @@ class Merge(NamedTuple):
     out_in: bool  # A and B are stored the other way round, as peft does
     base_out_in: bool
     runs: tuple[Run, ...]  # several where only one of the two fuses q, k and v, or each does in its own order
-
-    def parts(self, box: Box) -> Iterator[tuple[slice, Box, Box]]:
-        """For each run that the box meets: its outputs within the box, and the boxes of A and B."""
-        inputs, (start, stop) = box[::-1] if self.base_out_in else box
-        for in_base, in_adapter, length in self.runs:
-            first, last = max(start, in_base), min(stop, in_base + length)
-            if first < last:
-                outputs, ranks = (first - in_base + in_adapter, last - in_base + in_adapter), (0, self.rank)
-                a, b = ((ranks, inputs), (outputs, ranks)) if self.out_in else ((inputs, ranks), (ranks, outputs))
-                yield slice(first - start, last - start), a, b
+    # How many experts A and B hold. Paddle's have a leading axis for them. peft's A is [experts * rank, in], and its B
+    # is [out, rank * experts], with the expert as the fastest index.
+    experts: int | None = None
+    expert: int | None = None  # where only one of the adapter and the base is a stack: the other's place in it
 
     def factors(self, box: Box) -> Iterator[Product]:
-        inputs_axis, outputs_axis = (1, 0) if self.base_out_in else (0, 1)
-        a_rank, b_rank = (0, 1) if self.out_in else (1, 0)
-        for outputs, a, b in self.parts(box):
-            start = box[outputs_axis][0]
-            yield Product(
-                with_side(box, outputs_axis, start + outputs.start, start + outputs.stop),
-                Factor(self.a, a, a_rank, 1, 1 - a_rank, inputs_axis),
-                Factor(self.b, b, b_rank, 1, 1 - b_rank, outputs_axis),
+        """For each matrix and each run that a box of the base meets."""
+        inputs_axis, outputs_axis = (len(box) - 1, len(box) - 2) if self.base_out_in else (len(box) - 2, len(box) - 1)
+        start, stop = box[outputs_axis]
+        for expert, matrix in self._matrices(box):
+            for in_base, in_adapter, length in self.runs:
+                first, last = max(start, in_base), min(stop, in_base + length)
+                if first < last:
+                    outputs = (first - in_base + in_adapter, last - in_base + in_adapter)
+                    a, b = self._stored(expert, box[inputs_axis], outputs)
+                    yield Product(
+                        with_side(matrix, outputs_axis, first, last),
+                        Factor(self.a, *a, inputs_axis),
+                        Factor(self.b, *b, outputs_axis),
+                    )
+
+    def _matrices(self, box: Box) -> list[tuple[int, Box]]:
+        if len(box) == 2:
+            return [(self.expert or 0, box)]
+        slots = range(*box[0]) if self.expert is None else [self.expert] * (box[0][0] <= self.expert < box[0][1])
+        return [(slot, with_side(box, 0, slot, slot + 1)) for slot in slots]
+
+    def _stored(
+        self, expert: int, inputs: tuple[int, int], outputs: tuple[int, int]
+    ) -> list[tuple[Box, int, int, int]]:
+        """For A and for B: the box, the rank's axis and step, and the other axis."""
+        if self.out_in:
+            step, expert = (self.experts, expert) if self.experts else (1, 0)
+            rows, columns = (
+                (expert * self.rank, (expert + 1) * self.rank),
+                (expert, expert + (self.rank - 1) * step + 1),
             )
+            return [((rows, inputs), 0, 1, 1), ((outputs, columns), 1, step, 0)]
+        stack, ranks = ((expert, expert + 1),) if self.experts else (), (0, self.rank)
+        row, column = len(stack), len(stack) + 1
+        return [((*stack, inputs, ranks), column, 1, row), ((*stack, ranks, outputs), row, 1, column)]
 
 
 @dataclass(frozen=True)
@@ -115,7 +148,7 @@ class Derivation:
         """All that `read` is asked for to compute this box."""
         needs = [(self.name, box), *([(self.scales.name, self.scales.box(box))] if self.scales else [])]
         for merge in self.merges:
-            needs += [need for _, a, b in merge.parts(box) for need in ((merge.a, a), (merge.b, b))]
+            needs += [(half.name, half.box_to_read) for _, a, b in merge.factors(box) for half in (a, b)]
         return list(dict.fromkeys(needs))
 
     def base(self, box: Box, read: Read) -> Array:
@@ -144,7 +177,8 @@ class Derivation:
     def bounds(self, box: Box, read: Read) -> tuple[Array, Array]:
         """The least and the greatest float32 values that a right merge can give, before the sync's own cast.
 
-        A merge may round the product, the scaled product and the sum, each to the trainer's dtype.
+        A merge may round the product, the scaled product and the sum, each to the trainer's dtype. peft merges
+        several adapters one by one, and so rounds the sum after each.
         """
         import numpy as np
 
@@ -153,11 +187,15 @@ class Derivation:
         base = self.base(box, read)
         dtype = number_type("bfloat16") if self.scales else base.dtype
         low, high = base.astype(np.float32), base.astype(np.float32)
-        for window, delta, error in self._deltas(box, read, with_error=True, base_dtype=dtype.name):
+        deltas = list(self._deltas(box, read, with_error=True, base_dtype=dtype.name))
+        for window, delta, error in deltas:
             if self.scales:  # the dequantized base may be rounded too
                 error += np.abs(base[window]) * np.float32(ROUNDING[dtype.name])
             low[window] += delta - error
             high[window] += delta + error
+        if len(self.merges) > 1 and len(deltas) > 1:
+            slack = _earlier_roundings(base, deltas, dtype.name)
+            low, high = low - slack, high + slack
         np.minimum(low, low.astype(dtype).astype(np.float32), out=low)
         np.maximum(high, high.astype(dtype).astype(np.float32), out=high)
         return low, high
@@ -174,13 +212,13 @@ class Derivation:
 
     def _deltas(
         self, box: Box, read: Read, *, with_error: bool, base_dtype: str = "float32"
-    ) -> Iterator[tuple[tuple[slice, slice], Array, Any]]:
+    ) -> Iterator[tuple[Window, Array, Any]]:
         for merge in self.merges:
-            for outputs, a_box, b_box in merge.parts(box):
-                a, b = read(merge.a, a_box), read(merge.b, b_box)
+            for product in merge.factors(box):
+                a, b = product.a.matrix(read), product.b.matrix(read)
                 dtypes = (a.dtype.name, b.dtype.name, base_dtype)
-                a, b = (one.T.astype("float32") if merge.out_in else one.astype("float32") for one in (a, b))
-                left, right = (b.T, a.T) if merge.base_out_in else (a, b)
+                a, b = a.astype("float32"), b.astype("float32")
+                left, right = (b, a.T) if merge.base_out_in else (a, b.T)
                 delta: Array = left @ right
                 delta *= merge.scaling
                 error = None
@@ -190,7 +228,24 @@ class Derivation:
                     error += abs(delta) * (2.01 * max(ROUNDING[dtype] for dtype in dtypes))
                     if "float16" in dtypes:  # it has few exponents, so a small product loses more
                         error += (delta != 0) * (_SMALLEST_FLOAT16 * (1 + abs(merge.scaling)) / 2)
-                yield (outputs, slice(None)) if merge.base_out_in else (slice(None), outputs), delta, error
+                *slot, rows, columns = slices(relative_to(product.box, box))
+                yield (*(side.start for side in slot), rows, columns), delta, error
+
+
+def _earlier_roundings(base: Array, deltas: list[tuple[Window, Array, Any]], dtype: str) -> Array:
+    """The most that rounding the sum after each adapter but the last moves a value, in whatever order they come."""
+    import numpy as np
+
+    largest = np.abs(base.astype(np.float32))
+    for window, delta, error in deltas:
+        largest[window] += abs(delta) + error
+    one_rounding = largest * np.float32(1.01 * ROUNDING[dtype]) + np.float32(_SMALLEST_FLOAT16 * (dtype == "float16"))
+    total, least = np.zeros_like(largest), np.full_like(largest, np.inf)
+    for window, delta, error in deltas:
+        moved = np.minimum(one_rounding[window], abs(delta) + error)  # at worst the sum is rounded back to what it was
+        total[window] += moved
+        least[window] = np.minimum(least[window], np.where(delta == 0, np.inf, moved))
+    return np.asarray(np.maximum(total - least, 0))
 
 
 def labelled(copies: list[Copy], derived: Mapping[str, Derivation]) -> list[Copy]:

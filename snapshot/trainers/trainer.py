@@ -29,6 +29,8 @@ class Adapter(NamedTuple):
     rank: int
     scaling: float  # 0 for one that is merged already, or switched off
     out_in: bool  # peft's: A is [rank, in] and B is [out, rank]. Paddle's are transposed
+    name: str | None = None  # in a peft model, which may have several
+    experts: int | None = None  # how many it stacks. `module` is then the parameter, such as `experts.down_proj`
 
 
 class Origin(NamedTuple):
@@ -51,7 +53,9 @@ class Trainer:
     ties: Mapping[str, frozenset[str]] = field(default_factory=dict)  # for a name that has aliases, all its names
     config: Mapping[str, Any] = field(default_factory=dict)  # its own config.json, or a live model's `config`
     scalings: LiveScalings = field(default_factory=dict)  # what a live model's LoRA layers say
-    lora_config: tuple[str, Any] | None = None  # the path and the content of its adapter's config
+    # By an adapter's name, or by None for the only one: the path and the content of its config.
+    lora_configs: Mapping[str | None, tuple[str, Any]] = field(default_factory=dict)
+    replaced: tuple[str, ...] = ()  # the tensors that an adapter's file gave in full, in place of the base's
     adapters: tuple[Adapter, ...] = ()
     ingredients: Metadata = field(default_factory=dict)  # the adapters, and FP8 weights and scales, as stored
     notices: tuple[str, ...] = ()
@@ -59,6 +63,15 @@ class Trainer:
 
     def stored(self, name: str) -> TensorMeta:
         return self.ingredients.get(name) or self.tensors[name]
+
+    def renamed(self, names: Mapping[str, str]) -> Trainer:
+        """With only the tensors in `names`, each under its new name."""
+        ties = {
+            names[name]: aliases
+            for name in self.ties.keys() & names.keys()
+            if len(aliases := frozenset(names[alias] for alias in self.ties[name] & names.keys())) > 1
+        }
+        return replace(self, tensors={new: self.tensors[old] for old, new in names.items()}, ties=ties)
 
     @cached_property
     def has_shapes(self) -> bool:
@@ -115,11 +128,11 @@ def merge_trainers(of_ranks: Sequence[Trainer | None]) -> Trainer:
     return replace(parts[0], tensors=tensors, ties=ties, scalings=scalings, config=config)
 
 
-def from_live(model: Any, weights: Weights, scalings: LiveScalings, *, under_tensor_parallelism: bool) -> Trainer:
+def from_live(model: Any, weights: Weights, *, under_tensor_parallelism: bool) -> Trainer:
     framework = next(iter(weights.values())).framework
     evidence = f"its tensors are {'Paddle' if framework == 'paddle' else framework}'s" if framework else ""
     origin = Origin(framework, evidence, isinstance(model, Mapping), under_tensor_parallelism)
-    return Trainer(_metadata(weights), origin, _ties(weights), _live_config(model), scalings)
+    return Trainer(_metadata(weights), origin, _ties(weights), _live_config(model))
 
 
 def from_checkpoint(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Trainer:

@@ -6,16 +6,18 @@ These are the conversions of transformers' `conversion_mapping.py`, read backwar
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from snapshot.core.copies import full_box
 from snapshot.core.manifest import Parameter, Shape
 from snapshot.trainers.locations import Location, Locations
+from snapshot.trainers.naming import own_names, plain_name
 
 _EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<id>[0-9]+)\.(?P<module>\w+)\.weight(?P<scale>_scale_inv)?")
 # For an expert's matrix, each stack that may hold it: its name, the matrix's place among its parts, and their number.
 _GATE, _UP, _DOWN = [("gate_up_proj", 0, 2)], [("gate_up_proj", 1, 2), ("up_proj", 0, 1)], [("down_proj", 0, 1)]
 _STACKS = {"gate_proj": _GATE, "up_proj": _UP, "down_proj": _DOWN, "w1": _GATE, "w3": _UP, "w2": _DOWN}
+_USUAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _RENAMES = {
     ".block_sparse_moe.": ".mlp.",  # Mixtral and MiniMax
     ".mlp.moe_statics.": ".mlp.gate.moe_statics.",  # ERNIE
@@ -25,6 +27,15 @@ _RENAMES = {
 
 def live_name(saved: str) -> str:
     return next((saved.replace(old, new) for old, new in _RENAMES.items() if old in saved), saved)
+
+
+def by_trained_name(names: Collection[str]) -> dict[str, str]:
+    """A checkpoint's names by their plain names, and also by those that an adapter of the live model has for them."""
+    own = own_names(names)
+    for name in own.copy().values():
+        if (live := live_name(name)) != name:
+            own.setdefault(plain_name(re.sub(r"\bw[123](?=\.weight$)", lambda match: _USUAL[match[0]], live)), name)
+    return own
 
 
 def stacked_experts(saved: Mapping[str, Parameter], find: Callable[[str], str | None]) -> Locations:

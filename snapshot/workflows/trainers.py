@@ -24,13 +24,16 @@ from snapshot.rules.expert_lists import with_whole_lists
 from snapshot.trainers import adapters
 from snapshot.trainers.adapter_targets import require_targets
 from snapshot.trainers.naming import plain_name
+from snapshot.trainers.saved_modules import PEFT_ROOT, copies_in_use, replacements, several_adapters
 from snapshot.trainers.trainer import Adapter, Trainer, from_checkpoint, from_live, from_manifest, merge_trainers
+from snapshot.trainers.tuners import listed, require_plain_tensors
 from snapshot.weights.live import unwrapped, weights_of
 from snapshot.weights.tensor import Weights
+from snapshot.workflows.adapter_files import adapter_at, require_no_adapter_in
 from snapshot.workflows.sources import checkpoint_path, open_source
 
 _LORA_CONFIGS = ("lora_config.json", "adapter_config.json")
-_ADAPTER_FILES = ("lora_model_state*.pdparams", "peft_model*.safetensors", "adapter_model*")
+_Opened = tuple[Trainer, Weights | None]
 
 
 class OpenTrainer(NamedTuple):
@@ -48,39 +51,36 @@ class OpenTrainer(NamedTuple):
 
 
 def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> OpenTrainer:
-    """`given` is a source, a manifest, a live model, or None. `adapter` is a checkpoint or tensors."""
+    """`given` is a source, a manifest, a live model, or None. `adapter` is a checkpoint, tensors, or a list of them."""
     if given is None:
         return OpenTrainer()
-    base, weights = _open(given, settings)
-    holds_adapters = any(map(adapters.is_adapter_name, base.tensors))
-    if holds_adapters and all(map(adapters.is_adapter_name, base.tensors)):
+    opened = _as_trained(given, *_open(given, settings))
+    base, weights = opened
+    halves = list(filter(adapters.is_adapter_name, base.tensors))
+    if halves and len(halves) == len(base.tensors):
         raise SnapshotError("the trainer holds only LoRA adapters: give it as --adapter, and its base as --trainer")
     if adapter is None:
-        if not holds_adapters and base.origin.in_files and os.path.isdir(folder := user_path(given, "the trainer")):
-            _require_no_adapter_files(folder)
-        return OpenTrainer(base, weights)
-    if holds_adapters:
+        has_pefts_file = any(map(adapters.is_in_pefts_file, halves))
+        if base.origin.in_files and (has_pefts_file or not halves):
+            require_no_adapter_in(user_path(given, "the trainer"), reads_own=has_pefts_file)
+        # The adapter's file may have been joined with its base, and its full tensors then lie beside the frozen ones.
+        own = {name for name in base.tensors if name.startswith(PEFT_ROOT)} if has_pefts_file else set()
+        if own and (others := base.tensors.keys() - own):
+            opened = _over(_only(opened, others), _only(opened, own))
+        return OpenTrainer(*opened)
+    if halves:
         raise SnapshotError("the trainer holds LoRA adapters of its own, so --adapter cannot go over it")
     if settings.trainer.lora_merged:
         raise SnapshotError("lora_merged = true says that the trainer is already merged, so it takes no --adapter")
-    own, own_weights = _open_files(user_path(adapter, "--adapter")) if _is_path(adapter) else _open_live(adapter)
-    alone = _with_adapters(own, structs.replace(settings.trainer, lora_merged=False))
-    if not alone.adapters:
-        raise SnapshotError("--adapter holds no LoRA adapter: no tensors are called lora_A and lora_B")
-    if others := alone.tensors:
-        raise SnapshotError(
-            f"--adapter holds {len(others)} tensor(s) that are no whole LoRA adapter, such as {min(others)}. "
-            "They would have to replace the base's: merge it with its own library, and give the merged weights"
-        )
-    both = replace(
-        base,
-        tensors={**base.tensors, **own.tensors},
-        origin=base.origin._replace(adapter_apart=True),
-        scalings=own.scalings,
-        lora_config=own.lora_config,
-        notices=base.notices + own.notices,
-    )
-    return OpenTrainer(both, weights and {**weights, **own_weights})
+    if not (several := listed(adapter)):
+        raise SnapshotError("the list of adapters is empty; give None for the base alone")
+    distinct = {os.path.realpath(user_path(one, "--adapter")) if _is_path(one) else id(one) for one in several}
+    if len(distinct) < len(several):
+        raise SnapshotError("one adapter is given twice, and would be merged twice")
+    opened = replace(base, origin=base.origin._replace(adapter_apart=True)), weights
+    for number, one in enumerate(several, 1):
+        opened = _over(opened, _open_adapter(one, f"adapter{number}" if len(several) > 1 else None))
+    return OpenTrainer(*opened)
 
 
 def open_for_loader(sent: Any, settings: Settings) -> OpenTrainer:
@@ -120,7 +120,7 @@ def _is_path(given: Any) -> bool:
     return isinstance(given, str | os.PathLike)
 
 
-def _open(given: Any, settings: Settings) -> tuple[Trainer, Weights | None]:
+def _open(given: Any, settings: Settings) -> _Opened:
     if isinstance(given, Manifest):
         return from_manifest(given), None
     if not _is_path(given):
@@ -132,24 +132,32 @@ def _open(given: Any, settings: Settings) -> tuple[Trainer, Weights | None]:
 
 def _open_live(model: Any) -> tuple[Trainer, Weights]:
     weights = weights_of(model, "the trainer", sharded=True)
-    scalings = adapters.live_adapters(unwrapped(model)) if any(map(adapters.is_adapter_name, weights)) else {}
-    return from_live(model, weights, scalings, under_tensor_parallelism=tensor_parallel_size() > 1), weights
+    return from_live(model, weights, under_tensor_parallelism=tensor_parallel_size() > 1), weights
 
 
 def _open_files(path: Path) -> tuple[Trainer, Weights]:
     checkpoint = read_checkpoint(path)
-    folder = path if os.path.isdir(path) else path.parent
-    # PaddleFormers' checkpoint-N keeps its configs one level above the tensors in model_state/.
-    above = folder.parent if folder.name == "model_state" else folder
+    folder, above = _folders_of(path)
     config = _json_in(folder, "config.json") or _json_in(above, "config.json")
     config = config or _json_in(folder / "huggingface", "config.json")  # where verl keeps it
     trainer = from_checkpoint(checkpoint, config if isinstance(config, dict) else {})
     if any(map(adapters.is_adapter_name, trainer.tensors)):
-        configs = {name: found for name in _LORA_CONFIGS if (found := _json_in(above, name)) is not None}
-        if len(configs) > 1:
-            raise SnapshotError(f"{above} holds both {' and '.join(configs)}, and only one can be the adapter's")
-        trainer = replace(trainer, lora_config=next(((f"{above}/{name}", one) for name, one in configs.items()), None))
+        trainer = replace(trainer, lora_configs=_lora_configs(path))
     return trainer, checkpoint.tensors
+
+
+def _folders_of(path: Path) -> tuple[Path, Path]:
+    """PaddleFormers' checkpoint-N keeps its configs one level above the tensors in model_state/."""
+    folder = path if os.path.isdir(path) else path.parent
+    return folder, folder.parent if folder.name == "model_state" else folder
+
+
+def _lora_configs(path: Path) -> dict[str | None, tuple[str, Any]]:
+    folder = _folders_of(path)[1]
+    configs = {name: found for name in _LORA_CONFIGS if (found := _json_in(folder, name)) is not None}
+    if len(configs) > 1:
+        raise SnapshotError(f"{folder} holds both {' and '.join(configs)}, and only one can be the adapter's")
+    return next(({None: (f"{folder}/{name}", config)} for name, config in configs.items()), {})
 
 
 def _json_in(folder: Path, name: str) -> Any:
@@ -157,16 +165,80 @@ def _json_in(folder: Path, name: str) -> Any:
     return parse_json(read_text(path), path) if os.path.isfile(path) else None
 
 
+def _as_trained(given: Any, trainer: Trainer, weights: Weights | None) -> _Opened:
+    """With what a live model's layers say of their adapters, and without the tensors that it does not compute with."""
+    live = adapters.live_adapters(unwrapped(given), trainer.tensors)
+    opened = replace(trainer, scalings=live.scalings), weights
+    names = copies_in_use(trainer.tensors, live.active_copies)
+    return opened if names is None else _renamed(opened, names)
+
+
+def _renamed(opened: _Opened, names: Mapping[str, str]) -> _Opened:
+    trainer, weights = opened
+    return trainer.renamed(names), None if weights is None else {new: weights[old] for old, new in names.items()}
+
+
+def _only(opened: _Opened, names: Iterable[str]) -> _Opened:
+    return _renamed(opened, {name: name for name in sorted(names)})
+
+
+def _open_adapter(given: Any, name: str | None) -> _Opened:
+    """One of several gets a `name`, as in a live model."""
+    if _is_path(given):
+        given = adapter_at(user_path(given, "--adapter"))
+        for where, config in _lora_configs(given).values():  # another tuner's tensors need not look like an adapter
+            adapters.require_plain_config(config, where)
+    opened = _as_trained(given, *(_open_files(given) if _is_path(given) else _open_live(given)))
+    own = opened[0]
+    require_plain_tensors(own.tensors)
+    pairs, lone = adapters.pair_halves(own.tensors)
+    if not pairs:
+        raise SnapshotError("--adapter holds no LoRA adapter: no tensors are called lora_A and lora_B")
+    # peft's full tensors replace the base's. Paddle's may be laid out in any way.
+    if others := lone or [one for one in own.tensors if not (pairs[0].out_in or adapters.is_adapter_name(one))]:
+        raise SnapshotError(
+            f"--adapter holds {len(others)} tensor(s) that are no whole LoRA adapter, such as {min(others)}. "
+            "Merge it with its own library, and give the merged weights"
+        )
+    if len(names := {pair.name for pair in pairs}) > 1 and not own.scalings:
+        raise several_adapters(len(names))
+    if name is None:
+        return opened
+    if not adapters.is_in_pefts_file(pairs[0].a):
+        raise SnapshotError("only adapters that peft has saved can be given several at a time")
+    own = replace(own, lora_configs={name: own.lora_configs[None]} if own.lora_configs else {})
+    return _renamed((own, opened[1]), {one: adapters.with_adapter_name(one, name) for one in own.tensors})
+
+
+def _over(frozen: _Opened, adapter: _Opened) -> _Opened:
+    """The base with an adapter's halves added, and with its full tensors in place of the frozen ones."""
+    halves = {name: name for name in adapter[0].tensors if adapters.is_adapter_name(name)}
+    kept, places = replacements(frozen[0], [name for name in adapter[0].tensors if name not in halves])
+    base, weights = _renamed(frozen, kept)
+    own, own_weights = _renamed(adapter, halves | places)
+    both = replace(
+        base,
+        tensors={**base.tensors, **own.tensors},
+        scalings=own.scalings,
+        lora_configs={**base.lora_configs, **own.lora_configs},
+        replaced=(*base.replaced, *places.values()),
+        notices=tuple(dict.fromkeys(base.notices + own.notices)),
+    )
+    return both, None if weights is None else {**weights, **(own_weights or {})}
+
+
 def _with_adapters(trainer: Trainer, declared: Conventions, planned: Iterable[Adapter] = ()) -> Trainer:
-    if trainer.lora_config is None:
+    if not trainer.lora_configs:
         kept = adapters.kept_scalings(planned) if planned else None
         return adapters.set_aside_adapters(trainer, trainer.scalings or kept, declared)
-    path, config = trainer.lora_config
-    trainer = adapters.set_aside_adapters(trainer, adapters.configured_scaling(config, path), declared)
-    if trainer.adapters and not trainer.doubts:
-        require_targets(config, path, trainer.adapters, trainer.tensors)
-    if path.endswith("lora_config.json"):
-        _require_known_order(trainer, config)
+    for path, config in trainer.lora_configs.values():
+        adapters.require_plain_config(config, path)
+    trainer = adapters.set_aside_adapters(trainer, adapters.configured_scaling(trainer.lora_configs), declared)
+    for name, (path, config) in trainer.lora_configs.items():
+        if not trainer.doubts and (own := [adapter for adapter in trainer.adapters if name in (None, adapter.name)]):
+            trainer = replace(trainer, notices=(*trainer.notices, *require_targets(config, path, own, trainer)))
+        if path.endswith("lora_config.json"):
+            _require_known_order(trainer, config)
     return trainer
 
 
@@ -180,12 +252,3 @@ def _require_known_order(trainer: Trainer, config: Mapping[str, Any]) -> None:
                     f"{adapter.b} was joined from tensor-parallel ranks, so the order of gate and up in it is not "
                     "known. Give the adapter as a file for each rank"
                 )
-
-
-def _require_no_adapter_files(folder: Path) -> None:
-    """An index names the base's files alone, and the frozen base must not pass for the trained model."""
-    if files := sorted(path.name for pattern in _ADAPTER_FILES for path in folder.glob(pattern)):
-        raise SnapshotError(
-            f"{folder} also holds the adapter {files[0]}. Give it with --adapter, or, for the base alone, "
-            "name the base's own file or index"
-        )
