@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
+from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
 from snapshot.weights.stored import StoredFile
 from snapshot.weights.tensor import RankParts, Tensor
@@ -25,8 +27,9 @@ class Checkpoint(NamedTuple):
     @property
     def by_rank(self) -> list[dict[str, Tensor]]:
         """The tensors of each tensor-parallel rank, where each has files of its own. Else they are one rank's."""
-        parts = [tensor.parts for tensor in self.tensors.values() if isinstance(tensor, RankParts)]
-        return [dict(zip(self.tensors, rank, strict=True)) for rank in zip(*parts, strict=True)] or [self.tensors]
+        split = {key: tensor.parts for key, tensor in self.tensors.items() if isinstance(tensor, RankParts)}
+        ranks = zip(*split.values(), strict=True)
+        return [self.tensors | dict(zip(split, rank, strict=True)) for rank in ranks] or [self.tensors]
 
 
 def joined(tensors: dict[str, Tensor], sources: Collection[Checkpoint], *notes: str) -> Checkpoint:
@@ -40,6 +43,25 @@ def joined(tensors: dict[str, Tensor], sources: Collection[Checkpoint], *notes: 
         frozenset(container for source in sources for container in source.containers),
         formats.pop() if len(formats) == 1 else None,
     )
+
+
+def join_files(folder: Path, files: dict[str, Checkpoint]) -> Checkpoint:
+    tensors: dict[str, Tensor] = {}
+    for name, file in files.items():
+        if shared := tensors.keys() & file.tensors.keys():
+            key = min(shared)
+            other = next(other for other in files if key in files[other].tensors)
+            raise SnapshotError(
+                f"{folder}: {other} and {name} both hold {key!r}, so they are not parts of one checkpoint. "
+                "Name one file; a folder with a file for each rollout rank goes to --sent"
+            )
+        tensors |= file.tensors
+    return joined(tensors, files.values())
+
+
+def require_one(folder: Path, candidates: list[str]) -> None:
+    if len(candidates) > 1:
+        raise SnapshotError(f"{folder}: more than one checkpoint ({some(candidates)}); name the file that you mean")
 
 
 def is_shape(value: Any) -> TypeGuard[Shape]:

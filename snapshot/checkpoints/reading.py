@@ -9,24 +9,28 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any
 
-from snapshot.checkpoints.contents import Checkpoint, is_name, joined, some
+from snapshot.checkpoints.contents import Checkpoint, is_name, join_files, joined, require_one, some
 from snapshot.checkpoints.distributed import read_distributed
 from snapshot.checkpoints.pickles import Record, walk_pickle
+from snapshot.checkpoints.rank_files import (
+    PADDLE_RANK_FILE,
+    TORCH_RANK_FILE,
+    join_shards,
+    read_paddle_ranks,
+    read_torch_ranks,
+)
 from snapshot.checkpoints.safetensors_file import read_safetensors
 from snapshot.checkpoints.state_dicts import read_pdparams
 from snapshot.checkpoints.torch_distributed import read_torch_distributed
 from snapshot.checkpoints.torch_file import read_torch_file
-from snapshot.checkpoints.torch_ranks import TORCH_RANK_FILE, join_shards, require_every_rank
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import SNIFFED_BYTES, FileFormat, format_of, parse_json, read_text
 from snapshot.core.patterns import natural_key
 from snapshot.weights.stored import Extent, StoredFile, require_one_version
-from snapshot.weights.tensor import RankParts, ShardedTensor, Tensor
+from snapshot.weights.tensor import ShardedTensor
 
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.[a-z]+")
 
-_RANK_FILE = re.compile(r"(?P<stem>.+)\.(?=[tp]p)(tp(?P<tp>[0-9]{2}))?_?(pp(?P<pp>[0-9]{2}))?\.(pdparams|safetensors)")
-_DEGREE_FIELDS = ("tensor_model_parallel_size", "tensor_parallel_degree")  # the second in older versions
 _INNER_FOLDER = "model_state"  # where the Trainer puts a distributed checkpoint
 _WEIGHTS = (".safetensors", ".pdparams")
 _TORCH_WEIGHTS = (".bin", ".pt", ".pth")
@@ -52,52 +56,12 @@ def _read_folder(folder: Path) -> Checkpoint:
     names, notes = _checkpoint_files(folder)
     if names == [_INNER_FOLDER]:
         return _read_folder(folder / _INNER_FOLDER)
-    if matches := [match for match in map(TORCH_RANK_FILE.fullmatch, names) if match]:
-        _require_one(folder, [matches[0][0], *(name for name in names if not TORCH_RANK_FILE.fullmatch(name))])
-        notes = require_every_rank(folder, matches)
-        return join_shards(folder, [_read_file(folder / name) for name in names], *notes)
-    if matches := [match for match in map(_RANK_FILE.fullmatch, names) if match]:
-        if others := [name for name in names if not _RANK_FILE.fullmatch(name)]:
-            _require_one(folder, [matches[0][0], *others])
-        return _read_rank_files(folder, matches)
-    checkpoint = _join_files(folder, {name: _read_entry(folder / name) for name in names})
+    for pattern, read_ranks in ((TORCH_RANK_FILE, read_torch_ranks), (PADDLE_RANK_FILE, read_paddle_ranks)):
+        if matches := [match for match in map(pattern.fullmatch, names) if match]:
+            require_one(folder, [matches[0][0], *(name for name in names if not pattern.fullmatch(name))])
+            return read_ranks(folder, matches, _read_file)
+    checkpoint = join_files(folder, {name: _read_entry(folder / name) for name in names})
     return checkpoint._replace(notes=notes + checkpoint.notes)
-
-
-def _read_rank_files(folder: Path, matches: list[re.Match[str]]) -> Checkpoint:
-    """A Trainer's file for each rank. The stages of a pipeline join; the parts of tensors are kept apart."""
-    _require_one(folder, list({(m["stem"], not m["tp"], not m["pp"]): m[0] for m in matches}.values()))
-    names = {(int(match["tp"] or 0), int(match["pp"] or 0)): match[0] for match in matches}
-    ranks, stages = (max(numbers) + 1 for numbers in zip(*names, strict=True))
-    if matches[0]["tp"]:
-        ranks = max(ranks, _saved_degree(folder))
-    places = [(rank, stage) for rank in range(ranks) for stage in range(stages)]
-    if missing := [f"tensor-parallel rank {r}, pipeline stage {s}" for r, s in places if (r, s) not in names]:
-        raise SnapshotError(
-            f"{folder}: a rank's file is missing beside {some(list(names.values()))}: that of {missing[0]}. "
-            "FastDeploy's files for each rollout rank go to --sent"
-        )
-    by_rank = [
-        _join_files(folder, {names[rank, stage]: _read_entry(folder / names[rank, stage]) for stage in range(stages)})
-        for rank in range(ranks)
-    ]
-    if ranks == 1:
-        note = f"{folder}: took {some(list(names.values()))} for the whole model; no name tells how many ranks saved"
-        return joined(by_rank[0].tensors, by_rank, note)
-    for rank, checkpoint in enumerate(by_rank):
-        if odd := checkpoint.tensors.keys() ^ by_rank[0].tensors.keys():
-            raise SnapshotError(
-                f"{folder}: tensor-parallel ranks 0 and {rank} are not of one save: only one holds {some(sorted(odd))}"
-            )
-    return joined({key: RankParts([rank.tensors[key] for rank in by_rank]) for key in by_rank[0].tensors}, by_rank)
-
-
-def _saved_degree(folder: Path) -> int:
-    """The names do not tell that the last rank is missing, but the config that the Trainer saves beside them does."""
-    path = folder / "config.json"
-    config = parse_json(read_text(path), path) if os.path.isfile(path) else {}
-    degrees = [config.get(name) for name in _DEGREE_FIELDS] if isinstance(config, dict) else []
-    return min(max((degree for degree in degrees if type(degree) is int), default=1), 1000)
 
 
 def _read_named_file(path: Path) -> Checkpoint:
@@ -170,12 +134,12 @@ def _checkpoint_files(folder: Path) -> tuple[list[str], tuple[str, ...]]:
     if indexes := [name for name in names if name.endswith(".index.json")]:
         # An index of PyTorch files often lies beside that of the same weights as safetensors.
         indexes = [name for name in indexes if name.removesuffix(".index.json").endswith(_WEIGHTS)] or indexes
-        _require_one(folder, indexes)
+        require_one(folder, indexes)
         others = [name for name in weights if not _NUMBERED_SHARD.fullmatch(name)]
         return indexes, (f"{folder}: read through {indexes[0]}; it also holds {some(others)}",) if others else ()
     if saves := [name for name in names if name.endswith(".metadata")]:
         if not all(name.removesuffix(".metadata").isdigit() for name in saves):
-            _require_one(folder, saves)
+            require_one(folder, saves)
         return saves[-1:], (f"{folder}: read the latest of {len(saves)} saves, {saves[-1]}",) if saves[1:] else ()
     if any(re.fullmatch(r".*\.distcp|[0-9]+_[0-9]+\.safetensors", name) for name in names):
         raise SnapshotError(f"{folder}: the shards of a distributed checkpoint, but its .metadata file is missing")
@@ -185,14 +149,9 @@ def _checkpoint_files(folder: Path) -> tuple[list[str], tuple[str, ...]]:
         raise SnapshotError(
             f"{folder}: no checkpoint here: no .safetensors, .pdparams, .bin, .pt, .pth, index or .metadata file"
         )
-    _require_one(folder, list({Path(name).suffix: name for name in weights}.values()))
+    require_one(folder, list({Path(name).suffix: name for name in weights}.values()))
     _require_every_number(folder, weights)
     return weights, (f"{folder}: there is no index, so its {len(weights)} files were joined",) if weights[1:] else ()
-
-
-def _require_one(folder: Path, candidates: list[str]) -> None:
-    if len(candidates) > 1:
-        raise SnapshotError(f"{folder}: more than one checkpoint ({some(candidates)}); name the file that you mean")
 
 
 def _require_every_number(folder: Path, names: list[str]) -> None:
@@ -220,7 +179,7 @@ def _read_index(path: Path) -> Checkpoint:
         name: Checkpoint({key: tensor for key, tensor in file.tensors.items() if key not in tensors})
         for name, file in files.items()
     }
-    extra = _join_files(path.parent, unlisted).tensors
+    extra = join_files(path.parent, unlisted).tensors
     note = f"{path.name} does not list {some(list(extra))}, which its shards hold; they are included"
     return joined(tensors | extra, files.values(), *([note] if extra else []))
 
@@ -241,17 +200,3 @@ def _shard_paths(index: Path, names: Iterable[Any]) -> dict[str, Path]:
     if missing := [name for name in distinct if not os.path.exists(index.parent / name)]:
         raise SnapshotError(f"{index}: missing shard: {some(missing)} ({len(missing)} of {len(distinct)} files)")
     return {name: index.parent / name for name in distinct}
-
-
-def _join_files(folder: Path, files: dict[str, Checkpoint]) -> Checkpoint:
-    tensors: dict[str, Tensor] = {}
-    for name, file in files.items():
-        if shared := tensors.keys() & file.tensors.keys():
-            key = min(shared)
-            other = next(other for other in files if key in files[other].tensors)
-            raise SnapshotError(
-                f"{folder}: {other} and {name} both hold {key!r}, so they are not parts of one checkpoint. "
-                "Name one file; a folder with a file for each rollout rank goes to --sent"
-            )
-        tensors |= file.tensors
-    return joined(tensors, files.values())

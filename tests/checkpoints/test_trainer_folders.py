@@ -27,7 +27,6 @@ def test_a_checkpoint_folder_with_model_state_inside(tmp_path):
     paddle.distributed.save_state_dict({"w.moment1": paddle.ones([2, 3])}, str(tmp_path / "optimizer_state"))
     (tmp_path / "trainer_state.json").write_text("{}")
     assert {key: tensor.shape for key, tensor in open_checkpoint(tmp_path).items()} == {"w": (2, 3)}
-    assert read_checkpoint(tmp_path).folder == tmp_path
 
 
 def test_pipeline_stages_join(tmp_path):
@@ -67,6 +66,21 @@ def test_tensor_parallel_files_give_parts_by_rank_and_never_whole_tensors(tmp_pa
             "missing .* rank 1, pipeline stage 1",
         ),
         ({"tp00": {"a": 1, "b": 1}, "tp01": {"a": 1}}, 2, "not of one save: only one holds b"),
+        ({"moe00": {"a": 1}, "moe02": {"a": 1}}, 1, "missing .* expert-parallel rank 1"),
+        ({"tp00_moe00": {"a": 1}, "tp01_moe00": {"a": 1}, "tp00_moe01": {"a": 1}}, 2, "rank 1, .*parallel rank 1"),
+        (
+            {f"tp0{rank % 2}_moe_sharding0{rank}": {"a": 1} for rank in range(3)},
+            2,
+            "missing .* tensor-parallel rank 1, .* expert-parallel rank 3",
+        ),
+        ({"moe00": {"a": 1, "b": 1}, "moe01": {"a": 1}}, 1, "expert-parallel ranks 0 and 1 .* only one holds b"),
+        ({"moe00": {"experts.0.w": 1}, "moe01": {"experts.0.w": 2}}, 1, "both hold 'experts.0.w'"),
+        (
+            {f"tp0{rank}_moe_sharding0{rank}": {"mlp.grouped_gemm_experts.weight1": rank} for rank in range(2)},
+            2,
+            "do not say which experts each has",
+        ),
+        ({"moe00": {"a": 1}, "moe_sharding01": {"a": 1}}, 1, "more than one checkpoint"),
         ({"tp00": {"a": 1}, "tp00_pp01": {"b": 1}}, 1, "more than one checkpoint"),
     ],
 )
@@ -83,7 +97,7 @@ def test_a_checkpoint_tells_what_its_files_are_marked_as(tmp_path, marks, expect
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {key: f"{key}.safetensors" for key in "ab"}}))
     checkpoint = read_checkpoint(index)
-    assert (checkpoint.format, checkpoint.containers, checkpoint.folder) == (expected, {"safetensors"}, tmp_path)
+    assert (checkpoint.format, checkpoint.containers) == (expected, {"safetensors"})
 
 
 def test_a_delivery_tells_pickles_from_safetensors_of_the_same_name(tmp_path):
@@ -91,3 +105,9 @@ def test_a_delivery_tells_pickles_from_safetensors_of_the_same_name(tmp_path):
     save_file({"a": np.ones(1, "float32")}, tmp_path / "model_state.tp1.1.pdparams")
     found = [(rank, checkpoint.containers) for rank, checkpoint in open_sent(tmp_path, 2).checkpoints]
     assert found == [(0, {"pickle"}), (1, {"safetensors"})]
+
+
+def test_a_dense_tensor_that_differs_between_expert_parallel_ranks_is_not_read(tmp_path):
+    tensors = open_checkpoint(save(tmp_path, {f"moe0{rank}": {"mlp.shared_experts.w": rank} for rank in range(2)}))
+    with pytest.raises(SnapshotError, match="replicas have drifted apart"):
+        read_array(tensors["mlp.shared_experts.w"])

@@ -2,6 +2,7 @@
 
 import shutil
 
+import paddle
 import pytest
 from rules.values.reference_sync import sync
 from rules.values.tiny_models import tiny_model
@@ -65,3 +66,30 @@ def test_a_missing_rank_file_is_refused(tmp_path_factory, tmp_path):
     (folder / "model_state.tp01.pdparams").unlink()
     with pytest.raises(snapshot.SnapshotError, match="a rank's file is missing"):
         make_plan(tiny_model(tmp_path_factory, "qwen2").predict(2), folder)
+
+
+@pytest.mark.parametrize(
+    ("way", "name", "ranks"),
+    [
+        ("fused-native", "moe{rank:02}", 2),
+        ("fused-native", "moe_sharding{rank:02}", 4),
+        ("tp-native", "tp{tp:02}_moe_sharding{rank:02}", 2),
+        ("tp-native", "tp{tp:02}_moe_sharding{rank:02}", 4),
+    ],
+)
+def test_expert_parallel_rank_files_convert_to_the_same_bytes(tmp_path_factory, tmp_path, way, name, ranks):
+    """The files are made from real saves, as PaddleFormers' source says: whole experts, numbered over all ranks."""
+    model, source = tiny_model(tmp_path_factory, "glm"), saved(tmp_path_factory, "glm", way)
+    (whole,) = saved(tmp_path_factory, "glm", "fused-native").glob("model_state*.pdparams")
+    experts = {key: value for key, value in paddle.load(str(whole)).items() if ".experts." in key}
+    numbers = {key: int(key.split(".experts.")[1].split(".")[0]) for key in experts}
+    per_rank = (max(numbers.values()) + 1) // ranks
+    dense_files = sorted(source.glob("model_state*.pdparams"))
+    for rank in range(ranks):
+        tp = rank % len(dense_files)
+        state = {key: value for key, value in paddle.load(str(dense_files[tp])).items() if key not in experts}
+        state |= {key: value for key, value in experts.items() if numbers[key] // per_rank == rank}
+        paddle.save(state, str(tmp_path / f"model_state.{name.format(tp=tp, rank=rank)}.pdparams"))
+    shutil.copy(source / "config.json", tmp_path)
+    for size in (1, 4):
+        assert exactly(converted(make_plan(model.predict(size), tmp_path))) == exactly(sync(model, size))
