@@ -35,7 +35,7 @@ _INNER_FOLDER = "model_state"  # where the Trainer puts a distributed checkpoint
 _WEIGHTS = (".safetensors", ".pdparams")
 _TORCH_WEIGHTS = (".bin", ".pt", ".pth")
 # What a trainer saves beside the model.
-_TRAINING_STATE = ("optim", "master_weight", "scheduler", "rng_state", "extra_state", "training_args", "scaler")
+_TRAINING_STATE = ("optimizer", "optim_", "master_weight", "scheduler", "rng_state", "training_args", "scaler.")
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

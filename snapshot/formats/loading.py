@@ -12,8 +12,6 @@ from snapshot.formats.digest_table import from_python, from_table, may_be_python
 from snapshot.formats.manifest_reader import from_json, from_sound_text
 from snapshot.formats.upstream_text import from_text
 
-_CHECKPOINT_SUFFIXES = (".safetensors", ".pdparams", ".bin", ".pt", ".pth", ".distcp", ".metadata", ".index.json")
-
 
 def load_file(path: Path, *, digests: bool = False) -> Manifest:
     """`digests` hashes a checkpoint's tensors. Other files hold what they hold."""
@@ -51,4 +49,5 @@ def is_checkpoint(path: Path) -> bool:
     except OSError as error:
         raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
     # A damaged checkpoint is best explained by the reader of the format that its name claims.
-    return path.name.endswith(_CHECKPOINT_SUFFIXES) or format_of(start, path) not in ("json", "text")
+    named = path.name.endswith((".safetensors", ".pdparams", ".distcp", ".metadata", ".index.json"))
+    return named or format_of(start, path) not in ("json", "text")

@@ -154,6 +154,7 @@ def _folders_of(path: Path) -> tuple[Path, Path]:
 
 def _lora_configs(path: Path) -> dict[str | None, tuple[str, Any]]:
     folder = _folders_of(path)[1]
+    folder = folder / "lora_adapter" if os.path.isdir(folder / "lora_adapter") else folder  # where verl keeps it
     configs = {name: found for name in _LORA_CONFIGS if (found := _json_in(folder, name)) is not None}
     if len(configs) > 1:
         raise SnapshotError(f"{folder} holds both {' and '.join(configs)}, and only one can be the adapter's")

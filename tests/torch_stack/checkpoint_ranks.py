@@ -45,7 +45,7 @@ def main(rank, folder):
         torch.save(state, folder / name / f"model_world_size_{RANKS}_rank_{rank}.pt")
         torch.save({"state": {}}, folder / name / f"optim_world_size_{RANKS}_rank_{rank}.pt")
         if rank == 0:
-            shutil.copy(folder / "safetensors" / "config.json", folder / name / "huggingface")
+            shutil.copy(folder / "config.json", folder / name / "huggingface")
 
     fsdp2 = fully_shard(build(weights), mesh=line)
     save_as_verl("verl-fsdp2", fsdp2.state_dict())

@@ -19,6 +19,7 @@ from reading import open_checkpoint
 
 import snapshot
 from snapshot import SnapshotError
+from snapshot.checkpoints import checkpoint_manifest
 from support import ROOT
 
 torch = pytest.importorskip("torch", reason="torch is not installed; it comes with the extra `vllm`")
@@ -65,22 +66,24 @@ def manifest(saves):
     return snapshot.capture_path(saves, engine="predict", tensor_parallel_size=2)
 
 
+def with_digests(path):
+    return checkpoint_manifest(path, digests=True)
+
+
 def bits(tensor):
     return tensor.detach().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
 def assert_holds(path, state):
-    found = {
-        key: (one.shape, one.dtype, one.digest) for key, one in snapshot.load(path, digests=True).parameters.items()
-    }
+    found = {key: (one.shape, one.dtype, one.digest) for key, one in with_digests(path).parameters.items()}
     assert found == {
         key: (tuple(value.shape), str(value.dtype).removeprefix("torch."), hashlib.md5(bits(value)).hexdigest())
         for key, value in state.items()
     }
 
 
-def converted(manifest, trainer):
-    plan = snapshot.plan(manifest, trainer)
+def converted(manifest, trainer, **options):
+    plan = snapshot.plan(manifest, trainer, **options)
     return [{key: value.tobytes() for key, value in dict(plan.apply(trainer, rank)).items()} for rank in range(2)]
 
 
@@ -92,7 +95,8 @@ def ties(path):
 def test_every_save_holds_the_weights_and_converts_to_the_same_bytes(saves, manifest, way):
     assert_holds(saves / way, load_file(saves / "safetensors/model.safetensors"))
     assert converted(manifest, saves / way) == converted(manifest, saves / "safetensors")
-    assert snapshot.plan(manifest, saves / way).plan.trainer.origin.framework == "torch"
+    if way != "dcp-hf-consolidated":  # torch leaves no mark in these files
+        assert snapshot.plan(manifest, saves / way).plan.trainer.origin.framework == "torch"
 
 
 @pytest.mark.parametrize("way", ["dcp-app", "verl-fsdp2-tp"])
@@ -112,9 +116,26 @@ def test_verls_config_is_compared_with_the_baselines(saves, manifest, tmp_path):
     assert "config-mismatch" in str(snapshot.check(manifest, folder))
 
 
+def test_verls_adapter_config_gives_the_scaling(saves, manifest, tmp_path):
+    weights, name = load_file(saves / "safetensors/model.safetensors"), "model.layers.0.self_attn.o_proj"
+    base = weights.pop(f"{name}.weight")
+    a, b = torch.full((2, base.shape[1]), 0.5), torch.full((base.shape[0], 2), 0.25)
+    parts = {"base_layer": base, "lora_A.default": a, "lora_B.default": b}
+    state = weights | {f"{name}.{part}.weight": value for part, value in parts.items()}
+    state = {f"base_model.model.{key}": value for key, value in state.items()}
+    torch.save(state, tmp_path / "model_world_size_1_rank_0.pt")
+    (tmp_path / "lora_adapter").mkdir()
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 8, "target_modules": [name]}
+    (tmp_path / "lora_adapter/adapter_config.json").write_text(json.dumps(config))
+    torch.save(weights | {f"{name}.weight": (base.float() + 4 * b @ a).bfloat16()}, tmp_path / "merged.pt")
+    settings = {"trainer": {"lora_merged": False}}
+    assert converted(manifest, tmp_path, settings=settings) == converted(manifest, tmp_path / "merged.pt")
+
+
 def test_values_are_read_without_torch(saves):
     script = (
-        "import snapshot, sys; [snapshot.load(p, digests=True) for p in sys.argv[1:]]; print('torch' in sys.modules)"
+        "import sys; from snapshot.checkpoints import checkpoint_manifest as read; "
+        "[read(path, digests=True) for path in sys.argv[1:]]; print('torch' in sys.modules)"
     )
     paths = [saves / way for way in ("bin", "dcp-app", "dcp-hf", "verl-fsdp1")]
     result = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, text=True, timeout=300)
@@ -235,7 +256,7 @@ def test_sharded_safetensors_without_their_last_rank_do_not_pass(saves, manifest
 )
 def test_what_is_not_one_full_model_is_refused(saves, path, cause):
     with pytest.raises(SnapshotError, match=cause):
-        snapshot.load(saves / path, digests=True)
+        with_digests(saves / path)
 
 
 @pytest.mark.parametrize(
@@ -256,7 +277,7 @@ def test_a_chunk_of_another_save_is_refused(tmp_path):
     dcp.save({"w": torch.ones(3, 2)}, checkpoint_id=tmp_path / "other")
     shutil.copy(tmp_path / "other/__0_0.distcp", tmp_path / "one")
     with pytest.raises(SnapshotError, match="different saves"):
-        snapshot.load(tmp_path / "one", digests=True)
+        with_digests(tmp_path / "one")
 
 
 class MakesFolder:
@@ -309,6 +330,6 @@ def test_a_changed_byte_gives_tensors_or_a_clear_error(saves, tmp_path, name):
         path.write_bytes(data[:at] + chance.randbytes(1) + data[at + 1 :])
         refused += 1
         with suppress(SnapshotError):
-            snapshot.load(path.parent, digests=True)
+            with_digests(path.parent)
             refused -= 1
     assert refused
