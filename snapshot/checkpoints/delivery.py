@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -53,10 +53,14 @@ class Delivery(Mapping[int, Weights]):
         return len(self._tensors)
 
 
-def open_sent(sent: Any, ranks: int) -> Delivery:
+def sent_weights(rank: int, given: Any) -> Weights:
+    return local_weights(given, f"rank {rank}'s sent model")
+
+
+def open_sent(sent: Any, ranks: int, read_live: Callable[[int, Any], Weights] = sent_weights) -> Delivery:
     """`sent` is a folder or file, tensors by rollout key, or a model; or a list or dict of those by rank.
 
-    `ranks` is how many the manifest has. In a list, None leaves a rank out.
+    `ranks` is how many the manifest has. In a list, None leaves a rank out. `read_live` opens a rank's model.
     """
     delivery = Delivery()
     if isinstance(sent, str | os.PathLike):
@@ -67,7 +71,7 @@ def open_sent(sent: Any, ranks: int) -> Delivery:
             for file in files:
                 _add_file(delivery, rank, file)
     else:
-        _add_by_rank(delivery, _by_rank(sent, ranks))
+        _add_by_rank(delivery, _by_rank(sent, ranks), read_live)
     require_one_version([file for _, checkpoint in delivery.checkpoints for file in checkpoint.files])
     return delivery
 
@@ -78,16 +82,13 @@ def file_name_kind(name: str) -> Literal["whole", "part"] | None:
     return "part" if match and match["part"] else "whole" if match or _GPU_ONLY.fullmatch(name) else None
 
 
-def _add_by_rank(delivery: Delivery, sent: Mapping[int, Any]) -> None:
+def _add_by_rank(delivery: Delivery, sent: Mapping[int, Any], read_live: Callable[[int, Any], Weights]) -> None:
     for rank, given in sent.items():
         delivery.ranks = max(delivery.ranks, rank + 1)
         if isinstance(given, str | os.PathLike):
             _add_file(delivery, rank, _existing(given))
         elif given is not None:
-            delivery.add(
-                rank,
-                {} if isinstance(given, Mapping) and not given else local_weights(given, f"rank {rank}'s sent model"),
-            )
+            delivery.add(rank, {} if isinstance(given, Mapping) and not given else read_live(rank, given))
     if not delivery:
         raise SnapshotError("`sent` holds nothing for any rank")
 

@@ -46,6 +46,8 @@ class Trace:
     # What the tracer could not follow, with the operation. Nothing is known of these.
     unclear_keys: Mapping[str, str] = field(default_factory=dict)
     unclear_names: Mapping[str, str] = field(default_factory=dict)
+    # Of a live engine only: the keys that it quantizes anew after loading, with their blocks.
+    requantized: Mapping[str, tuple[int, int]] = field(default_factory=dict)
 
     def copies(self, rank: int, key: str) -> list[Copy]:
         return [

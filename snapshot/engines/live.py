@@ -15,6 +15,7 @@ from snapshot.core.validation import checked
 from snapshot.distributed.group import on_every_rank
 from snapshot.engines.fastdeploy.fd_config import configured_size, recipe_of
 from snapshot.engines.mapping import ModelMapping, has_mapping, read_mapping
+from snapshot.engines.rollout import open_rollout
 from snapshot.engines.versions import loaded_versions
 from snapshot.weights.live import weights_of
 from snapshot.weights.tensor import DistributedTensor, Weights
@@ -28,31 +29,40 @@ def capture_model(
     group: Any = None,
     refuse_stale: bool = False,
     trace_like: Trace | None = None,
+    tensors: Weights | None = None,
 ) -> Manifest:
     """This rank's manifest or, with `group`, that of all its ranks. The model is left as it was found.
 
     `refuse_stale` is for a guard: it fails when the model would hand the trainer a mapping cached for another degree.
-    With `trace_like`, a model that has vLLM's `load_weights` is traced with the same names.
+    With `trace_like`, a model that has vLLM's `load_weights` is traced with the same names, and is taken in its
+    loader's layout. `tensors` stand for the model's state dict.
     """
 
     def capture_here() -> Manifest:
         checked(trainer_degree, Annotated[int, Meta(ge=1)] | None, "trainer_degree")
         answer = read_mapping(model, trainer_degree, refuse_stale=refuse_stale) if has_mapping(model) else None
-        manifest = rank_manifest(model, answer, trainer_degree=trainer_degree, digests=digests)
         if trace_like is None or not hasattr(model, "load_weights") or not hasattr(model, "named_modules"):
-            return manifest
-        from snapshot.engines.vllm.tracer import trace_loader  # it imports torch, as the model has
+            return rank_manifest(model, answer, trainer_degree=trainer_degree, digests=digests, tensors=tensors)
+        from snapshot.engines.vllm.running import trace_running  # it imports torch, as the model has
 
-        return with_trace(manifest, trace_loader(model, trace_like.fed, trace_like.origin))
+        rollout = open_rollout(model, "the model")
+        rollout.require_known("the model cannot be compared with its baseline")
+        manifest = rank_manifest(model, answer, trainer_degree=trainer_degree, digests=digests, tensors=rollout.tensors)
+        return with_trace(manifest, trace_running(model, rollout, trace_like))
 
     return capture_here() if group is None else join_ranks(on_every_rank(capture_here, group))
 
 
 def rank_manifest(
-    model: Any, answer: ModelMapping | None, *, trainer_degree: int | None = None, digests: bool = False
+    model: Any,
+    answer: ModelMapping | None,
+    *,
+    trainer_degree: int | None = None,
+    digests: bool = False,
+    tensors: Weights | None = None,
 ) -> Manifest:
     """One rank's tensors, with the mapping that the caller has asked the model for."""
-    tensors = weights_of(model)
+    tensors = weights_of(model) if tensors is None else tensors
     fd_config = getattr(model, "fd_config", None)
     parameters = _parameters(tensors, fd_config)
     holds: list[Facet] = ["shapes", "ties"]

@@ -23,6 +23,7 @@ from snapshot.planning.plan import (
     unknown_layout,
     with_steps,
 )
+from snapshot.planning.requantized import with_requantized
 from snapshot.planning.trace_names import in_trainers_names
 from snapshot.planning.trace_route import TraceRoute, Traces
 from snapshot.trainers.derived import Derivation
@@ -47,7 +48,8 @@ def plan_from_trace(
         key: tuple(with_steps(planner.target(Target(key, ranks, one)), derived) for one, _, ranks in variants)
         for key, variants in manifest.variants.items()
     }
-    return Plan(manifest, trainer, LITERAL, targets, derived, tuple(notices), planner.loader_facts(not translates))
+    plan = Plan(manifest, trainer, LITERAL, targets, derived, tuple(notices), planner.loader_facts(not translates))
+    return with_requantized(plan)
 
 
 class _Planner:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from snapshot.checkpoints.delivery import open_sent
+from snapshot.checkpoints.delivery import open_sent, sent_weights
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
-from snapshot.core.findings import Outcome
+from snapshot.core.findings import Causes, Outcome
 from snapshot.core.manifest import Manifest
 from snapshot.core.settings import Conventions, Settings
 from snapshot.core.verdict import Judged
 from snapshot.distributed.group import Group
 from snapshot.engines.fastdeploy.predictor import loads_torch_layout
+from snapshot.engines.rollout import KernelFacts, is_vllm_model, open_rollout
 from snapshot.planning.assumed import assumed_plan
 from snapshot.planning.plan import Plan
 from snapshot.report.reports import CheckReport
@@ -77,9 +79,14 @@ def run_check(
     if loaded is not None:
         outcomes |= check_as_loaded(loaded, settings.families)
     elif sent is not None:
-        delivered = open_sent(sent, len(manifest.views))
+        kernels: dict[int, KernelFacts] = {}
+        delivered = open_sent(sent, len(manifest.views), partial(_read_sent_model, kernels))
         from_files = isinstance(sent, str | os.PathLike)
         outcomes["sent tensors"] = check_delivery(manifest, delivered, strategy, from_files=from_files)
+        causes = Causes(len(manifest.views))
+        for rank, facts in kernels.items():
+            facts.add_to(outcomes["sent tensors"], causes, rank)
+        outcomes["sent tensors"].findings += causes.findings()
     if values and plan is not None:
         arrived = _after_loading(loaded, for_loader) if loaded is not None else delivered
         outcomes["values"] = _check_values(plan, opened, arrived)
@@ -130,6 +137,18 @@ def check_layouts(plan: Plan, settings: Settings, *, warns_of_casts: bool) -> di
     """All that names and shapes can show of a plan."""
     mapping = _check_mapping(plan.manifest, plan, settings)
     return {"mapping entries": mapping, **_check_trainer(plan, settings, warns_of_casts=warns_of_casts)}
+
+
+def _read_sent_model(kernels: dict[int, KernelFacts], rank: int, given: Any) -> Weights:
+    """Bare tensors are what is sent, before any engine has them. Of an engine, `kernels` gets what it shows."""
+    if not is_vllm_model(given):
+        return sent_weights(rank, given)
+    whose = f"rank {rank}'s sent model"
+    live = open_rollout(given, whose)
+    live.give_up_on_requantized()
+    kernels[rank] = live.inspect()
+    live.require_known(f"{whose} cannot be checked")
+    return live.weights
 
 
 def _plan(manifest: Manifest, opened: OpenTrainer, settings: Settings, trainer_format: str | None) -> Plan:

@@ -13,12 +13,12 @@ from snapshot.core.findings import Causes, Outcome
 from snapshot.core.settings import Settings
 from snapshot.distributed.cache import SharedCache
 from snapshot.distributed.group import Group
+from snapshot.engines.rollout import open_rollout
 from snapshot.planning.plan import Cause, Plan
 from snapshot.report.plan_report import plan_text
 from snapshot.report.reports import CheckReport
 from snapshot.trainers.derived import labelled
 from snapshot.trainers.trainer import Trainer
-from snapshot.weights.live import local_weights
 from snapshot.workflows.check import check_layouts, require_mapping
 from snapshot.workflows.sources import Source
 from snapshot.workflows.trainers import OpenTrainer, open_trainer, plan_for, ties_by_value
@@ -111,14 +111,16 @@ class SyncPlan:
             if rank is not None:
                 if rank not in planned.loaders:
                     planned.loaders[rank] = Loader(planned.plan, rank)
-                rollout = local_weights(rollout_model, "the rollout model")
-                planned.loaders[rank].require_fit(rollout)
+                rollout = open_rollout(rollout_model)
+                rollout.require_loadable()
+                planned.loaders[rank].require_fit(rollout.weights)
             planned.dtypes_to_fit = planned.dtypes_to_fit or dtypes_to_fit(planned.plan)
             require_sendable(reader, planned.dtypes_to_fit)
             if not any(ranks.gather(rank is not None)):  # no rank writes until all have found no fault
                 raise SnapshotError("no process was given a rollout model, so nothing was loaded")
             if rank is not None:
-                planned.loaders[rank].write(reader, rollout)
+                planned.loaders[rank].write(reader, rollout.weights)
+                rollout.post_process()
             reader.transfer.finish()
 
     def reader(

@@ -16,8 +16,8 @@ from snapshot.core.manifest import Facet, Manifest, Parameter, View
 from snapshot.core.settings import Settings
 from snapshot.distributed.group import name_ranks
 from snapshot.engines.live import capture_model, join_ranks
+from snapshot.engines.rollout import KernelFacts, open_rollout
 from snapshot.launch.places import stated_places
-from snapshot.weights.live import local_weights
 from snapshot.weights.tensor import Weights
 from snapshot.workflows.sources import Source
 
@@ -31,6 +31,7 @@ class RolloutRank(NamedTuple):
     manifest: Manifest
     places: dict[str, list[tuple[int, int]]]  # who says that it is which rank of how many
     numpy_int8: tuple[str, ...]  # keys that may be float8, which numpy lacks
+    kernels: KernelFacts
 
 
 class Rollout(NamedTuple):
@@ -44,8 +45,13 @@ class Rollout(NamedTuple):
         return {rank: tensors for rank, tensors in zip(self.ranks[process], models, strict=True) if rank is not None}
 
 
-def read_rollouts(given: Any, trainer_degree: int | None) -> list[tuple[RolloutRank, Weights]]:
-    """`given` is a model, None, or a list by rank with None for those held elsewhere. Each comes with its tensors."""
+def read_rollouts(
+    given: Any, trainer_degree: int | None, *, plans_for_it: bool = False
+) -> list[tuple[RolloutRank, Weights]]:
+    """`given` is a model, None, or a list by rank with None for those held elsewhere. Each comes with its tensors.
+
+    `plans_for_it` says that the plan will be made for the joined `Rollout`, and not for the baseline alone.
+    """
     if isinstance(given, str | os.PathLike):
         raise SnapshotError("assert_synced takes a live rollout model; for files, use check(..., values=True)")
     if isinstance(given, Mapping) and given and all(type(rank) is int for rank in given):
@@ -54,11 +60,15 @@ def read_rollouts(given: Any, trainer_degree: int | None) -> list[tuple[RolloutR
     found: list[tuple[RolloutRank, Weights]] = []
     for rank, model in enumerate(given if by_rank else [given]):
         if model is not None:
-            manifest = capture_model(model, trainer_degree=trainer_degree, refuse_stale=True)
-            tensors = local_weights(model, "the rollout model")
+            live = open_rollout(model)
+            if not plans_for_it:
+                live.give_up_on_requantized()
+            kernels = live.inspect()
+            manifest = capture_model(model, trainer_degree=trainer_degree, refuse_stale=True, tensors=live.tensors)
+            tensors = live.weights
             places = {"the list": [(rank, len(given))]} if by_rank else stated_places(model)
             numpy_int8 = tuple(key for key, tensor in tensors.items() if tensor.may_be_float8)
-            found.append((RolloutRank(manifest, places, numpy_int8), tensors))
+            found.append((RolloutRank(manifest, places, numpy_int8, kernels), tensors))
     return found
 
 
@@ -77,6 +87,8 @@ def join_rollouts(of_ranks: Sequence[Sequence[RolloutRank]], baseline: Source | 
     for n in unlike:
         replica = join_ranks([layouts[n] if rank == ranks[n] else first for rank, first in enumerate(firsts)])
         _compare_layouts(Source("replica", manifest), replica, Settings(), causes, "another replica")
+    for model, rank in zip(models, ranks, strict=True):
+        model.kernels.add_to(outcome, causes, rank)
     if unlike:
         outcome.undecided.append("the rollout model's replicas differ in their layout, so not all were compared")
     if who not in ("", "the list"):
@@ -169,9 +181,14 @@ def _layout(model: RolloutRank, rank: int, size: int, baseline: Source | None) -
         )
     # As in what is sent, an alias may be left out, and so may what the engine fills by itself.
     aliases = (alias for key, names in known.ties().items() if key in parameters for alias in sorted(names))
-    for key in [*aliases, *sorted(known.trace.never_loaded if known.trace else ())]:
+    # A tensor in an unknown layout is no change. `kernels` keeps it from passing.
+    unknown = dict(model.kernels.unknown)
+    unread = [key for key in known.parameters if unknown and (key in unknown or key.rpartition(".")[0] in unknown)]
+    for key in [*aliases, *sorted(known.trace.never_loaded if known.trace else ()), *unread]:
         if key in known.parameters and key not in parameters:
             parameters[key] = known.parameters[key]._replace(digest=None)
+    if known.trace and model.kernels.requantized:
+        known = known._replace(trace=replace(known.trace, requantized=dict(model.kernels.requantized)))
     holds: list[Facet] = ["shapes", *(contract.holds - {"digests"})]
     return Manifest([known._replace(parameters=parameters)], holds, contract.provenance, contract.recipe)
 
@@ -202,6 +219,7 @@ def rank_layout(model: RolloutRank, rank: int, baseline: Source, settings: Setti
     live, causes = _layout(model, rank, len(baseline.manifest.views), baseline), Causes()
     own = baseline._replace(manifest=baseline.manifest.rank(rank))
     outcome = _compare_layouts(own, live, settings, causes, "its baseline")
+    model.kernels.add_to(outcome, causes, rank)
     outcome.findings = [replace(finding, ranks=(rank,)) for finding in causes.findings()]
     if others := live.parameters.keys() - own.manifest.parameters.keys():
         outcome.partial.append(
