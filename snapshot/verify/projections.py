@@ -156,8 +156,13 @@ def project_factor(tensor: Tensor, shards: Iterable[Box], factor: Factor, copy: 
     target_axis = _target_axis(copy, factor.base_axis)
     for held in filter(None, (common_box(factor.box, shard) for shard in shards)):
         (first, last), (start, stop) = held[factor.rank_axis], held[factor.axis]
+        taken = [position for position, index in enumerate(ranks) if first <= index < last]
+        share = np.zeros((COUNT, len(ranks)))
+        if not taken:  # the shard lies between two indices of an expert
+            yield held, share
+            continue
         operations, values = tensor.native(held)
-        values = operations.cast(values, "float32")
+        own_ranks = slice(ranks[taken[0]] - first, None, factor.rank_step)
         shift = copy.target[target_axis][0] - factor.box[factor.axis][0] if target_axis is not None else 0
         ones = np.ones((1, COUNT), np.float32)
         signs = (
@@ -166,12 +171,11 @@ def project_factor(tensor: Tensor, shards: Iterable[Box], factor: Factor, copy: 
             else _signs(operations, target_axis, start + shift, stop + shift)
         )
         if factor.rank_axis < factor.axis:
-            projected = operations.to_host([values.reshape([last - first, stop - start]) @ signs])[0].T
+            values = operations.cast(values.reshape([last - first, stop - start])[own_ranks], "float32")
+            share[:, taken] = operations.to_host([values @ signs])[0].T
         else:
-            projected = operations.to_host([signs.T @ values.reshape([stop - start, last - first])])[0]
-        share = np.zeros((COUNT, len(ranks)))
-        taken = [position for position, index in enumerate(ranks) if first <= index < last]
-        share[:, taken] = projected[:, [ranks[position] - first for position in taken]]
+            values = operations.cast(values.reshape([stop - start, last - first])[:, own_ranks], "float32")
+            share[:, taken] = operations.to_host([signs.T @ values])[0]
         yield held, share
 
 

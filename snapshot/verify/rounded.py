@@ -48,9 +48,12 @@ def trainer_projections(reader: TrainerReader, parts: Parts, process: int) -> Tr
     for entry in parts.entries:
         target = plan.target(entry.key, entry.ranks[0])
         route = target.resolved_route
-        if route and target.is_computed and not reader.weights.keys().isdisjoint(target.sources):
+        # A process may hold an adapter without its base, as when one adapter serves experts that lie apart.
+        if route and target.is_computed and not reader.weights.keys().isdisjoint(plan.stored_sources_of(target)):
             copies = (
-                copy for copy in route.copies(entry.ranks[0]) if copy.name in reader.weights and paired_axes(copy)
+                copy
+                for copy in route.copies(entry.ranks[0])
+                if (copy.name in reader.weights or copy.name in plan.derived) and paired_axes(copy)
             )
             pieces += [(entry.first + index, piece) for copy in copies for index, piece in entry.grid.split(copy)]
     totals = {number: total for total, number in enumerate(dict.fromkeys(number for number, _ in pieces))}
@@ -109,12 +112,10 @@ class _Factors:
                     empty = FactorShare(part, name, is_b, 0, 0, np.zeros((COUNT, merge.rank)))
                     *_, covered, full_coverage, values = self._shares.get((part, name, is_b), empty)
                     weights = merge.scaling * projections.product_signs(piece, product)[:, None] if is_b else 1
-                    tensor, shards = (
-                        self._reader.local[factor.name],
-                        _own(self._reader.plan, factor.name, self._process),
-                    )
-                    for held, share in projections.project_factor(tensor, shards, factor, piece):
-                        covered, values = covered + coverage(held), values + share * weights
+                    if shards := _own(self._reader.plan, factor.name, self._process):
+                        tensor = self._reader.local[factor.name]
+                        for held, share in projections.project_factor(tensor, shards, factor, piece):
+                            covered, values = covered + coverage(held), values + share * weights
                     sums = covered % MODULUS, (full_coverage + coverage(factor.box)) % MODULUS
                     self._shares[part, name, is_b] = FactorShare(part, name, is_b, *sums, values)
 

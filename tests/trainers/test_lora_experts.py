@@ -5,13 +5,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from rules.values.tiny_models import BFLOAT16
+from synced.threads import Ranks
 from traced.real_load import random_weights
-from trainers.published import EXPERTS, KV_HEADS, Published, converted, fused, in_out, make_plan, stacked
+from trainers.published import EXPERTS, KV_HEADS, Published, converted, fused, in_out, make_plan, nested, stacked
 from trainers.test_lora import PEFT, assert_frozen, check, peft_adapter
 
 import snapshot
-from support import ROOT
+from support import ROOT, keys_by_rule
 
+NORM = "model.norm.weight"
 DECLARED = {"settings": {"trainer": {"lora_scaling": 1.5, "lora_merged": False}}}
 
 
@@ -104,3 +106,80 @@ def test_both_kinds_against_a_traced_loader(layout):
         for weights, code in ((merged, 0), (base, 1)):
             sent = converted(make_plan(manifest, weights))
             assert snapshot.check(manifest, layout(base), sent, True, adapter=adapter, **DECLARED).exit_code == code
+
+
+def as_pefts(adapter):
+    """The same numbers as peft's file has them, by `ParamWrapper.get_delta_weight`."""
+    found = {}
+    for name, array in adapter.items():
+        experts, _, parameter = name.rpartition(".")
+        wrapper = f"base_model.model.{experts}{'.base_layer' if 'gate_up' in parameter else ''}"
+        if name.endswith("A"):
+            found[f"{wrapper}.lora_A.weight"] = array.transpose(0, 2, 1).reshape(-1, array.shape[1])
+        else:
+            found[f"{wrapper}.lora_B.weight"] = array.transpose(2, 1, 0).reshape(array.shape[2], -1)
+    return found
+
+
+def sharded_by_rows(tensors, size, rank):
+    """As FSDP splits every tensor, with the fields of Paddle's ShardedWeight."""
+    import paddle  # noqa: F401 - if a rank's thread imports it first, the main thread is left in static mode
+
+    shards = {}
+    for name, array in tensors.items():
+        rows = np.array_split(np.arange(len(array)), size)[rank]
+        offset = [int(rows[0]), *[0] * (array.ndim - 1)]
+        shards[name] = SimpleNamespace(local_tensor=array[rows], global_shape=list(array.shape), global_offset=offset)
+    return shards
+
+
+@pytest.mark.parametrize("naming", [dict, as_pefts])
+def test_checksums_of_each_side_alone_tell_one_frozen_expert(qwen, naming):
+    adapter, merged = paddles_adapter(qwen.tensors)
+    manifest, name = qwen.manifest(), "model.layers.1.mlp.experts.1.down_proj.weight"
+    trainer = snapshot.checksums(qwen.tensors | naming(adapter), manifest, "trainer", **DECLARED)
+
+    def guard(weights):
+        ranks = enumerate(qwen.sync(manifest, weights))
+        sums = [snapshot.checksums(tensors, manifest, "rollout", rank, **DECLARED) for rank, tensors in ranks]
+        return snapshot.assert_synced(sums, trainer, manifest, **DECLARED)
+
+    assert guard(merged).ok
+    with pytest.raises(snapshot.MismatchError, match="expert 1 on"):
+        guard(merged | {name: qwen.tensors[name]})
+
+
+@pytest.mark.parametrize("naming", [dict, as_pefts])
+def test_stacks_and_their_adapters_on_several_ranks(qwen, naming):
+    """With three ranks, an expert's rows of peft's A lie on two of them."""
+    adapter, merged = paddles_adapter(qwen.tensors)
+    manifest, state = qwen.manifest(), stacked(qwen.tensors) | naming(adapter)
+    # Where ranks of Paddle's split the outputs of a fused B, each has its own gate and up. So one rank gets it whole.
+    whole = {name: state.pop(name) for name in list(state) if "base_layer.lora_B" in name}
+    trainers = [sharded_by_rows(state, 3, rank) | (whole if rank == 1 else {}) for rank in range(3)]
+    report = Ranks().call([*qwen.sync(manifest, merged), None], trainers, manifest, **DECLARED)
+    assert not isinstance(report, Exception), report
+    name = "model.layers.1.mlp.experts.1.down_proj.weight"
+    error = Ranks().call(
+        [*qwen.sync(manifest, merged | {name: qwen.tensors[name]}), None], trainers, manifest, **DECLARED
+    )
+    assert keys_by_rule(error.report) == {"values-differ": {"model.layers.1.mlp.experts.down_proj_weight"}}
+    assert "frozen base" in str(error) and "expert 1 on" in str(error)
+
+
+def test_pefts_adapter_of_a_model_with_a_tower_over_its_published_stacks(tmp_path):
+    """Qwen3-VL-MoE is published as [experts, in, out], and transformers turns that as it loads."""
+    model = Published("qwen3_vl_moe", tmp_path)
+    adapter, merged = paddles_adapter(model.tensors)
+    config = PEFT | {"r": 2, "lora_alpha": 3, "target_parameters": ["gate_up_proj", "down_proj"]}
+    options = {"adapter": model.save(as_pefts(nested(adapter)), "adapter", adapter_config=config)}
+    base = model.save(nested(stacked(model.tensors, in_out=True)))
+    assert check(model, base, merged, **options).ok
+    assert len(assert_frozen(check(model, base, model.tensors, **options))) == 4
+
+
+def test_a_rank_that_holds_the_adapter_and_none_of_its_base(qwen):
+    adapter, merged = paddles_adapter(qwen.tensors)
+    manifest, trainers = qwen.manifest(), [qwen.tensors, as_pefts(adapter) | {NORM: qwen.tensors[NORM]}]
+    assert Ranks().call(qwen.sync(manifest, merged), trainers, manifest, **DECLARED).ok
+    assert "frozen base" in str(Ranks().call(qwen.sync(manifest), trainers, manifest, **DECLARED))
