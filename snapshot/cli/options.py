@@ -29,7 +29,8 @@ TrainerFormatOption = Annotated[
     typer.Option(
         "--trainer_format",
         metavar="NAME",
-        help="Translate names and layouts: auto, paddleformers, huggingface, paddleformers_mixed or ernie.",
+        help="Translate names and layouts: auto, paddleformers, huggingface, paddleformers_mixed, ernie, megatron or "
+        "paddlefleet.",
     ),
 ]
 AdapterOption = Annotated[

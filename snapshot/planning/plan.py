@@ -15,9 +15,10 @@ from snapshot.core.manifest import Manifest, Parameter
 from snapshot.core.specs import ParameterSpec
 from snapshot.planning.route import Route
 from snapshot.planning.steps import Cast, Dequantize, MergeLora, Quantize, Step
-from snapshot.trainers.derived import Derivation
+from snapshot.trainers.derived import Derivation, labelled
 from snapshot.trainers.formats import SourceLayout, TrainerFormat
 from snapshot.trainers.trainer import Trainer
+from snapshot.trainers.views import stored_copies
 
 # By its last segment. FastDeploy leaves any key with `_scale` in it out of the mapping, a learned `logit_scale` too.
 QUANTIZATION_SCALE = re.compile(
@@ -132,6 +133,10 @@ class Plan:
 
     def copies(self, rank: int) -> list[Copy]:
         return [copy for target in self.of_rank(rank) if target.route for copy in target.route.copies(rank)]
+
+    def for_sender(self, copies: list[Copy]) -> list[Copy]:
+        """The copies with the names and boxes that the trainer itself has."""
+        return stored_copies(labelled(copies, self.derived), self.trainer.views)
 
     @cached_property
     def stored_sources(self) -> list[str]:

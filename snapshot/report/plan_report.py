@@ -26,13 +26,13 @@ from snapshot.report.folding import one_pattern
 from snapshot.report.json_report import to_json
 from snapshot.report.text import Line, print_lines
 from snapshot.rules.verdict import JudgedCheck
-from snapshot.trainers.derived import labelled
 
 _WIDTH = 100
 _LEGEND = (
     "Rank r fills each key [its shape] from these slices. a:+n is n from a, and .T transposes the slice.",
     "~ is the start that a trainer's name shares with the key, or all of it.",
 )
+_VIEWS = "The names above stand for these tensors of the trainer, and so on for each layer and expert. + joins rows."
 _PREDICTED = "the layout is predicted: it was computed from the config, and no model was built"
 _LAYER = re.compile(r".*?\.(?:[0-9]+|\{[0-9.,]+\})(?=\.)")
 
@@ -45,7 +45,7 @@ def plan_json(plan: Plan, report: JudgedCheck) -> Iterator[str]:
     for rank in range(len(plan.manifest.views)):
         for target in plan.of_rank(rank):
             if target.route and (copies := target.route.copies(rank)):
-                yield separator + ",\n".join(map(_copy_json, labelled(copies, plan.derived)))
+                yield separator + ",\n".join(map(_copy_json, plan.for_sender(copies)))
                 separator = ",\n"
     yield "\n]}\n"
 
@@ -102,7 +102,15 @@ def _body(plan: Plan, report: JudgedCheck) -> list[str]:
         lines += [layer] * bool(layer)
         for key, filling in sorted(layers[layer], key=lambda row: natural_key(row[0])):
             lines += _key_lines(key, filling)
-    return [*map(one_line, lines), ""]
+    return [*map(one_line, [*lines, *_view_lines(plan)]), ""]
+
+
+def _view_lines(plan: Plan) -> list[str]:
+    """One example for each pattern of names."""
+    examples: dict[Hashable, str] = {}
+    for name, view in plan.trainer.views.items():
+        examples.setdefault((split_indices(name)[0], split_indices(view.name)[0]), f"  {name} = {view}")
+    return ["", _VIEWS, *sorted(examples.values(), key=natural_key)] if examples else []
 
 
 class _Filling(NamedTuple):

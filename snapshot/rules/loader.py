@@ -13,6 +13,7 @@ from snapshot.core.settings import Conventions
 from snapshot.planning.from_trace import TRACE_AGAIN
 from snapshot.planning.plan import Plan
 from snapshot.rules.trainer_names import check_names
+from snapshot.trainers.views import stored_names
 
 _SHOWN_PARTS = 3
 
@@ -35,7 +36,9 @@ def check_loader(plan: Plan, *, trainer_is_assumed: bool) -> Outcome:
         outcome.undecided.append(f"what the loader does with {len(loader.untraceable)} tensor(s) is not known")
     if untraced := loader.untraced:
         message = f"these names were not traced, so the loader may skip them or raise; {TRACE_AGAIN}"
-        outcome.findings.append(Finding("not-checked", tuple(sorted(untraced, key=natural_key)), message))
+        outcome.findings.append(
+            Finding("not-checked", stored_names(sorted(untraced, key=natural_key), plan.trainer.views), message)
+        )
         # A plan does not send them, and one that it should send is left behind.
         remarks = outcome.partial if loader.gets_everything else outcome.notices
         remarks.append(f"{len(untraced)} of the trainer's names were not traced, such as {min(untraced)}")

@@ -14,12 +14,18 @@ from snapshot.core.settings import Conventions, Rewrite, Settings
 from snapshot.planning.plan import Plan
 from snapshot.planning.planner import make_plan
 from snapshot.rules.missing_names import explain_missing, inline_table
+from snapshot.trainers.detection import recognize
 from snapshot.trainers.naming import own_names, plain_name
 
 
 def advise(plan: Plan, settings: Settings, names: Outcome, shapes: Outcome) -> None:
     """Adds to the last finding that the advice would fix, so that it is read after them all."""
     if plan.loader.casts:  # a loader takes the names that it takes, whatever is declared
+        if names.findings and not (plan.trainer.views or plan.trainer.origin.for_loader):
+            found = recognize(plan.manifest, plan.trainer)
+            if found and found[0].suits_loader:
+                advice = f"The trainer has {found[0].name}'s names, which --trainer_format auto translates"
+                names.findings[0] = _and(names.findings[0], advice)
         return
     missing = [place for place, finding in enumerate(names.findings) if finding.rule == "missing-in-trainer"]
     mismatches = [place for place, finding in enumerate(shapes.findings) if finding.rule == "shape-mismatch"]

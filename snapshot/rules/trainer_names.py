@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 
 from snapshot.core.dtypes import is_quantized
 from snapshot.core.findings import Finding, Outcome
@@ -14,6 +15,7 @@ from snapshot.core.settings import Conventions
 from snapshot.planning.plan import QUANTIZATION_SCALE, Plan, Target
 from snapshot.planning.ties import are_one, sources_of_aliases, unused_heads
 from snapshot.rules.missing_names import MissingCause, explain_missing
+from snapshot.trainers.views import stored_names
 
 _LEFT_BEHIND = "trained, but no rollout tensor is fed from it, so the rollout model computes without it"
 _PARTLY_LEFT = "a part of it reaches no rank, since not every rank holds the tensor that it feeds"
@@ -68,9 +70,24 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
         outcome.findings += unused_tensors.findings([name for name in unused if name not in suggested])
         outcome.secondary = list(unused_tensors.findings([name for name in unused if name in suggested]))
     outcome.findings += [*_partly_read(plan), *_overwritten(plan)]
+    outcome.findings, outcome.secondary = (_as_stored(plan, some) for some in (outcome.findings, outcome.secondary))
     if not used:
         outcome.undecided.append("no trainer names could be compared")
     return outcome
+
+
+def _as_stored(plan: Plan, findings: list[Finding]) -> list[Finding]:
+    """With the trainer's own names, where the plan knows its tensors by others."""
+    return (
+        [
+            finding
+            if finding.rule == "missing-in-trainer"
+            else replace(finding, keys=stored_names(finding.keys, views))
+            for finding in findings
+        ]
+        if (views := plan.trainer.views)
+        else findings
+    )
 
 
 def _plain_cause(target: Target) -> str:

@@ -10,6 +10,7 @@ from snapshot.core.dtypes import number_name
 from snapshot.distributed import transfer
 from snapshot.distributed.group import Group
 from snapshot.planning.plan import Plan
+from snapshot.trainers.views import viewed_weights
 from snapshot.weights.arrays import ArrayTensor
 from snapshot.weights.numbers import Array, as_target, assign, empty, number_type, window
 from snapshot.weights.tensor import Tensor, Weights, naming
@@ -45,7 +46,7 @@ class CachedFiles(Mapping[str, Tensor]):
 class TrainerReader:
     def __init__(self, plan: Plan, weights: Weights, group: Group | None = None) -> None:
         self.plan, self.group = plan, group or Group()
-        self.weights = dict(weights)
+        self.weights = weights = viewed_weights(weights, plan.trainer.views)
         for name, meta in (*plan.trainer.tensors.items(), *plan.trainer.ingredients.items()):
             if meta.fused_per_shard and meta.shape is not None and name in weights:
                 self.weights[name] = weights[name].joined(meta.shape)

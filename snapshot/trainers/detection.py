@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest
+from snapshot.core.manifest import Manifest, names_in
 from snapshot.core.patterns import split_indices
 from snapshot.core.settings import Conventions
 from snapshot.core.specs import ParameterSpec
@@ -27,6 +27,29 @@ def check_format_name(name: str | None) -> None:
         raise SnapshotError(f"unknown trainer format {name!r}; choose from auto, {', '.join(FORMATS)}")
 
 
+def in_own_format(
+    manifest: Manifest, trainer: Trainer, declared: Conventions, name: str | None
+) -> tuple[Trainer, str | None]:
+    """Settles `auto` where a name gives the format away, and puts that format's views in place of the tensors."""
+    if trainer.origin.for_loader:
+        return trainer, name
+    if name == "auto" and (found := recognize(manifest, trainer)):
+        form, telltale = found
+        notice = f"the trainer's format is taken to be {form.name} ({form.summary}): it has {telltale}"
+        trainer, name = replace(trainer, notices=(*trainer.notices, notice)), form.name
+    views = FORMATS[name].views if name in FORMATS else None
+    return trainer.with_views(views(trainer, manifest, declared)) if views else trainer, name
+
+
+def recognize(manifest: Manifest, trainer: Trainer) -> tuple[TrainerFormat, str] | None:
+    """A format with a name that only it has. A name that the rollout model asks for itself tells nothing."""
+    for form in FORMATS.values():
+        telltale = form.telltale(trainer) if form.telltale else None
+        if telltale and not any(telltale in names_in(names) for names in manifest.mapping.values()):
+            return form, telltale
+    return None
+
+
 def choose_format(
     manifest: Manifest, specs: Mapping[str, ParameterSpec], trainer: Trainer, declared: Conventions, name: str | None
 ) -> tuple[Locator, list[str]]:
@@ -36,7 +59,8 @@ def choose_format(
     held = (
         {name for name in trainer.tensors if not WRAPPED.search(name)} if trainer.origin.for_loader else trainer.tensors
     )
-    locator = Locator(LITERAL, declared, trainer.tensors, TrainerNames(held), hints)
+    first_layer = FORMATS.get(name or "", LITERAL).first_layer(trainer, manifest)
+    locator = Locator(LITERAL, declared, trainer.tensors, TrainerNames(held, first_layer), hints)
     if name is None:
         return locator, []
     sample = _Sample(manifest, specs, trainer, replace(locator, format=FORMATS["paddleformers"]))
@@ -90,7 +114,7 @@ class _Sample:
 
     def choose(self) -> tuple[TrainerFormat, list[str]]:
         hints = self.locator.hints
-        fits = [self._fit(form) for form in FORMATS.values()]
+        fits = [self._fit(form) for form in FORMATS.values() if form.telltale is None]
         fewest = min(fit.kinds_against for fit in fits)
         near = [fit for fit in fits if fit.kinds_against <= fewest + 1]
         named = [fit for fit in near if fit.format.has_names(hints)]

@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from snapshot.core.manifest import TrainingNames, names_in
+from snapshot.core.manifest import Manifest, TrainingNames, names_in
 from snapshot.core.settings import Conventions
 from snapshot.core.shards import Metadata
 from snapshot.core.specs import ParameterSpec, section_specs, sections
+from snapshot.trainers import megatron, paddlefleet
 from snapshot.trainers.naming import Found, Rows, TrainerNames, as_given
+from snapshot.trainers.trainer import Trainer
+from snapshot.trainers.views import Viewed
 
 # For each kind of matrix that a trainer may hold either way round, the setting that declares which.
 ORIENTATION_SETTINGS = {"linear": "orientation", "head": "head_orientation", "router": "router_orientation"}
@@ -86,6 +89,12 @@ class TrainerFormat:
     has_names: Callable[[FormatHints], bool] = lambda hints: True
     text_experts_first: bool = False  # whatever the degree that ERNIE-VL's mapping was made for
     translates: bool = True  # False takes the mapping's names literally
+    grouped_tower_qkv: bool = False
+    suits_loader: bool = False  # its tensors, or its views, are those of a Hugging Face checkpoint
+    # Finds a name that only this format has. Without it, `auto` weighs the format's shapes against the others'.
+    telltale: Callable[[Trainer], str | None] | None = None
+    views: Callable[[Trainer, Manifest, Conventions], Viewed] | None = None  # for names and stacks of its own
+    first_layer: Callable[[Trainer, Manifest], int] = lambda trainer, manifest: 0  # its number for the model's layer 0
 
 
 LITERAL = TrainerFormat("literal", "", _paddleformers, grouped_qkv=True, translates=False)
@@ -108,6 +117,7 @@ FORMATS = {
             frameworks=("torch", None),
             has_names=lambda hints: not hints.fused,
             text_experts_first=True,
+            suits_loader=True,
         ),
         TrainerFormat(
             "paddleformers_mixed",
@@ -124,6 +134,26 @@ FORMATS = {
             grouped_qkv=False,
             frameworks=("paddle", None),
             has_names=lambda hints: hints.ernie_root,
+        ),
+        TrainerFormat(
+            "megatron",
+            "linears [out, in], a fused qkv grouped by KV head",
+            lambda matrix, hints: True,
+            grouped_qkv=True,
+            suits_loader=True,
+            telltale=megatron.telltale,
+            views=megatron.views,
+        ),
+        # After Megatron, from which it has some of its names.
+        TrainerFormat(
+            "paddlefleet",
+            "linears [in, out], routers [out, in], a fused qkv grouped by KV head",
+            lambda matrix, hints: matrix.spec.kind in ("router", "head"),
+            grouped_qkv=True,
+            grouped_tower_qkv=True,
+            telltale=paddlefleet.telltale,
+            views=paddlefleet.views,
+            first_layer=paddlefleet.first_layer,
         ),
     )
 }
@@ -147,6 +177,8 @@ class Locator:
     def layout_of(self, names: TrainingNames, spec: ParameterSpec | None) -> SourceLayout:
         """Where the trainer lacks the tensors, the result has the names that were looked for."""
         own = tuple(map(self.declared.trainer_name, names_in(names)))
+        if self.names.first_layer:
+            own = tuple(map(self.names.in_own_layer, own))
         stack = spec.experts if spec and isinstance(names, str) else None
         if self.format.translates:
             rows, slots = self.names.find(own, stack, described=spec is not None)
@@ -164,7 +196,7 @@ class Locator:
         if len(rows) > len(own) and spec.experts is None:  # a tensor for each row, which stack as experts do
             return SourceLayout(rows, spec=replace(spec, full_shape=spec.full_shape[1:], experts=spec.full_shape[0]))
         has_heads = any(one.fused and one.fused.kv_heads for one in section_specs(spec, len(rows[0])))
-        grouped = self.groups_qkv and has_heads and not spec.tower
+        grouped = self.groups_qkv and has_heads and (self.format.grouped_tower_qkv or not spec.tower)
         out_in = self.holds_out_in(spec, rows[0][0], slots is not None)
         return SourceLayout(rows, out_in, grouped, slots)
 

@@ -12,7 +12,9 @@ from snapshot.trainers import ernie
 
 # Wrappers, and each library's own name for the language model or for what holds it.
 _ROOTS = re.compile(r"(?:(?:module|_layers|_orig_mod|base_model|model|language_model|ernie|qwen2)\.)*")
-WRAPPED = re.compile(r"^(module|_layers|_orig_mod|base_model|model\.model)\.|\.(base_layer|_\w+_wrapped_module)\.")
+WRAPPED = re.compile(
+    r"^(module|_layers|_orig_mod|base_model|model\.model)\.|\.(base_layer|_\w+_wrapped_module|grouped_gemm_experts)\."
+)
 _RENAMES = {
     "base_layer.": "",
     "_checkpoint_wrapped_module.": "",
@@ -22,6 +24,8 @@ _RENAMES = {
     "gate_up_proj": "up_gate_proj",
     "up_gate_proj_weight": "up_gate_proj",
     "down_proj_weight": "down_proj",
+    "grouped_gemm_experts.weight1": "experts.up_gate_proj",
+    "grouped_gemm_experts.weight2": "experts.down_proj",
     "gate.moe_statics.": "moe_statics.",
     "eh_proj.linear.": "eh_proj.",
     **ernie.RENAMES,
@@ -32,6 +36,7 @@ _EXPERT = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?P<id>[0-9]+)\.(?P<module
 _STACK = re.compile(r"(?P<experts>(?:.*\.)?experts)\.(?P<module>up_gate_proj|down_proj)")
 # FastDeploy puts GLM's draft into layer 0. A checkpoint has it as the layer after the last.
 _DRAFT = re.compile(r"^layers\.0\.(?:mtp_block\.|(?=(?:eh_proj|enorm|hnorm|shared_head)\.))")
+_LAYER_NUMBER = re.compile(r"(?<=\blayers\.)[0-9]+(?=\.)")
 _DRAFT_NORM = re.compile(r"layers\.([0-9]+)\.enorm\.weight")
 
 Rows = tuple[tuple[str, ...], ...]
@@ -69,8 +74,8 @@ def as_given(names: tuple[str, ...], stack: int | None) -> Found:
 
 
 class TrainerNames:
-    def __init__(self, held: Collection[str]) -> None:
-        self.held = held
+    def __init__(self, held: Collection[str], first_layer: int = 0) -> None:
+        self.held, self.first_layer = held, first_layer
         self.expert_ids: Mapping[int, int] = {}  # where the trainer numbers its experts otherwise than the mapping
 
     @cached_property
@@ -81,6 +86,12 @@ class TrainerNames:
     def _draft_layer(self) -> int:
         layers = [int(match[1]) for name in self.own if (match := _DRAFT_NORM.fullmatch(name))]
         return min(layers, default=0)
+
+    def in_own_layer(self, name: str) -> str:
+        """With the number that the trainer gives the layer. A draft is found by its names, whatever its number."""
+        if not self.first_layer or _DRAFT.match(plain_name(name)):
+            return name
+        return _LAYER_NUMBER.sub(lambda number: str(int(number[0]) + self.first_layer), name, count=1)
 
     def find(self, names: tuple[str, ...], stack: int | None, *, described: bool = True) -> Found:
         """`stack` counts the experts where the mapping gives one name for them all.

@@ -14,6 +14,7 @@ from snapshot.core.copies import full_box
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import REPLICATED, Manifest, Parameter, Shape, split_on
 from snapshot.core.shards import Metadata, Shard, TensorMeta, merge
+from snapshot.trainers.views import Viewed, Views, viewed_metadata
 from snapshot.weights.tensor import Weights
 
 # By a module's plain name and an adapter's name in peft. An adapter that is merged or switched off has 0.
@@ -58,6 +59,7 @@ class Trainer:
     replaced: tuple[str, ...] = ()  # the tensors that an adapter's file gave in full, in place of the base's
     adapters: tuple[Adapter, ...] = ()
     ingredients: Metadata = field(default_factory=dict)  # the adapters, and FP8 weights and scales, as stored
+    views: Views = field(default_factory=dict)  # the tensors that are parts of stored ones, or have other names there
     notices: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()  # why no check of it may pass
 
@@ -72,6 +74,16 @@ class Trainer:
             if len(aliases := frozenset(names[alias] for alias in self.ties[name] & names.keys())) > 1
         }
         return replace(self, tensors={new: self.tensors[old] for old, new in names.items()}, ties=ties)
+
+    def with_views(self, viewed: Viewed) -> Trainer:
+        views = viewed.views
+        renamed = {view.name: name for name, view in views.items() if view.name in self.ties}
+        ties = {
+            renamed.get(name, name): frozenset(renamed.get(alias, alias) for alias in aliases)
+            for name, aliases in self.ties.items()
+        }
+        tensors = viewed_metadata(self.tensors, views)
+        return replace(self, tensors=tensors, ties=ties, views=views, notices=self.notices + viewed.notices)
 
     @cached_property
     def has_shapes(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from snapshot.planning.plan import Plan
 from snapshot.planning.ties import Pair
+from snapshot.trainers.views import viewed_weights
 from snapshot.verify.checksums import ShardSum, add_shards, shard_sum
 from snapshot.weights.tensor import Weights
 
@@ -15,7 +16,7 @@ TieSums = Mapping[tuple[str, bool], ShardSum]  # by name, and by whether it is t
 def tie_sums(plan: Plan, pairs: Sequence[Pair], weights: Weights) -> TieSums:
     """Of this process's shards."""
     wanted = {(name, False) for name, _ in pairs} | {(pair[1], way) for pair in pairs for way in _ways(plan, pair)}
-    sums = {}
+    sums, weights = {}, viewed_weights(weights, plan.trainer.views)
     for name, transposed in sorted(wanted):
         if name in weights and weights[name].has_values:
             # Ranks' files need not be joined the right way, as long as both tensors are joined alike.

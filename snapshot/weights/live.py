@@ -8,14 +8,22 @@ from functools import cache
 from typing import Any
 
 from snapshot.core.errors import SnapshotError, explain
+from snapshot.weights import megatron
 from snapshot.weights.collectives import Collectives
 from snapshot.weights.tensor import Tensor
 
 
 def weights_of(model: Any, whose: str = "the model", *, sharded: bool = False) -> dict[str, Tensor]:
     """The tensors of anything with `state_dict()`, or of a mapping. `sharded` prefers `sharded_state_dict()`."""
+    if sharded and megatron.is_megatrons(model):
+        try:
+            model = megatron.tensors_by_key(model)
+        except Exception as error:
+            raise SnapshotError(f"{whose}'s sharded_state_dict(): {explain(error)}") from error
     weights = {}
     for name, raw in state_dict_of(model, whose, sharded=sharded).items():
+        if name.endswith("_extra_state") and not hasattr(raw, "shape"):  # torch lets a module save any object there
+            continue
         try:
             weights[name] = wrap(raw)
         except Exception as error:

@@ -40,6 +40,7 @@ from snapshot.verify.checksums import (
 )
 from snapshot.verify.parts import Parts
 from snapshot.version import __version__
+from snapshot.weights.megatron import is_megatrons
 from snapshot.weights.numbers import Array
 from snapshot.workflows.check import require_mapping
 from snapshot.workflows.rollouts import rank_layout, read_rollouts
@@ -127,7 +128,7 @@ def contract_of(options: ChecksumOptions) -> Contract:
 def take_checksums(model: Any, side: str, rank: int | None, options: ChecksumOptions) -> dict[str, Any]:
     checked(side, Side, "side")
     checked(rank, int | None, "rank")
-    if model is None or isinstance(model, list | tuple):
+    if model is None or (isinstance(model, list | tuple) and not is_megatrons(model)):
         raise SnapshotError("checksums are of one process's model or tensors")
     contract = contract_of(options)
     if side == "rollout":
@@ -160,8 +161,8 @@ def of_trainer(model: Any, place: tuple[int | None, int | None], contract: Contr
         ties = {
             (name, transposed): shard_sum(reader.weights, name, transposed=transposed, as_float32=True)
             for name in may_need_to_equal_another(plan)
-            if name in weights and plan.trainer.tensors[name].shape is not None
-            for transposed in (False, True)[: 1 + (len(weights[name].shape) == 2)]
+            if name in reader.weights and plan.trainer.tensors[name].shape is not None
+            for transposed in (False, True)[: 1 + (len(reader.weights[name].shape) == 2)]
         }
     sums = sums._replace(parts=sums.parts[:0], coverage=sums.coverage[:0])
     return Envelope(__version__, "trainer", made_for, uuid.uuid4().hex, *place, layout, _pack(TrainerSums(sums, ties)))
@@ -173,7 +174,7 @@ def _plan_alone(trainer: Trainer, contract: Contract) -> tuple[Plan, TrainerShar
     plan = plan_for(manifest, [trainer], settings, contract.trainer_format)
     elsewhere: dict[str, TensorMeta] = {}
     for target in (target for target in plan if 0 < len(target.missing) < len(target.sources)):
-        held = {split_indices(name)[0]: trainer.tensors[name] for name in target.sources if name in trainer.tensors}
+        held = {split_indices(n)[0]: plan.trainer.stored(n) for n in target.sources if n in plan.trainer.tensors}
         like = {
             key: meta._replace(shards=tuple(Shard(box, ()) for box, _ in meta.shards)) for key, meta in held.items()
         }

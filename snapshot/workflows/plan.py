@@ -17,7 +17,6 @@ from snapshot.engines.rollout import open_rollout
 from snapshot.planning.plan import Cause, Plan
 from snapshot.report.plan_report import plan_text
 from snapshot.report.reports import CheckReport
-from snapshot.trainers.derived import labelled
 from snapshot.trainers.trainer import Trainer
 from snapshot.workflows.check import check_layouts, require_mapping
 from snapshot.workflows.sources import Source
@@ -67,7 +66,7 @@ class SyncPlan:
     def copies(self, rank: int) -> list[Copy]:
         """Every copy for the rank's tensors. What none of them writes is zero."""
         _require_ok(self.report)
-        return labelled(self.plan.copies(rank), self.plan.derived)
+        return self.plan.for_sender(self.plan.copies(rank))
 
     def apply(self, trainer_tensors: Any, rank: int | None, group: Any = None) -> Generator[tuple[str, Array]]:
         """Each key of a rollout rank with its numpy array, cast and quantized, one at a time.

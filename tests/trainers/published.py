@@ -134,17 +134,21 @@ class Published:
         return _under("visual", tower | _under("blocks.0", block))
 
     def sync(self, manifest, tensors=None):
-        """Each rank's state dict. The manifest gives only the keys, and the dtypes to cast to."""
-        size = len(manifest.views)
-        return [
-            {
-                key: np.ascontiguousarray(_Sender(tensors or self.tensors, size, rank).fill(key)).astype(
-                    BFLOAT16 if parameter.dtype == "bfloat16" else parameter.dtype
-                )
-                for key, parameter in manifest.parameters.items()
-            }
-            for rank in range(size)
-        ]
+        return synced(manifest, tensors or self.tensors)
+
+
+def synced(manifest, tensors):
+    """Each rank's state dict. The manifest gives only the keys, and the dtypes to cast to."""
+    size = len(manifest.views)
+    return [
+        {
+            key: np.ascontiguousarray(_Sender(tensors, size, rank).fill(key)).astype(
+                BFLOAT16 if parameter.dtype == "bfloat16" else parameter.dtype
+            )
+            for key, parameter in manifest.parameters.items()
+        }
+        for rank in range(size)
+    ]
 
 
 def _under(prefix, shapes):

@@ -117,7 +117,7 @@ def test_a_wrong_format_is_an_error_and_an_unknown_one_is_refused(tmp_path):
     model = Published("qwen2", tmp_path)
     assert snapshot.check(model.manifest(), model.tensors, trainer_format="paddleformers").exit_code == 1
     with pytest.raises(snapshot.SnapshotError, match="choose from auto, paddleformers, huggingface"):
-        snapshot.check(model.manifest(), model.tensors, trainer_format="megatron")
+        snapshot.check(model.manifest(), model.tensors, trainer_format="caffe")
 
 
 @pytest.mark.parametrize("form", ["huggingface", "paddleformers_mixed"])
