@@ -40,8 +40,8 @@ class OtherRanks(Collectives):
     def all_gather_object(self, post: bytes) -> list[bytes]:
         start, value = time.perf_counter(), pickle.loads(post) if post else None
         posts = [post] * RANKS
-        if isinstance(value, tuple) and isinstance(value[-1], synced._Layouts):
-            posts = [pickle.dumps((value[0], self._layouts(value[1], rank))) for rank in range(RANKS)]
+        if isinstance(value, tuple) and isinstance(value[0], synced._Layouts):
+            posts = [post, *(pickle.dumps((self._layouts(value[0], rank), {})) for rank in range(1, RANKS))]
         elif isinstance(value, tuple) and isinstance(value[0], TrainerChecksums):
             posts = self.sums = self.sums or list(map(pickle.dumps, self._checksums(value[0])))
         self.untimed += time.perf_counter() - start

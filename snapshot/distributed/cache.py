@@ -19,15 +19,14 @@ class SharedCache(Generic[Inputs, Value]):
         # For each rank and size that this process has had, by a token that all who made the value agreed on.
         self._kept: dict[tuple[int, int], dict[str, tuple[Inputs, Value]]] = defaultdict(dict)
 
-    def get(self, group: Group, inputs: Inputs, make: Callable[[list[Inputs]], Value]) -> Value:
-        """A collective. `make` takes every rank's inputs, which travel only when it is called."""
+    def get(self, group: Group, inputs: Inputs, make: Callable[[], Value]) -> Value:
+        """A collective. The inputs stay in this process, and all ranks call `make` or none does."""
         kept = self._kept[group.rank, group.size]
         unchanged = {token for token, (earlier, _) in kept.items() if earlier == inputs}
         if usable := unchanged.intersection(*group.gather(unchanged)):
             return kept[min(usable)][1]
         for token in list(kept)[: 1 - _MOST_KEPT]:
             del kept[token]
-        tokens, of_ranks = zip(*group.gather((uuid.uuid4().hex, inputs)), strict=True)
-        value = make(list(of_ranks))
-        kept[tokens[0]] = inputs, value
+        value = make()
+        kept[group.gather(uuid.uuid4().hex)[0]] = inputs, value
         return value

@@ -133,7 +133,7 @@ def _outcomes(
     rollouts: list[Envelope], trainers: list[Envelope], contract: Contract, history: History
 ) -> dict[str, Outcome]:
     inputs = contract.made_for, [envelope.layout for envelope in trainers]
-    prepared = _prepared.get(Group(), inputs, lambda _: _prepare(trainers, contract))
+    prepared = _prepared.get(Group(), inputs, lambda: _prepare(trainers, contract))
     sums = [unpack(envelope.sums, TrainerSums) for envelope in trainers]
     pairs = undecided_pairs(prepared.plan)
     equal = equal_by_value(prepared.plan, pairs, [one.ties for one in sums])

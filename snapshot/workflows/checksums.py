@@ -108,14 +108,15 @@ def contract_of(options: ChecksumOptions) -> Contract:
     settings = replace(options.settings.for_baseline(source.baseline_name), baselines_dir=Settings.baselines_dir)
     trainer_format = options.trainer_format or settings.trainer.format or "auto"
 
-    def make(_: object) -> Contract:
+    def make() -> Contract:
         require_mapping(source)
         manifest = with_whole_lists(source.manifest)
         ranks = manifest.recipe.ranks if manifest.recipe else 1
         if "shapes" not in manifest.holds or len(manifest.views) < ranks:
             raise SnapshotError(f"checksums need a baseline with the shapes of all its ranks, and {source.name} is not")
-        # An engine's process need not know how the trainer is laid out.
-        rollout = _digest(to_json(manifest), settings.layout, sorted(settings.families.items()))
+        # An engine's process need not know how the trainer is laid out, and may have the project in another folder.
+        portable = manifest.with_recipe(replace(manifest.recipe, config_file=None)) if manifest.recipe else manifest
+        rollout = _digest(to_json(portable), settings.layout, sorted(settings.families.items()))
         made_for: dict[Side, str] = {"rollout": rollout, "trainer": _digest(rollout, settings.trainer, trainer_format)}
         parts = Parts(assumed_plan(manifest, replace(settings, trainers=())))
         return Contract(source, settings, trainer_format, parts, made_for)
@@ -154,7 +155,7 @@ def of_trainer(model: Any, place: tuple[int | None, int | None], contract: Contr
     opened = open_trainer(model, contract.settings)
     weights, trainer, made_for = opened.require_weights("checksums"), opened.trainer, contract.made_for["trainer"]
     assert trainer is not None
-    plan, share, layout = _trainers.get(Group(), (trainer, made_for), lambda _: _plan_alone(trainer, contract))
+    plan, share, layout = _trainers.get(Group(), (trainer, made_for), lambda: _plan_alone(trainer, contract))
     reader = TrainerReader(plan, weights)
     with np.errstate(all="ignore"):
         sums = trainer_checksums(reader, contract.parts, share)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from snapshot.core.copies import Copy
@@ -143,7 +142,7 @@ class SyncPlan:
         return planned, reader
 
     def _planned(self, opened: OpenTrainer, group: Group, first: Trainer | None) -> tuple[_Planned, CheckReport]:
-        planned = self._cache.get(group, opened.trainer, partial(self._make, first=first))
+        planned = self._cache.get(group, opened.trainer, lambda: self._make(group.gather(opened.trainer), first))
         equal = ties_by_value(planned.plan, opened.weights, group)
         if planned.report is None or equal != planned.plan.equal_by_value:
             planned.plan = replace(planned.plan, equal_by_value=equal)

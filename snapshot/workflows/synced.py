@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -12,6 +13,7 @@ from snapshot.core.findings import Outcome
 from snapshot.core.settings import Settings
 from snapshot.distributed.cache import SharedCache
 from snapshot.distributed.group import Group
+from snapshot.formats.manifest_writer import to_json
 from snapshot.launch.places import launcher_place
 from snapshot.planning.plan import Plan
 from snapshot.planning.ties import Pair
@@ -92,7 +94,7 @@ def synced_report(
             trainer_format,
             (launcher_place() or (0, 1))[1],
         )
-        prepared = _prepared.get(ranks, layouts, lambda of_ranks: _prepare(of_ranks, ranks))
+        prepared = _prepared.get(ranks, layouts, lambda: _prepare(_gather(layouts, ranks), ranks))
         outcomes = _layout_outcomes(prepared, ties_by_value(prepared.verification.plan, weights, ranks), ranks)
         row_sample = RowSample(step, prepared.sampled_calls)
         prepared.sampled_calls += step > 1
@@ -117,6 +119,26 @@ def _require_same(what: str, of_ranks: Sequence[Any]) -> None:
     first = next(iter(given), 0)
     if others := [rank for rank, value in given.items() if value != given[first]]:
         raise SnapshotError(f"rank {others[0]} was given another {what} than rank {first}")
+
+
+def _gather(own: _Layouts, group: Group) -> list[_Layouts]:
+    """Every rank's layouts. A manifest can have a hundred thousand names, so one that ranks share travels once."""
+    if group.size == 1:
+        return [own]
+    manifests = [*(model.manifest for model in own.rollouts), *([own.baseline.manifest] if own.baseline else [])]
+    digests = {id(manifest): hashlib.sha256(to_json(manifest).encode()).digest() for manifest in manifests}
+    by_digest = {digests[id(manifest)]: manifest for manifest in manifests}
+    earlier = {digest for of_rank in group.gather(list(by_digest))[: group.rank] for digest in of_rank}
+    new = {digest: manifest for digest, manifest in by_digest.items() if digest not in earlier}
+    posts = group.gather((_with_manifests(own, lambda manifest: digests[id(manifest)]), new))
+    by_digest = {digest: manifest for _, sent in posts for digest, manifest in sent.items()} | by_digest
+    return [_with_manifests(layouts, by_digest.__getitem__) for layouts, _ in posts]
+
+
+def _with_manifests(layouts: _Layouts, exchange: Callable[[Any], Any]) -> _Layouts:
+    rollouts = [model._replace(manifest=exchange(model.manifest)) for model in layouts.rollouts]
+    baseline = layouts.baseline and layouts.baseline._replace(manifest=exchange(layouts.baseline.manifest))
+    return layouts._replace(rollouts=rollouts, baseline=baseline, context=[])
 
 
 def _prepare(of_ranks: Sequence[_Layouts], group: Group) -> _Prepared:

@@ -136,6 +136,16 @@ def test_a_missing_or_doubled_process_never_passes(moe):
     assert "missing-in-trainer" in keys_by_rule(guard(sync(moe, 2), by_layers(moe.export)[:1], baseline))
 
 
+def test_the_processes_may_run_in_different_folders(moe, tmp_path, monkeypatch):
+    baseline = moe.predict(1)
+    monkeypatch.chdir(baseline.recipe.config_file.parent)
+    baseline.save("here.json")
+    rollouts = carried(sync(moe, 1), "here.json", "rollout")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    assert snapshot.assert_synced(rollouts, carried([moe.export], baseline, "trainer"), baseline).ok
+
+
 def test_checksums_for_another_baseline_or_other_settings(moe):
     baseline, sent = moe.predict(1), sync(moe, 1)
     rollouts, trainers = carried(sent, baseline, "rollout"), carried([moe.export], baseline, "trainer")
