@@ -20,10 +20,24 @@ PathLike = str | os.PathLike[str]
 
 
 def capture(model: Any, trainer_degree: int | None = None, digests: bool = False, group: Any = None) -> Manifest:
-    """The manifest of a live model: anything with `state_dict()`, or a mapping of name to tensor.
+    """Describe a live model: its keys, shapes, dtypes and training names.
 
-    Tensor data is read only for `digests`. With the tensor-parallel `group` this is a collective, and every rank
-    gets the manifest of all ranks.
+    Args:
+        model: Anything with `state_dict()`, or a dict of tensors. It may be a rollout model or a trainer.
+        trainer_degree: The trainer's tensor-parallel size, which FastDeploy's name mapping may depend on.
+        digests: Also record an MD5 of each tensor. Only then is tensor data read.
+        group: The model's process group. With one, every rank must call, and each gets the manifest of all ranks.
+
+    Returns:
+        The manifest of this rank, or with `group` of all ranks.
+
+    Raises:
+        SnapshotError: The model has no tensors, or its name mapping is malformed or changes between two calls.
+
+    Examples:
+        >>> manifest = snapshot.capture(rollout_model)
+        >>> manifest.mapping["model.norm.weight"]
+        'model.norm.weight'
     """
     from snapshot.engines.live import capture_model
 
@@ -40,10 +54,28 @@ def capture_path(
     families: Mapping[str, str] | None = None,
     **settings: Any,
 ) -> Manifest:
-    """The manifest of the model whose config.json is in `model_path`.
+    """Build a rollout model from its config.json, without weights, and describe it.
 
-    `auto` predicts when FastDeploy is not installed; `manifest.predicted` tells. For `vllm`, `trainer` is a source
-    or a live model, whose names are traced. `families` names the known architecture that yours is laid out as.
+    Args:
+        model_path: A local folder that holds config.json.
+        engine: "fastdeploy", "vllm", "paddleformers", or "predict", which computes FastDeploy's layout from the config.
+            "auto" takes FastDeploy if it is installed and predicts otherwise; `manifest.predicted` tells which.
+        tensor_parallel_size: The number of ranks to build the model on.
+        timeout: The seconds after which the ranks are stopped.
+        trainer: For "vllm", a checkpoint, manifest or live model, whose names are traced through vLLM's loader.
+        families: Your architecture's name, mapped to the supported architecture that has the same layout.
+        **settings: Any other setting of the engine, such as `quantization="wint8"`.
+
+    Returns:
+        The manifest of all ranks.
+
+    Raises:
+        SnapshotError: The engine is missing, refuses the config or a setting, crashes, or runs out of time.
+
+    Examples:
+        >>> manifest = snapshot.capture_path("examples/tiny-moe", engine="predict", tensor_parallel_size=2)
+        >>> manifest.predicted
+        True
     """
     from snapshot.workflows import capture
     from snapshot.workflows.sources import as_source
@@ -55,7 +87,23 @@ def capture_path(
 
 
 def load(source: PathLike, *, baselines_dir: PathLike | None = None) -> Manifest:
-    """Read a manifest, an upstream baseline.txt, a checkpoint, a table of MD5s, or a stored `NAME[@VERSION]`."""
+    """Read a manifest from a file or from the stored baselines.
+
+    Args:
+        source: A manifest, FastDeploy's baseline.txt, a checkpoint, a JSON table of MD5s, or a stored baseline as
+            "NAME" or "NAME@VERSION". A `Path` is never taken for a baseline's name.
+        baselines_dir: The folder of the stored baselines. The default is the project's, or `baselines`.
+
+    Returns:
+        The manifest. Of a checkpoint, only the headers are read.
+
+    Raises:
+        SnapshotError: The source is missing or damaged, or a newer release wrote it.
+
+    Examples:
+        >>> snapshot.load("tiny@1").parameters["model.norm.weight"].dtype
+        'bfloat16'
+    """
     from snapshot.workflows.sources import open_source
 
     if not isinstance(source, str | os.PathLike):
@@ -72,10 +120,27 @@ def diff(
     baselines_dir: PathLike | None = None,
     settings: SettingsSource = None,
 ) -> DiffReport:
-    """What changed from `old` to `new`. See `.ok` and `.changes`; `str()` is the text report.
+    """Compare two manifests, and list what was added, removed, renamed or otherwise changed.
 
-    `settings` is a pyproject.toml, or a mapping shaped like its `[tool.snapshot]` table. In every call, a baseline
-    that is taken by name brings the project's settings: a mapping adds to them, and a file replaces them.
+    Args:
+        old: A manifest, or anything that `load` reads.
+        new: The same, for the newer side.
+        fail_on: "any" fails on every change, and "breaking" only on those that break a sync.
+        allow_partial: Pass even if `new` records less than `old`, such as no shapes.
+        baselines_dir: The folder of the stored baselines. The default is the project's, or `baselines`.
+        settings: The path of a pyproject.toml, or a dict shaped like its `[tool.snapshot]` table.
+
+    Returns:
+        The report. Changes do not raise, so look at its `ok`.
+
+    Raises:
+        SnapshotError: A side or the settings cannot be read.
+
+    Examples:
+        >>> new = snapshot.capture_path("examples/tiny-moe", engine="predict", lm_head_fp32=True)
+        >>> report = snapshot.diff("tiny", new)
+        >>> report.ok, [change.kind for change in report.changes]
+        (False, ['retyped'])
     """
     from snapshot.report.reports import DiffReport
     from snapshot.workflows.gate import compare_sources
@@ -107,11 +172,33 @@ def check(
     strategy: str | None = None,
     adapter: Any = None,
 ) -> CheckReport:
-    """Is the mapping right? See `.ok` and `.findings`; `str()` is the text report.
+    """Check a rollout model's name mapping: alone, against a trainer, and against what a sync sent.
 
-    `trainer` is a source or a live model. `sent` is a path, or tensors by rollout name: a mapping or a model, or a
-    list of them by rank. Without a `trainer_format`, the mapping's names are taken literally; with `values` it
-    defaults to "auto". `adapter` is a LoRA checkpoint to merge into the trainer's weights, or a list of them.
+    Args:
+        manifest: The rollout model's manifest, or anything that `load` reads.
+        trainer: A checkpoint's path, a manifest, a live model or a dict of tensors.
+        sent: What the sync sent, by rollout key: a path, a model or a dict of tensors, a list of those by rank, or
+            `{rank: model}`.
+        values: Also compare the values of `sent` with the trainer's.
+        fail_on: "error", or "warning" to fail on warnings too.
+        allow_partial: Pass even if some ranks or tensors could not be compared.
+        baselines_dir: The folder of the stored baselines. The default is the project's, or `baselines`.
+        settings: The path of a pyproject.toml, or a dict shaped like its `[tool.snapshot]` table.
+        trainer_format: How the trainer names and lays out its tensors; "auto" detects it. Without one, the mapping's
+            names are taken literally, unless `values` is set.
+        strategy: How the weights travel: "ipc", "ipc_snapshot", "rsync" or "load_weights".
+        adapter: A LoRA checkpoint to merge into the trainer's weights, or a list of them.
+
+    Returns:
+        The report. Findings do not raise, so look at its `ok`.
+
+    Raises:
+        SnapshotError: An input cannot be read, or the manifest has no name mapping.
+
+    Examples:
+        >>> report = snapshot.check("tiny", trainer="checkpoint", sent=rollout_model, values=True)
+        >>> report.ok, report.findings
+        (True, [])
     """
     from snapshot.workflows.check import run_check
     from snapshot.workflows.sources import as_source
@@ -142,10 +229,28 @@ def plan(
     trainer_format: str | None = None,
     adapter: Any = None,
 ) -> SyncPlan:
-    """Which box of which trainer tensor goes to which box of each rank's. It is built from shapes alone.
+    """Work out which slice of which trainer tensor goes where on each rollout rank.
 
-    See `.copies`, `.apply` and `.load`; `str()` is the plan, folded. With the `group` of a sharded trainer's ranks,
-    this is a collective.
+    Make the plan once, and use it at every step.
+
+    Args:
+        manifest: The rollout model's manifest, or anything that `load` reads.
+        trainer: A live model, its sharded state dict, a dict of tensors, a checkpoint's path or a manifest.
+        group: The process group of a sharded trainer. With one, every rank must call.
+        baselines_dir: The folder of the stored baselines. The default is the project's, or `baselines`.
+        settings: The path of a pyproject.toml, or a dict shaped like its `[tool.snapshot]` table.
+        trainer_format: How the trainer names and lays out its tensors, such as "megatron". The default detects it.
+        adapter: A LoRA checkpoint to merge into the trainer's weights, or a list of them.
+
+    Returns:
+        The plan. If its `ok` is false, `str(plan)` says why, and its methods raise.
+
+    Raises:
+        SnapshotError: An input cannot be read, or the trainer is sharded in a way that is not supported.
+
+    Examples:
+        >>> plan = snapshot.plan("tiny", trainer)
+        >>> plan.load(rollout_model, trainer, rank=0)
     """
     from snapshot.distributed.group import Group
     from snapshot.workflows.plan import SyncPlan
@@ -166,7 +271,26 @@ def accept(
     allow_partial: bool = False,
     baselines_dir: PathLike | None = None,
 ) -> int:
-    """Make `manifest` the current version of the stored baseline `name`, and return that version's number."""
+    """Store a manifest as the next version of a baseline. Earlier versions are kept.
+
+    Args:
+        name: The baseline's name. A new name starts a new baseline.
+        manifest: A manifest, or anything that `load` reads.
+        reason: Why the change is intended. It is stored with the version.
+        allow_partial: Allow a prediction to replace a real capture, or a manifest that records less.
+        baselines_dir: The folder of the stored baselines. The default is the project's, or `baselines`.
+
+    Returns:
+        The number of the baseline's current version.
+
+    Raises:
+        SnapshotError: The name or the reason is not valid, or the baseline would lose information.
+
+    Examples:
+        >>> manifest = snapshot.capture_path("examples/tiny-moe", engine="predict", tensor_parallel_size=2)
+        >>> snapshot.accept("tiny-tp2", manifest, reason="Serve on two GPUs")
+        1
+    """
     from snapshot.core.settings import find_settings
     from snapshot.store.accepting import accept_version
     from snapshot.store.baseline import Baseline
@@ -189,10 +313,25 @@ def assert_matches(
     baselines_dir: PathLike | None = None,
     settings: SettingsSource = None,
 ) -> None:
-    """Raise `MismatchError`, with the whole report, unless the live model matches the baseline.
+    """Raise unless a live rollout model has the baseline's keys, shapes and name mapping. Call it when a job starts.
 
-    Without `group`, this rank is held against its part of the baseline. With the tensor-parallel `group` this is
-    a collective, and every rank returns or every rank raises.
+    Args:
+        model: The rollout model. Digests are taken if the baseline has them.
+        baseline: A stored baseline's name, a manifest, or anything that `load` reads.
+        trainer_degree: The trainer's tensor-parallel size, which FastDeploy's name mapping may depend on.
+        group: The tensor-parallel process group. With one, every rank must call, and all return or all raise.
+            Without one, only this rank is compared.
+        fail_on: "any" fails on every change, and "breaking" only on those that break a sync.
+        allow_partial: Pass even if the model shows less than the baseline records, such as no name mapping.
+        baselines_dir: The folder of the stored baselines. The default is the project's, or `baselines`.
+        settings: The path of a pyproject.toml, or a dict shaped like its `[tool.snapshot]` table.
+
+    Raises:
+        MismatchError: The model differs from the baseline. Its `report` is a `DiffReport`.
+        SnapshotError: It could not tell.
+
+    Examples:
+        >>> snapshot.assert_matches(rollout_model, "tiny")
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     from snapshot.workflows.guard import guard_report
@@ -220,9 +359,31 @@ def checksums(
     trainer_format: str | None = None,
     trainer_degree: int | None = None,
 ) -> dict[str, Any]:
-    """The checksums of what this process holds of one side, as a small dict that JSON can carry.
+    """Sum the tensors that this process has of the trainer or of the rollout model, for `assert_synced` to compare.
 
-    It needs no group and nothing from another process. Give the lists of both sides' dicts to `assert_synced`.
+    It needs no process group, and the sums are taken on the tensors' own device.
+
+    Args:
+        model: This process's model, its sharded state dict, or a dict of tensors.
+        baseline: The rollout model's baseline. Every process of both sides must give the same one.
+        side: "trainer" or "rollout".
+        rank: This process's rank on its side. By default, the engine or the framework is asked.
+        baselines_dir: The folder of the stored baselines. The default is the project's, or `baselines`.
+        settings: The path of a pyproject.toml, or a dict shaped like its `[tool.snapshot]` table.
+        trainer_format: How the trainer names and lays out its tensors, such as "megatron". The default detects it.
+        trainer_degree: The trainer's tensor-parallel size, which FastDeploy's name mapping may depend on.
+
+    Returns:
+        A dict of a few strings and numbers, which JSON can carry. It contains no weights.
+
+    Raises:
+        SnapshotError: The baseline lacks shapes, the rank is unknown, or a tensor's layout is not supported.
+
+    Examples:
+        >>> of_trainer = snapshot.checksums(trainer, "tiny", side="trainer")
+        >>> of_rollout = snapshot.checksums(rollout_model, "tiny", side="rollout", rank=0)
+        >>> snapshot.assert_synced([of_rollout], [of_trainer], "tiny").ok
+        True
     """
     from snapshot.workflows.checksums import ChecksumOptions, take_checksums
     from snapshot.workflows.sources import as_source
@@ -245,10 +406,34 @@ def assert_synced(
     trainer_format: str | None = None,
     trainer_degree: int | None = None,
 ) -> CheckReport:
-    """Raise `MismatchError`, with the whole report, unless the rollout model holds the trainer's values.
+    """Raise unless every rank of the rollout model has the trainer's current values. Call it after each sync.
 
-    `trainer` is a model or its `sharded_state_dict()`. With the `group` of all who hold a part of either side, this is
-    a collective; a rank passes None for a side that it lacks. `sample` is the share of each copy's rows to compare.
+    It remembers the last calls that passed, in order to report tensors that a sync left `stale`.
+
+    Args:
+        rollout_model: A model, a dict of tensors, a list of either by rank, or a list of every worker's `checksums`.
+        trainer: A model, its sharded state dict, a checkpoint's path, or a list of every process's `checksums`.
+        baseline: The rollout model's baseline. It is needed unless the model has its own name mapping and config.
+        group: The process group of all ranks of both sides. With one, every rank must call, and all return or all
+            raise. A rank passes None for a side that it does not have.
+        sample: The fraction of rows to compare by value in quantized and LoRA-merged tensors. Checksums always cover
+            every element.
+        allow_partial: Pass even if some tensors could not be compared.
+        baselines_dir: The folder of the stored baselines. The default is the project's, or `baselines`.
+        settings: The path of a pyproject.toml, or a dict shaped like its `[tool.snapshot]` table.
+        trainer_format: How the trainer names and lays out its tensors, such as "megatron". The default detects it.
+        trainer_degree: The trainer's tensor-parallel size, which FastDeploy's name mapping may depend on.
+
+    Returns:
+        The report of the check that passed, with any warnings.
+
+    Raises:
+        MismatchError: The sync is wrong. Its `report` is a `CheckReport`.
+        SnapshotError: It could not tell, as when a shard or a rank is missing.
+
+    Examples:
+        >>> snapshot.assert_synced(rollout_model, trainer, "tiny").ok
+        True
     """
     __tracebackhide__ = True
     from snapshot.workflows.synced import synced_report

@@ -24,7 +24,14 @@ NO_TENSOR: Judgement = ("compatible", "a mapping with no tensor behind it")
 
 @dataclass(slots=True)
 class Change:
-    """One entry's change of one kind."""
+    """One kind of change to one key.
+
+    Attributes:
+        kind (str): What happened, such as "renamed" or "reshaped".
+        impact (str): "breaking" or "compatible".
+        old_keys (tuple[str, ...]): The keys on the old side. It is empty if the key was added.
+        new_keys (tuple[str, ...]): The keys on the new side. It is empty if the key was removed.
+    """
 
     kind: str
     impact: Impact

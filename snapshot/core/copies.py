@@ -13,8 +13,19 @@ Box = tuple[tuple[int, int], ...]  # one [start, stop) for each axis
 
 
 class Copy(NamedTuple):
-    """Take `trainer[name][source]`, swap its last two axes if `transpose`, multiply by `scale` if there is one,
-    reshape it to the target box, and cast. For a quantized key, the target is the tensor before it is quantized.
+    """One slice of a trainer's tensor, and where it goes in a rollout tensor.
+
+    Take `trainer[name][source]`, swap its last two axes if `transpose`, multiply by `scale` if there is one, reshape
+    it to `target`, and cast. For a quantized key, the target is the tensor before it is quantized.
+
+    Attributes:
+        rank (int): The rollout rank.
+        key (str): The rollout tensor.
+        target (tuple[tuple[int, int], ...]): The slice to write, as `(start, stop)` for each axis.
+        name (str): The trainer's tensor.
+        source (tuple[tuple[int, int], ...]): The slice to read from the full tensor, as `(start, stop)` for each axis.
+        transpose (bool): Whether the last two axes are swapped.
+        scale (float | None): A factor to multiply by.
     """
 
     rank: int

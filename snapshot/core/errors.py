@@ -12,7 +12,11 @@ class SnapshotError(Exception):
 
 
 class MismatchError(AssertionError):
-    """A model differs from its baseline. The message is the whole text report."""
+    """A guard found a difference. It is an `AssertionError`, and its message is the text report.
+
+    Attributes:
+        report (CheckReport | DiffReport): What the guard found.
+    """
 
     def __init__(self, report: Any) -> None:
         super().__init__(report)

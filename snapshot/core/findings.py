@@ -45,7 +45,15 @@ LEVELS: dict[str, Level] = {
 
 @dataclass(frozen=True)
 class Finding:
-    """One cause and every key that it touches. Reports fold the keys, so the message does not list them."""
+    """One problem, with every key that has it.
+
+    Attributes:
+        rule (str): The rule's id, such as "wrong-shard".
+        level (str): "error" or "warning".
+        keys (tuple[str, ...]): The rollout keys or, for a rule about the trainer's tensors, their names.
+        message (str): What is wrong. It does not repeat the keys.
+        ranks (tuple[int, ...]): The rollout ranks. It is empty if the problem is not about particular ranks.
+    """
 
     rule: str
     keys: tuple[str, ...]

@@ -132,7 +132,15 @@ class Provenance:
 
 
 class Manifest:
-    """A model's keys, tensors and training names on every rank. Immutable."""
+    """A model's keys, shapes, dtypes and training names, on every rank. It is immutable.
+
+    Attributes:
+        parameters (Mapping[str, Parameter]): Every key of any rank, with its `shape`, `dtype` and `digest` on the
+            lowest rank that has it. A field that the source does not record is None.
+        mapping (Mapping[str, str | tuple[str, ...]]): Each key's training name, or for stacked experts their names in
+            order.
+        predicted (bool): Whether the layout was computed from the config, and no model was built.
+    """
 
     def __init__(
         self, views: Iterable[View], holds: Iterable[Facet], provenance: Provenance, recipe: Recipe | None = None
@@ -234,7 +242,21 @@ class Manifest:
         return variants
 
     def rank(self, rank: int) -> Manifest:
-        """That rank's view, as a manifest."""
+        """Take one rank's tensors.
+
+        Args:
+            rank: The rank, counted from 0.
+
+        Returns:
+            A manifest of that rank alone.
+
+        Raises:
+            SnapshotError: There is no such rank.
+
+        Examples:
+            >>> "model.norm.weight" in snapshot.load("tiny").rank(0).parameters
+            True
+        """
         if not 0 <= rank < len(self._views):
             raise SnapshotError(f"there is no rank {rank}: the manifest holds {len(self._views)} rank(s)")
         return type(self)([self._views[rank]], self._holds, self._provenance, self._recipe)
@@ -250,7 +272,17 @@ class Manifest:
         return changed
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON, or upstream's text format when the name ends in .txt. The write is atomic."""
+        """Write the manifest to a file, atomically.
+
+        Args:
+            path: The file. It gets JSON, or FastDeploy's text format if its name ends in .txt.
+
+        Raises:
+            SnapshotError: The file cannot be written, or it is text, which cannot mark a prediction.
+
+        Examples:
+            >>> snapshot.load("tiny").save("rollout.json")
+        """
         from snapshot.formats.saving import save_manifest  # formats import this module
 
         save_manifest(self, path, allow_prediction=isinstance(self, RequestedPrediction))

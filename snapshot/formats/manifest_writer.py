@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,11 @@ def to_json(manifest: Manifest, project: Path | None = None) -> str:
         f'  "entries": [\n{entries}\n  ]\n'
         "}\n"
     )
+
+
+def portable_json(manifest: Manifest) -> str:
+    """The JSON without the config's path, so that processes in different folders get the same text."""
+    return to_json(manifest.with_recipe(replace(manifest.recipe, config_file=None)) if manifest.recipe else manifest)
 
 
 def _provenance(manifest: Manifest, project: Path | None) -> dict[str, Any]:

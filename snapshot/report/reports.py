@@ -29,10 +29,28 @@ def write(report: Judged, output_format: str, stream: TextIO) -> None:
 
 
 class DiffReport(JudgedDiff):
+    """What `snapshot.diff` found. `str()` is the text report.
+
+    Attributes:
+        ok (bool): Whether something was compared and nothing fails. `bool(report)` raises, so that nobody can write
+            an `assert report` that always passes.
+        exit_code (int): 0 if it passes, 1 if it fails, and 2 if it could not tell.
+        changes (list[Change]): One for each key and kind of change, without those that the settings declare as known.
+    """
+
     def __str__(self) -> str:
         return render(self, "text")
 
 
 class CheckReport(JudgedCheck):
+    """What `snapshot.check` or `snapshot.assert_synced` found. `str()` is the text report.
+
+    Attributes:
+        ok (bool): Whether something was compared and nothing fails. `bool(report)` raises, so that nobody can write
+            an `assert report` that always passes.
+        exit_code (int): 0 if it passes, 1 if it fails, and 2 if it could not tell.
+        findings (list[Finding]): The errors, and then the warnings.
+    """
+
     def __str__(self) -> str:
         return render(self, "text")

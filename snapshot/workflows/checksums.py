@@ -20,7 +20,7 @@ from snapshot.core.shards import Shard, TensorMeta
 from snapshot.core.validation import checked
 from snapshot.distributed.cache import SharedCache
 from snapshot.distributed.group import Group
-from snapshot.formats.manifest_writer import to_json
+from snapshot.formats.manifest_writer import portable_json
 from snapshot.launch.places import job_place, local_rank
 from snapshot.planning.assumed import assumed_plan
 from snapshot.planning.plan import Plan, Target
@@ -114,9 +114,8 @@ def contract_of(options: ChecksumOptions) -> Contract:
         ranks = manifest.recipe.ranks if manifest.recipe else 1
         if "shapes" not in manifest.holds or len(manifest.views) < ranks:
             raise SnapshotError(f"checksums need a baseline with the shapes of all its ranks, and {source.name} is not")
-        # An engine's process need not know how the trainer is laid out, and may have the project in another folder.
-        portable = manifest.with_recipe(replace(manifest.recipe, config_file=None)) if manifest.recipe else manifest
-        rollout = _digest(to_json(portable), settings.layout, sorted(settings.families.items()))
+        # An engine's process need not know how the trainer is laid out.
+        rollout = _digest(portable_json(manifest), settings.layout, sorted(settings.families.items()))
         made_for: dict[Side, str] = {"rollout": rollout, "trainer": _digest(rollout, settings.trainer, trainer_format)}
         parts = Parts(assumed_plan(manifest, replace(settings, trainers=())))
         return Contract(source, settings, trainer_format, parts, made_for)

@@ -14,7 +14,7 @@ from snapshot.checkpoints.safetensors_writer import writing_safetensors
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
 from snapshot.distributed.group import Group
-from snapshot.formats.manifest_writer import to_json
+from snapshot.formats.manifest_writer import portable_json
 from snapshot.launch.processes import cleanup_on_sigterm
 from snapshot.planning.plan import Plan
 from snapshot.sending.converting import convert_matrices, stored_forms
@@ -61,7 +61,7 @@ def _write(reader: TrainerReader, paths: dict[int, Path]) -> None:
 def _step_id(plan: Plan, checkpoint: Iterable[StoredFile]) -> str:
     """Equal for two runs that convert the same, unchanged files in the same way, whichever ranks they write."""
     versions = sorted(file.version[1:] for file in checkpoint)  # without the device, which each node numbers itself
-    inputs = (versions, to_json(plan.manifest), plan.format.name, plan.derived)
+    inputs = (versions, portable_json(plan.manifest), plan.format.name, plan.derived)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 

@@ -38,10 +38,14 @@ class _Planned:
 
 
 class SyncPlan:
-    """What a sync must copy. `str()` is the plan, folded; or, unless it is `ok`, what stands in its way.
+    """What a sync must copy, as `snapshot.plan` returns it. `str()` shows the plan, or why there is none.
 
-    `apply` and `load` take the trainer again at each step. They plan anew only if its names, shapes, shards, ties or
-    adapters have changed.
+    `apply` and `load` take the trainer again at each step. They plan anew only if its names, shapes, shards, tied
+    weights or adapters have changed.
+
+    Attributes:
+        ok (bool): Whether the plan fills every rollout tensor and has no errors.
+        report (CheckReport): The findings of checking the trainer against the rollout model.
     """
 
     def __init__(
@@ -63,16 +67,43 @@ class SyncPlan:
         return self.report.ok
 
     def copies(self, rank: int) -> list[Copy]:
-        """Every copy for the rank's tensors. What none of them writes is zero."""
+        """List the copies that fill one rollout rank. Whatever none of them writes is zero.
+
+        Args:
+            rank: The rollout rank.
+
+        Returns:
+            One `Copy` for each slice.
+
+        Raises:
+            SnapshotError: The plan is not `ok`, or there is no such rank.
+
+        Examples:
+            >>> copies = snapshot.plan("tiny", trainer).copies(0)
+            >>> [copy.name for copy in copies if copy.key == "model.norm.weight"]
+            ['model.norm.weight']
+        """
         _require_ok(self.report)
         return self.plan.for_sender(self.plan.copies(rank))
 
     def apply(self, trainer_tensors: Any, rank: int | None, group: Any = None) -> Generator[tuple[str, Array]]:
-        """Each key of a rollout rank with its numpy array, cast and quantized, one at a time.
+        """Make one rollout rank's tensors, one at a time, for your own transport to send.
 
-        `trainer_tensors` is a model, a mapping of name to tensor, or a checkpoint's path. With the `group` of a sharded
-        trainer's ranks this is a collective: every rank must take all of its pairs, and one that fills no rollout rank
-        passes None for `rank`.
+        Args:
+            trainer_tensors: A live model, its sharded state dict, a dict of tensors or a checkpoint's path.
+            rank: The rollout rank, or None in a process that only supplies its shards.
+            group: The process group of a sharded trainer. With one, every rank must call, and take all its pairs.
+
+        Returns:
+            Pairs of a rollout key and a numpy array, which is already sharded, cast and quantized.
+
+        Raises:
+            SnapshotError: The plan is not `ok`, a shard is missing, or a value is NaN or infinite.
+
+        Examples:
+            >>> arrays = dict(snapshot.plan("tiny", trainer).apply(trainer, rank=0))
+            >>> arrays.keys() == rollout_model.state_dict().keys()
+            True
         """
         pairs = self._converted(trainer_tensors, rank, Group(group))
         # Once it has started, a generator that is dropped can tell the other ranks. Faults of the plan raise here.
@@ -92,11 +123,19 @@ class SyncPlan:
             reader.transfer.finish()
 
     def load(self, rollout_model: Any, trainer: Any, rank: int | None, group: Any = None) -> None:
-        """Writes a rollout rank's tensors in place, on their device. Their addresses stay the same.
+        """Write the trainer's values into one rollout rank, in place and on its device. Addresses stay the same.
 
-        Nothing is written if the plan does not fit either side, or if the trainer holds NaN or infinity. With the
-        `group` of a sharded trainer's ranks this is a collective, and all return or all raise. A process that fills no
-        rollout rank passes None for both `rollout_model` and `rank`.
+        Args:
+            rollout_model: This process's rollout model or dict of tensors, or None if it only supplies its shards.
+            trainer: A live model, its sharded state dict, a dict of tensors or a checkpoint's path.
+            rank: The rank of `rollout_model`, or None if there is none.
+            group: The process group of a sharded trainer. With one, every rank must call; all return or all raise.
+
+        Raises:
+            SnapshotError: The plan does not fit either side, or a value is NaN or infinite. Nothing has been written.
+
+        Examples:
+            >>> snapshot.plan("tiny", trainer).load(rollout_model, trainer, rank=0)
         """
         from snapshot.sending.loading import Loader, dtypes_to_fit, require_sendable  # it needs numpy
 

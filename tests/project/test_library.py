@@ -25,6 +25,8 @@ PROMISED = {
     "assert_synced": "rollout_model trainer baseline group sample allow_partial baselines_dir settings "
     "trainer_format trainer_degree",
 }
+TYPES = ["Manifest", "DiffReport", "Change", "CheckReport", "Finding", "SyncPlan", "Copy"]
+TYPES += ["MismatchError", "SnapshotError"]
 
 
 def python(*arguments, cwd=None):
@@ -32,7 +34,8 @@ def python(*arguments, cwd=None):
 
 
 def test_the_public_names():
-    assert set(snapshot.__all__) == {*PROMISED, "Manifest", "MismatchError", "SnapshotError", "__version__"}
+    assert set(snapshot.__all__) == {*PROMISED, *TYPES, "__version__"}
+    assert [getattr(snapshot, name).__name__ for name in TYPES] == TYPES
     assert {name: " ".join(inspect.signature(getattr(snapshot, name)).parameters) for name in PROMISED} == PROMISED
 
 

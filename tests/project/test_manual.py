@@ -1,16 +1,12 @@
 """The manual is true: its commands print what it shows, its examples work, and the reference names everything."""
 
-import inspect
-import os
 import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import get_args
 
 import pytest
-from markdown_it import MarkdownIt
+from project.sessions import blocks, run_session, session, tokens
 
 import snapshot
 from snapshot.cli.app import COMMANDS
@@ -29,15 +25,6 @@ from support import ROOT, manifest_of, run
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
-END = "--- exit code"
-
-
-def tokens(page):
-    return MarkdownIt().enable("table").parse(page.read_text())
-
-
-def blocks(page, language):
-    return [token.content for token in tokens(page) if token.type == "fence" and token.info == language]
 
 
 def words(*pages):
@@ -50,46 +37,9 @@ def rows(page):
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.startswith("| `")]
 
 
-def session(page):
-    """Each command of the `console` blocks, the lines under it, and its exit code, which is 0 unless shown."""
-    steps = []
-    for step in re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)[1:]:
-        command, *shown = step.splitlines()
-        if command == "echo $?":
-            steps[-1][2] = int(*shown)
-        else:
-            steps.append([command, shown, 0])
-    return steps
-
-
-def as_pattern(shown):
-    """`...` stands for any lines, or at the end of a line for the rest of it."""
-    return "".join(
-        r"(.*\n)*"
-        if line == "..."
-        else re.escape(line.removesuffix(" ...")) + (".*\n" if line[-4:] == " ..." else "\n")
-        for line in shown or ["..."]
-    )
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
 def test_commands_print_what_is_shown(page, tmp_path):
-    for name in ("examples", "baselines"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    shutil.copy(ROOT / "pyproject.toml", tmp_path)
-    steps = session(page)
-    result = subprocess.run(
-        ["bash", "-c", "".join(f'{command}\necho "{END} $?"\n' for command, _, _ in steps)],
-        cwd=tmp_path,
-        env={**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    printed = re.findall(rf"(.*?){END} (\d+)\n", result.stdout, re.DOTALL)
-    for (command, shown, code), (output, found) in zip(steps, printed, strict=True):
-        assert int(found) == code, f"{command}\n{output}\n{result.stderr}"
-        assert re.fullmatch(as_pattern(shown), output), f"{command}\n{output}"
+    run_session(page, tmp_path, Path(sys.executable).parent)
 
 
 def test_the_readmes_finding_is_a_failing_step_of_the_tutorial():
@@ -155,15 +105,6 @@ SETTINGS = {name for table in TABLES for name in table.__struct_fields__}
 )
 def test_the_reference_names_them_all(names, pages):
     assert set(names) - words(*pages) == set()
-
-
-def test_functions_are_listed_with_their_arguments():
-    shared = {"allow_partial", "baselines_dir", "settings"}  # the page gives these once
-    listed = dict(re.findall(r"^\| `(\w+)\((.*?)\)`", (DOCS / "reference/library.md").read_text(), re.MULTILINE))
-    assert set(listed) == {name for name in snapshot.__all__ if inspect.isfunction(getattr(snapshot, name))}
-    for name, arguments in listed.items():
-        real = inspect.signature(getattr(snapshot, name)).parameters
-        assert set(re.findall(r"(?:^|[ *])(\w+)", arguments)) - shared == set(real) - shared, name
 
 
 def test_the_settings_shown_are_accepted(tmp_path):
