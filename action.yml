@@ -76,7 +76,7 @@ runs:
 
     - name: Upload the captures that differ
       if: ${{ !cancelled() && steps.diff.outputs.pending != '' }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: ${{ inputs.artifact_name }}
         path: ${{ steps.diff.outputs.pending }}/*.json

@@ -8,6 +8,8 @@ pinned=0.35.0 # the release that the baselines were captured with
 release=${VLLM_RELEASE:-$pinned}
 venv=.venv-vllm${VLLM_RELEASE:+-$VLLM_RELEASE}
 unset VLLM_RELEASE
+locked=()
+[ "$release" != "$pinned" ] || locked=(--constraint requirements/vllm.txt)
 
 if ! command -v uv >/dev/null; then
   scripts/setup.sh
@@ -15,7 +17,7 @@ if ! command -v uv >/dev/null; then
   PATH="$PATH:$PWD/.venv/bin"
 fi
 [ -x "$venv/bin/python" ] || uv venv --quiet --python "${PYTHON:-python3}" "$venv"
-uv pip install --quiet --python "$venv/bin/python" --editable '.[vllm]' "vllm==$release" pytest pytest-xdist hypothesis peft trl
+uv pip install --quiet --python "$venv/bin/python" --editable '.[test-vllm]' "vllm==$release" "${locked[@]}"
 uv pip install --quiet --python "$venv/bin/python" --no-deps megatron-core==0.16.1 # its dependencies need a GPU
 
 # The first import then compiles the part of vLLM that is used, which halves every later one.

@@ -1,17 +1,21 @@
-"""A wheel and a git URL install without Paddle, and run outside the checkout."""
+"""A wheel and a git URL install without Paddle, run the tutorial outside the checkout, and are typed."""
 
+import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
+from project.sessions import run_session
 
-from support import ROOT, example
+from support import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def call(*command, cwd):
     result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
@@ -35,6 +39,7 @@ def test_it_installs_and_runs(tmp_path, environment, origin):
     call(environment / "pip", "uninstall", "--yes", "rollout-snapshot", cwd=tmp_path)
     call(environment / "pip", "install", "--no-compile", source, cwd=tmp_path)
     assert "paddle" not in call(environment / "pip", "list", cwd=tmp_path)
-    capture = "capture", "--engine", "predict", "--model_path", example("qwen3-8b"), "-o", "m.json"
-    call(environment / "snapshot", *capture, cwd=tmp_path)
-    assert "no change in 291 keys" in call(environment / "snapshot", "diff", "m.json", "m.json", cwd=tmp_path)
+    run_session(ROOT / "docs/tutorial.md", tmp_path, environment)
+    script = shutil.copy(ROOT / "tests/project/typed_user.py", tmp_path)
+    mypy = sys.executable, "-m", "mypy", "--strict", "--python-executable", environment / "python"
+    assert "no issues found in 1 source file" in call(*mypy, script, cwd=tmp_path)
