@@ -7,7 +7,18 @@ import pytest
 from rules.values.tiny_models import BFLOAT16
 from synced.threads import Ranks
 from traced.real_load import random_weights
-from trainers.published import EXPERTS, KV_HEADS, Published, converted, fused, in_out, make_plan, nested, stacked
+from trainers.published import (
+    EXPERTS,
+    KV_HEADS,
+    Published,
+    converted,
+    fused,
+    in_out,
+    make_plan,
+    nested,
+    renamed,
+    stacked,
+)
 from trainers.test_lora import PEFT, assert_frozen, check, peft_adapter
 
 import snapshot
@@ -183,3 +194,18 @@ def test_a_rank_that_holds_the_adapter_and_none_of_its_base(qwen):
     manifest, trainers = qwen.manifest(), [qwen.tensors, as_pefts(adapter) | {NORM: qwen.tensors[NORM]}]
     assert Ranks().call(qwen.sync(manifest, merged), trainers, manifest, **DECLARED).ok
     assert "frozen base" in str(Ranks().call(qwen.sync(manifest), trainers, manifest, **DECLARED))
+
+
+def test_paddlefleets_grouped_experts(qwen):
+    def grouped(tensors):
+        rules = (
+            (r"experts\.gate_up_proj", "grouped_gemm_experts.weight1"),
+            (r"experts\.down_proj", "grouped_gemm_experts.weight2"),
+        )
+        return renamed(tensors, *rules)
+
+    adapter, merged = paddles_adapter(qwen.tensors)
+    paddlefleet = grouped(fused(in_out(stacked(qwen.tensors, in_out=True), routers=False), KV_HEADS))
+    for trainer, options in ((paddlefleet | grouped(adapter), {}), (qwen.tensors, {"adapter": grouped(adapter)})):
+        assert check(qwen, trainer, merged, **options, **DECLARED).ok
+        assert len(assert_frozen(check(qwen, trainer, qwen.tensors, **options, **DECLARED))) == 4
