@@ -60,7 +60,8 @@ def replacements(base: Trainer, saved: Collection[str]) -> tuple[Renames, Rename
         plain = plain_name(name)
         if plain == HEAD and plain not in own and ".base_layer." in name:
             raise tied_adapter(HEAD)
-        if plain not in own and re.search(r"\.[0-9]+\.", plain):  # a head may be new, but no part of a layer
+        # A head may be new, but no part of a layer. A base with other names, such as Megatron's, may have it after all.
+        if plain not in own and (EMBEDDING not in own or re.search(r"\.[0-9]+\.", plain)):
             raise SnapshotError(
                 f"the adapter holds {name} in full, and the base has no such tensor for it to replace. Give the base "
                 "in the layout that was trained, or the live model"

@@ -315,6 +315,14 @@ def test_the_frozen_base_does_not_stand_for_a_tuned_prompt(qwen, name):
         check(qwen, qwen.tensors | {name: ONES}, qwen.tensors, allow_partial=True)
 
 
+def test_a_saved_module_never_leaves_the_frozen_one_in_place_under_another_name(qwen):
+    adapter, merged = peft_adapter(qwen)
+    adapter["base_model.model.model.embed_tokens.weight"] = qwen.tensors["model.embed_tokens.weight"] * 2
+    paddlefleet = renamed(fused(in_out(qwen.tensors, routers=False), KV_HEADS), ("embed_", "embedding.embed_"))
+    with pytest.raises(snapshot.SnapshotError, match="no such tensor for it to replace"):
+        check(qwen, paddlefleet, merged, adapter=adapter, settings={"trainer": {"lora_scaling": 1.5}})
+
+
 def test_half_an_adapter_never_passes_even_when_it_is_declared(qwen):
     settings = {"known": [{"kind": "unused-by-rollout", "keys": "lora_A", "reason": "none"}]}
     trainer = qwen.tensors | {"model.layers.0.self_attn.q_proj.lora_A.weight": ONES}
