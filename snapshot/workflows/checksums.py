@@ -205,7 +205,12 @@ def _digest(*values: object) -> str:
 
 def is_checksums(given: Any) -> bool:
     entries = given if isinstance(given, list | tuple) else [given]
-    return any(isinstance(entry, Mapping) and _MARK in entry for entry in entries)
+    return any(isinstance(entry, Mapping) and (_MARK in entry or _is_failure(entry)) for entry in entries)
+
+
+def _is_failure(entry: Mapping[str, Any]) -> bool:
+    """What a worker sends in place of checksums, where an exception would not reach the caller or harm the engine."""
+    return len(entry) == 1 and isinstance(entry.get("error"), str)
 
 
 def read_envelopes(given: Any, side: Side, contract: Contract) -> list[Envelope]:
@@ -214,6 +219,8 @@ def read_envelopes(given: Any, side: Side, contract: Contract) -> list[Envelope]
         where = f"entry {position} of the {side}'s checksums"
         if not is_checksums(entry) or isinstance(entry, list | tuple):
             raise SnapshotError(f"{where} is {type(entry).__name__}, and not what snapshot.checksums returns")
+        if _is_failure(entry):
+            raise SnapshotError(f"{where} could not be taken: {entry['error']}")
         if entry[_MARK] != __version__:
             raise SnapshotError(f"{where} is from rollout-snapshot {entry[_MARK]}; install {__version__} there too")
         envelope = checked(dict(entry), Envelope, where)

@@ -259,3 +259,11 @@ def test_an_adapter_below_rounding_is_said_to_be_so(moe):
 def test_the_dicts_are_small_and_hold_no_values(moe):
     [taken] = carried([moe.export], moe.predict(2), "trainer")
     assert len(json.dumps(taken)) < sum(array.nbytes for array in moe.export.values()) / 200
+
+
+@pytest.mark.parametrize("working", [0, 1])
+def test_a_workers_error_in_place_of_its_checksums_is_quoted(moe, working):
+    baseline = moe.predict(1)
+    rollouts = [*carried(sync(moe, 1), baseline, "rollout")[:working], {"error": "out of memory"}]
+    with cannot_tell(f"entry {working} of the rollout's checksums could not be taken: out of memory"):
+        snapshot.assert_synced(rollouts, moe.export, baseline)
