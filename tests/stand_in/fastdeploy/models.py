@@ -28,9 +28,10 @@ class Decoder(nn.Layer):
     def block(self, index):
         hidden, heads, quantization = self.config.hidden_size, self.config.num_attention_heads, self.config.quantization
         kv_heads = max(self.config.num_key_value_heads, self.parallel.tensor_parallel_size)
+        head_dim = getattr(self.config, "head_dim", hidden // heads)
         attention = holder(
-            qkv_proj=column(hidden, (heads + 2 * kv_heads) * hidden // heads, bias=True, quantization=quantization),
-            o_proj=row(hidden, hidden, quantization=quantization),
+            qkv_proj=column(hidden, (heads + 2 * kv_heads) * head_dim, bias=True, quantization=quantization),
+            o_proj=row(heads * head_dim, hidden, quantization=quantization),
         )
         norms = {"input_layernorm": norm(hidden), "post_attention_layernorm": norm(hidden)}
         return holder(self_attn=attention, mlp=self.mlp(index), **norms)
