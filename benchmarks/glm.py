@@ -1,5 +1,9 @@
 """The GLM whose values the benchmarks compare. With six layers it takes 2 GB."""
 
+import re
+import runpy
+from pathlib import Path
+
 CONFIG = {
     "architectures": ["Glm4MoeForCausalLM"],
     "torch_dtype": "bfloat16",
@@ -16,3 +20,15 @@ CONFIG = {
     "n_routed_experts": 32,
     "n_shared_experts": 1,
 }
+
+
+def trainer_shapes(config: dict, form: str) -> dict[str, tuple[int, ...]]:
+    headers = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "make_trainer.py"))["headers"](config)
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, (shape, _) in headers.items():
+        if form == "huggingface" or "_proj." not in name:
+            shapes[name] = shape
+        else:
+            fused = re.sub(r"\.(gate|up)_proj", ".up_gate_proj", re.sub(r"\.[qkv]_proj", ".qkv_proj", name))
+            shapes[fused] = shape[1], shape[0] + shapes.get(fused, (0, 0))[1]
+    return shapes

@@ -1,49 +1,31 @@
 """`plan.load` against a plain loop of `copy_` over the same bytes, and the memory that it takes on top.
 
     python benchmarks/load.py paddle [LAYERS]    PaddleFormers' fused trainer into FastDeploy's layout
-    python benchmarks/load.py torch [LAYERS]     Hugging Face's trainer into vLLM's; use the Python of .venv-vllm
+    python benchmarks/load.py torch [LAYERS]     Hugging Face's trainer into FastDeploy's [out, in] layout
 
 The model is a GLM, of 2 GB with the six layers that are the default. Both sides are in one process, so no tensor
-crosses ranks. The loop copies each rollout tensor from one of its own shape: it does not fuse, transpose or check.
-Loads after the first are timed, as in a training loop.
+crosses ranks. The loop copies each rollout tensor from one of its own shape: it does not fuse, stack or look for NaN.
+Neither transposes a large matrix. Loads after the first are timed, as in a training loop.
 """
 
 import importlib
 import json
-import re
-import runpy
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
-from glm import CONFIG
-from measure import call_seconds, show
+from glm import CONFIG, trainer_shapes
+from measure import call_seconds, megabytes, show
 
 import snapshot
-
-
-def trainer_shapes(config: dict, *, fused: bool) -> dict[str, tuple[int, ...]]:
-    headers = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "make_trainer.py"))["headers"](config)
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, (shape, _) in headers.items():
-        if not fused or "_proj." not in name:
-            shapes[name] = shape
-        else:
-            name = re.sub(r"\.(gate|up)_proj", ".up_gate_proj", re.sub(r"\.[qkv]_proj", ".qkv_proj", name))
-            shapes[name] = shape[1], shape[0] + shapes.get(name, (0, 0))[1]
-    return shapes
-
-
-def megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def main(framework_name: str, layers: str = "6") -> None:
     is_paddle, config = framework_name == "paddle", CONFIG | {"num_hidden_layers": int(layers)}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config | {"model_type": "glm4_moe"}))
-        baseline = snapshot.capture_path(folder, "predict" if is_paddle else "vllm")
+        Path(folder, "config.json").write_text(json.dumps(config))
+        baseline = snapshot.capture_path(folder, "predict", **({} if is_paddle else {"load_choices": "default"}))
     framework, random = importlib.import_module(framework_name), np.random.default_rng(0)
 
     def tensor(shape, dtype="bfloat16"):
@@ -52,7 +34,9 @@ def main(framework_name: str, layers: str = "6") -> None:
             return framework.to_tensor(bits).astype(dtype)
         return framework.from_numpy(bits).view(framework.bfloat16).to(getattr(framework, dtype))
 
-    trainer = {name: tensor(shape) for name, shape in trainer_shapes(config, fused=is_paddle).items()}
+    shapes = trainer_shapes(config, "paddleformers" if is_paddle else "huggingface")
+    shapes["lm_head.weight"] = baseline.parameters["lm_head.linear.weight"].shape
+    trainer = {name: tensor(shape) for name, shape in shapes.items()}
     rollout = {key: tensor(one.shape, one.dtype) for key, one in baseline.parameters.items()}
     ready = {key: one.clone() for key, one in rollout.items()}
     blocking = (True,) if is_paddle else ()

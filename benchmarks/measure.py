@@ -1,9 +1,11 @@
 """Timing whole processes, for ratios taken within one run."""
 
 import os
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 # A child's peak memory starts at its parent's, so a small process stands between the benchmark and the command.
@@ -45,6 +47,10 @@ def call_seconds(function, repeats: int = 3) -> float:
         function()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def megabytes(field: str) -> float:
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def show(what: str, value: float, *, at_most: float | None = None, at_least: float | None = None) -> None:

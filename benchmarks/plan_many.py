@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import process_cost, show
+from measure import call_seconds, process_cost, show
 
 import snapshot
 
@@ -24,9 +24,11 @@ def main(experts: str = "5184") -> None:
         process_cost(EXAMPLES / "make_trainer.py", scratch, trainer, repeats=1)
         arguments = rollout, "--trainer", trainer, "--trainer_format", "auto"
         check, plan = (process_cost("-m", "snapshot", command, *arguments, repeats=3) for command in ("check", "plan"))
-        print(f"{len(snapshot.load(trainer).parameters):,} tensors")
-        print(f"check {check.seconds:.1f} s in {check.megabytes:.0f} MB; plan {plan.seconds:.1f} s in {plan.megabytes:.0f} MB")
-        show("snapshot plan / snapshot check", plan.seconds / check.seconds, at_most=1)
+        sides = snapshot.load(rollout), snapshot.load(trainer)
+    print(f"{len(sides[1].parameters):,} tensors: check takes {check.seconds:.1f} s and {check.megabytes:.0f} MB")
+    show("snapshot plan / snapshot check, whole processes", plan.seconds / check.seconds, at_most=1)
+    checking = call_seconds(lambda: snapshot.check(*sides, trainer_format="auto"))
+    show("the same in the library", call_seconds(lambda: snapshot.plan(*sides)) / checking, at_most=1)
 
 
 if __name__ == "__main__":

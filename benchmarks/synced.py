@@ -8,8 +8,6 @@ Calls after the first are timed, as in a training loop; the first, which makes t
 
 import hashlib
 import json
-import re
-import runpy
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -17,26 +15,14 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from glm import CONFIG
-from measure import call_seconds, show
+from glm import CONFIG, trainer_shapes
+from measure import call_seconds, megabytes, show
 
 import snapshot
 from snapshot.weights.digests import thread_count
 from snapshot.weights.live import wrap
 
 BLOCK = 1 << 20
-
-
-def trainer_shapes(config: dict, form: str) -> dict[str, tuple[int, ...]]:
-    headers = runpy.run_path(str(Path(__file__).parent.parent / "examples" / "make_trainer.py"))["headers"](config)
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, (shape, _) in headers.items():
-        if form == "huggingface" or "_proj." not in name:
-            shapes[name] = shape
-        else:
-            fused = re.sub(r"\.(gate|up)_proj", ".up_gate_proj", re.sub(r"\.[qkv]_proj", ".qkv_proj", name))
-            shapes[fused] = shape[1], shape[0] + shapes.get(fused, (0, 0))[1]
-    return shapes
 
 
 def on_paddle(array: np.ndarray) -> paddle.Tensor:
@@ -48,10 +34,6 @@ def hash_all(tensors: list) -> None:
     blocks = (one[start : start + BLOCK] for one in data for start in range(0, len(one), BLOCK))
     with ThreadPoolExecutor(thread_count()) as pool:
         list(pool.map(lambda block: hashlib.sha256(block).digest(), blocks))
-
-
-def megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def main(layers: str = "6", form: str = "paddleformers") -> None:

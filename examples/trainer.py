@@ -35,8 +35,8 @@ def main():
     # A real job has FastDeploy's RolloutModel, and a baseline captured from it. Here they are the predicted layout
     # and a dict of its bfloat16 tensors.
     baseline = snapshot.capture_path(MODEL, engine="predict")
-    rollout = {}
-    plan = snapshot.plan(baseline, trainer)
+    rollout = {key: paddle.zeros(one.shape, one.dtype) for key, one in baseline.parameters.items()}
+    plan = snapshot.plan(baseline, trainer, group)
 
     for step in range(1, arguments.steps + 1):
         loss = trainer(input_ids=tokens[:, :-1], labels=tokens[:, 1:])[0]
@@ -45,7 +45,7 @@ def main():
         optimizer.clear_grad()
 
         if step != arguments.skip_sync:
-            rollout.update(plan.apply(trainer, rank=0))
+            plan.load(rollout, trainer, rank=0, group=group)
 
         # Every rank passes or every rank raises, so none is left waiting in the next step's collectives.
         snapshot.assert_synced(rollout, trainer, baseline, group=group, sample=arguments.sample)

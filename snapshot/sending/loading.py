@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,9 @@ from snapshot.planning.steps import Dequantize, Quantize
 from snapshot.sending.converting import checked_cast, convert_matrices, stored_forms
 from snapshot.sending.reader import TrainerReader
 from snapshot.weights.arrays import ArrayTensor
+from snapshot.weights.digests import in_threads
 from snapshot.weights.numbers import number_type
-from snapshot.weights.tensor import Tensor, Weights, naming
+from snapshot.weights.tensor import Weights, naming
 
 
 class _Direct(NamedTuple):
@@ -106,9 +107,8 @@ def dtypes_to_fit(plan: Plan) -> dict[str, set[str]]:
 
 def require_sendable(reader: TrainerReader, dtypes: Mapping[str, set[str]]) -> None:
     """Looks at this process's shards before anything is written, since a half-written model cannot be restored."""
-    for name in filter(reader.weights.__contains__, dtypes):
-        with naming(f"the trainer's {name}"):
-            largest = _as_stored(reader, name).largest_magnitude()
+    names = [name for name in dtypes if name in reader.weights]
+    for name, largest in zip(names, in_threads(_measuring(reader, name) for name in names), strict=True):
         if not largest <= _SMALLEST_LIMIT:
             for dtype in dtypes[name]:
                 checked_cast(np.array([largest]), dtype, name)
@@ -117,7 +117,15 @@ def require_sendable(reader: TrainerReader, dtypes: Mapping[str, set[str]]) -> N
 _SMALLEST_LIMIT = 1.0  # every floating-point dtype holds this
 
 
-def _as_stored(reader: TrainerReader, name: str) -> Tensor:
-    tensor = reader.weights[name].local
-    is_as_planned = number_name(tensor.dtype) == reader.stored_dtype(name)
-    return tensor if is_as_planned else ArrayTensor(tensor.read().view(number_type(reader.stored_dtype(name))))
+def _measuring(reader: TrainerReader, name: str) -> tuple[Callable[[], float], int, int]:
+    """A job for `in_threads` that gives the largest magnitude. Only numpy's work goes to a thread."""
+    tensor, dtype = reader.weights[name].local, reader.stored_dtype(name)
+    with naming(f"the trainer's {name}"):
+        if number_name(tensor.dtype) != dtype:
+            tensor = ArrayTensor(tensor.read().view(number_type(dtype)))
+        elif tensor.on_host:
+            tensor = tensor.view(full_box(tensor.shape))
+            if tensor.through_numpy:
+                return tensor.largest_magnitude, math.prod(tensor.shape), 0
+        largest = tensor.largest_magnitude()
+    return lambda: largest, 0, 0

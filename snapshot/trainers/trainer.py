@@ -6,7 +6,7 @@ import json
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from snapshot.checkpoints import Checkpoint
@@ -190,12 +190,16 @@ def from_manifest(manifest: Manifest) -> Trainer:
     unmarked_is_full = len(manifest.views) == 1 or any(
         parameter.global_shape or parameter.placement for parameter in manifest.parameters.values()
     )
-    tensors = {}
-    for name, first in manifest.parameters.items():
-        parts = [view.parameters[name] for view in manifest.views if name in view.parameters]
+
+    @cache  # layers and experts repeat
+    def meta_of(*parts: Parameter) -> TensorMeta:
+        first = parts[0]
         shape = first.global_shape or _joined_shape(parts, unmarked_is_full)
         shards = (Shard(full_box(first.shape), ()),) if shape and first.shape and 0 not in first.shape else ()
-        tensors[name] = TensorMeta(shape, first.dtype, shards, fused_per_shard=first.global_shape is None)
+        return TensorMeta(shape, first.dtype, shards, fused_per_shard=first.global_shape is None)
+
+    by_rank = [view.parameters for view in manifest.views]
+    tensors = {name: meta_of(*[rank[name] for rank in by_rank if name in rank]) for name in manifest.parameters}
     notices = tuple(f"the trainer: {note}" for note in manifest.provenance.notes)
     if manifest.predicted:
         notices = ("the trainer given is itself a predicted rollout layout, not a training model", *notices)
@@ -206,7 +210,7 @@ def from_manifest(manifest: Manifest) -> Trainer:
     return Trainer(tensors, origin, manifest.union.ties(), config, notices=notices)
 
 
-def _joined_shape(parts: list[Parameter], unmarked_is_full: bool) -> Shape | None:
+def _joined_shape(parts: Sequence[Parameter], unmarked_is_full: bool) -> Shape | None:
     first = parts[0]
     if first.shape is None or any((part.shape, part.placement) != (first.shape, first.placement) for part in parts):
         return None
