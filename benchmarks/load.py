@@ -45,7 +45,7 @@ def main(framework_name: str, layers: str = "6") -> None:
         for key, one in rollout.items():
             one.copy_(ready[key], *blocking)
 
-    plan = snapshot.plan(baseline, trainer)
+    plan = snapshot.plan(baseline, trainer, settings={"trainer": {"head_orientation": "in_out"}})
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = megabytes("VmRSS")
     first = call_seconds(lambda: plan.load(rollout, trainer, 0), repeats=1)

@@ -102,7 +102,8 @@ def _as_described(path: Path, key: str, described: _BlockHeader, part: Tensor) -
             f"{part.extents[0].path}: {key!r} is {part.dtype} {list(part.shape)}, which is not what {path.name} "
             "describes; the files may be from different saves"
         )
-    return part if described.dtype is None else replace(part, dtype=dtype, through_numpy=False)
+    # Only numpy's int8 is ambiguous, and the metadata settles it.
+    return replace(part, dtype=dtype, through_numpy=False) if described.dtype and part.dtype == "int8" else part
 
 
 def _full_tensor(path: Path, key: str, stored: Sequence[tuple[_BlockHeader, StoredTensor]]) -> Tensor:

@@ -63,6 +63,11 @@ def unsharded(shape: Shape, dtype: str, through_numpy: bool = False) -> TensorMe
     return TensorMeta(shape, dtype, () if 0 in shape else (Shard(full_box(shape)),), through_numpy=through_numpy)
 
 
+@lru_cache(maxsize=1024)  # every layer has the same
+def shards_at(boxes: tuple[Box, ...]) -> tuple[Shard, ...]:
+    return tuple(Shard(box) for box in sorted(set(boxes)) if box_size(box))
+
+
 def boxes_of_ranks(part: Shape, full: Shape, count: int) -> list[Box]:
     """Where `count` ranks' equal parts lie in a tensor that is as large as one, or longer on one axis."""
     steps = [0 if length == full_length else length for length, full_length in zip(part, full, strict=True)]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from snapshot.core.copies import Box, box_shape, box_size, common_box, full_box, lies_in, relative_to, show_box
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
-from snapshot.core.shards import Shard, TensorMeta, boxes_of_ranks, coverage_fault, unsharded
+from snapshot.core.shards import TensorMeta, boxes_of_ranks, coverage_fault, shards_at, unsharded
 
 if TYPE_CHECKING:
     from snapshot.weights.numbers import Array, Operations
@@ -159,7 +159,7 @@ class ShardedTensor(Tensor):
 
     @property
     def meta(self) -> TensorMeta:
-        shards = tuple(Shard(box) for box in sorted({shard.box for shard in self.shards}) if box_size(box))
+        shards = shards_at(tuple(shard.box for shard in self.shards))
         return TensorMeta(self.shape, self.dtype, shards, (), self.fused_per_shard, self.may_be_float8)
 
     @property

@@ -15,6 +15,7 @@ from synced.threads import Ranks, ThreadRank
 import snapshot
 from snapshot import SnapshotError
 from snapshot.distributed import transfer
+from snapshot.weights.live import wrap
 from snapshot.weights.paddle import PaddleTensor
 from snapshot.workflows import plan as plan_workflow
 
@@ -148,6 +149,16 @@ def test_parameters_in_fused_buffers_are_read_and_written_at_their_offsets(moe, 
     monkeypatch.setattr(PaddleTensor, "on_host", on_host)
     snapshot.plan(moe.predict(2), trainer, trainer_format="huggingface").load(rollout, trainer, 1)
     assert buffer.numpy().tobytes() == fused(right)[0].numpy().tobytes()
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_paddle_scalar_and_a_scaled_slice_are_written(on_host, monkeypatch):
+    scalar, matrix = paddle.zeros([], "float32"), paddle.zeros([2, 3], "bfloat16")
+    monkeypatch.setattr(PaddleTensor, "on_host", on_host)
+    wrap(scalar).write((), wrap(paddle.full([], 5, "bfloat16")))
+    source = wrap(paddle.to_tensor([[1.0, 2, 3], [4, 6, 8], [10, 12, 14]])).view(((1, 3), (1, 3)))
+    wrap(matrix).write(((0, 2), (1, 3)), source, transpose=True, scale=0.5)
+    assert (float(scalar), matrix.astype("float32").tolist()) == (5, [[0, 3, 6], [0, 4, 7]])
 
 
 def read_only(array):
