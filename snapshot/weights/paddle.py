@@ -123,9 +123,10 @@ class PaddleTensor(ArrayTensor):
             target, values = target.view("int8"), values.view("int8")
         if transpose:
             values = values.transpose([*range(values.ndim - 2), values.ndim - 1, values.ndim - 2])
-        if not box:  # nor can it assign to a scalar
-            target, box = target.reshape([1]), ((0, 1),)
-        target[slices(box)] = values.reshape(box_shape(box))
+        if box:
+            target[slices(box)] = values.reshape(box_shape(box))
+        else:  # a scalar has no slices, and reshaping it makes a copy
+            paddle.assign(values.reshape([]), target)
 
     def unpack(self, start: int, shape: Shape, dtype: str) -> Tensor:
         if self.on_host:
@@ -208,6 +209,8 @@ class PaddleCollectives(Collectives):
         return values
 
     def new_bucket(self, size: int) -> Tensor:
+        if not all(paddle.get_flags("FLAGS_use_stride_kernel").values()):  # a slice would be a copy, and never arrive
+            raise SnapshotError("tensors cannot move between ranks while FLAGS_use_stride_kernel is off")
         return PaddleTensor(paddle.empty([size], "uint8"))
 
     def all_to_all(self, sent: Tensor, sent_sizes: Sequence[int], received: Tensor, sizes: Sequence[int]) -> None:

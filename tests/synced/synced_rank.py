@@ -136,6 +136,9 @@ def senders(model, own, whole):
         sender_case("small buckets", model, ONE, whole, 0)
         with mock.patch.object(PaddleTensor, "on_host", False):
             sender_case("as on a device", model, ONE, whole, 0)
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})
+    sender_case("without views", model, ONE, whole, 0)
+    paddle.set_flags({"FLAGS_use_stride_kernel": True})
     sender_case("no group", model, ONE, whole, 0, None)
     sender_case("plain state_dict", model.state_dict(), TWO, own)
 

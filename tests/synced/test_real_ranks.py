@@ -107,6 +107,7 @@ def test_other_mismatches(results, case, rule, keys, words):
         ("a lazy tensor", f"rank 1: the rollout model's {NORM}: the tensor has no values"),
         ("lora of unknown scaling", "scaling"),
         ("send plain state_dict", "not whole"),
+        ("send without views", "FLAGS_use_stride_kernel is off"),
         ("send Partial", "the placement Partial"),
         *(
             (case, "fused_shards")
