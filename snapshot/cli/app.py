@@ -49,7 +49,7 @@ class _Command(TyperCommand):
             if count > 1 and not parameter.multiple:
                 raise SnapshotError(f"{label} is given {count} times; give it once")
             if word == "":
-                raise SnapshotError(f"{label} is an empty word; is a variable unset?")
+                raise SnapshotError(f"{label} is empty; is a shell variable unset?")
             if parameter.metavar in _PATHS and isinstance(word, str) and word.startswith("~"):
                 ctx.params[name] = type(ctx.params[name])(os.path.expanduser(word))
         return rest
@@ -77,9 +77,9 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Capture, review and test the weight contract between an RL trainer and its rollout model.
+    """Record which tensors a rollout model expects, and check that an RL trainer's weight sync delivers them.
 
-    Exit code 0: nothing fails. 1: changes or findings that fail. 2: could not tell.
+    Exit code 0: PASS. 1: FAIL, for a change or a finding. 2: INCONCLUSIVE, or bad input.
     """
 
 

@@ -23,9 +23,7 @@ from snapshot.workflows import gate
 from snapshot.workflows.capture import capture_path
 from snapshot.workflows.sources import Source, open_source
 
-_FOR_A_COMPARISON = (
-    "is for a comparison, and without --baseline_path nothing is compared. Give a baseline, or leave the option out"
-)
+_FOR_A_COMPARISON = "applies only to a comparison. Add --baseline_path, or leave the option out"
 _PREDICTING = (
     "FastDeploy is not installed, so the layout is predicted from config.json. "
     "A prediction cannot catch a change in FastDeploy"
@@ -42,7 +40,10 @@ def capture(
     output: Annotated[
         str | None,
         typer.Option(
-            "-o", "--output", metavar="FILE", help="JSON, or upstream's text for *.txt; - is standard output."
+            "-o",
+            "--output",
+            metavar="FILE",
+            help="Write JSON here, or FastDeploy's text format if it ends in .txt. Use - for standard output.",
         ),
     ] = None,
     baseline_path: Annotated[
@@ -65,7 +66,11 @@ def capture(
     ] = False,
     trainer_degree: Annotated[
         int | None,
-        typer.Option("--trainer_degree", metavar="N", help="The degree that ERNIE-VL's mapping is made for."),
+        typer.Option(
+            "--trainer_degree",
+            metavar="N",
+            help="For ERNIE-VL: the trainer's parallel size, which its expert mapping depends on.",
+        ),
     ] = None,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other engine setting. Repeatable.")
@@ -111,7 +116,7 @@ def capture(
             _check_output(Path(str(output)), [Path(path) for path in inputs if path], digests)
         if checkpoint and not model_path:
             for_models = {"--engine": None if engine == "auto" else engine, "--timeout": timeout, "--trainer": trainer}
-            _refuse_given(engine_settings | for_models, "is for --model_path; a checkpoint is read as it is")
+            _refuse_given(engine_settings | for_models, "applies only to --model_path, not to --checkpoint")
             return _read_checkpoint(checkpoint, digests), baseline
         if checkpoint or not model_path:
             raise SnapshotError("give one of --model_path DIR and --checkpoint PATH")
@@ -163,9 +168,9 @@ def _refuse_given(values: dict[str, Any], why: str) -> None:
 
 def _check_output(target: Path, inputs: list[Path], digests: bool) -> None:
     if target.is_dir():
-        raise SnapshotError(f"-o {target}: a folder; name a file")
+        raise SnapshotError(f"-o {target}: this is a folder; give a file name")
     if digests and target.suffix.lower() == ".txt":
-        raise SnapshotError(f"-o {target}: the text format cannot hold digests; write JSON")
+        raise SnapshotError(f"-o {target}: the text format cannot store digests; write JSON")
     if target.is_file() and any(_is_part_of(source, target) for source in inputs):
         raise SnapshotError(f"-o {target} would overwrite an input of this command; name another file")
     refuse_target(target)

@@ -37,13 +37,24 @@ def show(source: SourceArgument, baselines_dir: options.BaselinesDir = None) -> 
 
 def diff(
     old: Annotated[str | None, typer.Argument(metavar="OLD", help=options.SOURCE_HELP)] = None,
-    new: Annotated[str | None, typer.Argument(metavar="NEW", help="The same; a fresh capture if left out.")] = None,
+    new: Annotated[
+        str | None, typer.Argument(metavar="NEW", help="Like OLD. If left out, the model is captured again.")
+    ] = None,
     pending: Annotated[
-        bool, typer.Option("--pending", help="Compare the captures that wait for `accept`, and build nothing.")
+        bool,
+        typer.Option(
+            "--pending",
+            help="Compare the captures that an earlier `diff` saved for `accept`, without building a model.",
+        ),
     ] = False,
     engine: options.EngineOption = "auto",
     model_path: Annotated[
-        Path | None, typer.Option("--model_path", metavar="DIR", help="Read the config here, not at its recorded path.")
+        Path | None,
+        typer.Option(
+            "--model_path",
+            metavar="DIR",
+            help="Read the model's config from this folder, instead of the baseline's recorded path.",
+        ),
     ] = None,
     fail_on: Annotated[FailingChanges, typer.Option("--fail_on", help="Which changes give exit code 1.")] = "any",
     allow_partial: options.AllowPartial = False,
@@ -53,8 +64,8 @@ def diff(
 ) -> int:
     """Compare OLD with NEW, or baselines with a fresh capture.
 
-    Without NEW, OLD's model is captured again. Without either, that of every stored or declared baseline is. OLD
-    may then be a pattern of names.
+    Without NEW, OLD's model is captured again, and OLD may be a pattern such as 'glm-*'. With no arguments, every
+    stored or declared baseline is captured again.
 
     Example:
     snapshot diff old.json new.json
@@ -81,23 +92,30 @@ def check(
     trainer_format: options.TrainerFormatOption = None,
     adapter: options.AdapterOption = None,
     sent: Annotated[
-        str | None, typer.Option("--sent", metavar="PATH", help="What a sync delivers: model_state.tp*.pdparams.")
+        str | None,
+        typer.Option(
+            "--sent",
+            metavar="PATH",
+            help="The weights that the sync sent, such as a folder of model_state.tp*.pdparams.",
+        ),
     ] = None,
     strategy: Annotated[
         options.Strategy | None,
-        typer.Option("--strategy", help="Judge --sent by this receiver's own rules."),
+        typer.Option("--strategy", help="How the engine receives --sent. Adds that receiver's requirements."),
     ] = None,
-    values: Annotated[bool, typer.Option("--values", help="Compare the numbers of --trainer and --sent.")] = False,
+    values: Annotated[
+        bool, typer.Option("--values", help="Also compare the tensor values of --trainer and --sent.")
+    ] = False,
     fail_on: Annotated[
         Literal["error", "warning"], typer.Option("--fail_on", help="The lowest level that gives exit code 1.")
     ] = "error",
     allow_partial: Annotated[
-        bool, typer.Option("--allow_partial", help="Succeed even though ranks or values had to be skipped.")
+        bool, typer.Option("--allow_partial", help="Pass even if some ranks or values had to be skipped.")
     ] = False,
     output_format: options.FormatOption = "text",
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
-    """Check that the mapping is right: alone, against a trainer, or against a sync.
+    """Check the name mapping: alone, against a trainer, or against sent weights.
 
     SOURCE may be a pattern of names. Each baseline that matches is checked, and the worst exit code counts.
 
@@ -124,14 +142,20 @@ def check(
 
 
 def accept(
-    reason: Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why it changes, for the log.")],
+    reason: Annotated[
+        str, typer.Option("--reason", metavar="TEXT", help="Why the baseline changes. It is written to the log.")
+    ],
     name: Annotated[str | None, typer.Argument(metavar="NAME", help="The baseline's name.")] = None,
     source: Annotated[
-        str | None, typer.Argument(metavar="SOURCE", help="If left out, the capture that `diff` left waiting.")
+        str | None, typer.Argument(metavar="SOURCE", help="If left out, the capture that the last `diff` saved.")
     ] = None,
     every: Annotated[bool, typer.Option("--all", help="Accept every capture that is waiting.")] = False,
     allow_partial: Annotated[
-        bool, typer.Option("--allow_partial", help="Replace a baseline even with a prediction, or with less.")
+        bool,
+        typer.Option(
+            "--allow_partial",
+            help="Accept even a prediction in place of a real capture, or a source that records less.",
+        ),
     ] = False,
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
@@ -151,7 +175,7 @@ def baselines(
     ] = None,
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
-    """List the stored baselines, or one's log.
+    """List the stored baselines, or show the log of one.
 
     Example:
     snapshot baselines 'glm-*'

@@ -29,8 +29,10 @@ TrainerFormatOption = Annotated[
     typer.Option(
         "--trainer_format",
         metavar="NAME",
-        help="Translate names and layouts: auto, paddleformers, huggingface, paddleformers_mixed, ernie, megatron or "
-        "paddlefleet.",
+        help=(
+            "The trainer's names and layouts: auto, paddleformers, huggingface, paddleformers_mixed, ernie, megatron "
+            "or paddlefleet."
+        ),
     ),
 ]
 AdapterOption = Annotated[
@@ -41,7 +43,7 @@ AdapterOption = Annotated[
 ]
 FormatOption = Annotated[Format, typer.Option("--format", help="The report's format.")]
 AllowPartial = Annotated[
-    bool, typer.Option("--allow_partial", help="Succeed even though part of the baseline could not be compared.")
+    bool, typer.Option("--allow_partial", help="Pass even if part of the baseline could not be compared.")
 ]
 Timeout = Annotated[
     float | None, typer.Option("--timeout", metavar="SECONDS", help="How long the ranks may take to build a model.")

@@ -30,7 +30,7 @@ def plan(
     trainer_format: options.TrainerFormatOption = None,
     adapter: options.AdapterOption = None,
     output_format: Annotated[
-        Literal["text", "json"], typer.Option("--format", help="text is folded; json has every copy.")
+        Literal["text", "json"], typer.Option("--format", help="text groups layers and ranks; json lists every copy.")
     ] = "text",
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
@@ -58,7 +58,8 @@ def convert(
         list[int] | None, typer.Option("--rank", metavar="N", help="Write only this rank's file. Repeatable.")
     ] = None,
     gpus: Annotated[
-        str | None, typer.Option("--gpus", metavar="ID,...", help="Each rank's GPU, for the names. [default: its rank]")
+        str | None,
+        typer.Option("--gpus", metavar="ID,...", help="Each rank's GPU id, for the file names. [default: its rank]"),
     ] = None,
     trainer_format: options.TrainerFormatOption = None,
     adapter: options.AdapterOption = None,
@@ -68,16 +69,18 @@ def convert(
 
     Example: snapshot convert rollout.json --trainer checkpoint/ -o weights/
     """
-    from snapshot.report.plan_report import remarks
+    from snapshot.report.plan_report import remarks, verdict_line
     from snapshot.workflows.convert import convert as write_files
 
     checked = _plan(source, trainer, trainer_format, adapter, baselines_dir)
     if not checked.ok:
-        progress.notice("nothing was written, as the plan is not whole")
+        progress.notice("nothing was written, because the sync plan is incomplete")
         return print_report(checked.report, "text")
     for label, text in remarks(checked.report):
         progress.notice(f"{label}: {text}")
-    for path in write_files(checked, output, ranks or (), gpus):
+    paths = write_files(checked, output, ranks or (), gpus)
+    print(verdict_line(checked.plan, checked.report, "converted", len(paths)))
+    for path in paths:
         print(progress.one_line(str(path)))
     return PASSED
 

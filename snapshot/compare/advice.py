@@ -33,7 +33,7 @@ def with_advice(comparison: Comparison, old: Manifest, new: Manifest, settings: 
     try:
         steps = _Adviser(old, new, settings).steps(comparison.changes)
     except Exception as error:  # advice must never cost the verdict
-        steps = [Step("unknown", f"cannot say what to do, for a bug in rollout-snapshot: {error!r}")]
+        steps = [Step("unknown", f"no advice can be given, because of a bug in rollout-snapshot: {error!r}")]
     return replace(comparison, advice=steps)
 
 
@@ -56,7 +56,7 @@ class _Adviser:
         if not breaking:
             return []
         if bool(self.old.traces) != bool(self.new.traces) and "mapping" in self.old.holds:
-            return [Step("unknown", "cannot say what to do: only one side is of an engine whose loader was traced")]
+            return [Step("unknown", "no advice can be given, because only one side has a traced loader")]
         # Where the keys contradict their training name, to follow the rename would be the wrong sync.
         in_doubt = {one.new_keys for one in changes if one.kind == "remapped" and one.old == one.new}
         for change in breaking:
@@ -110,7 +110,9 @@ class _Adviser:
         """A sender may have filled a shared tensor through this name alone."""
         kept = sorted(alias for alias in self.ties["old"].get(key, ()) if alias in self.new.parameters)
         if kept and key not in self.new.parameters:
-            self._say("stop", "stop sending {keys}, and see that its tensor is sent as {aliases}", key, aliases=kept[0])
+            self._say(
+                "stop", "stop sending {keys}, and make sure that its tensor is sent as {aliases}", key, aliases=kept[0]
+            )
         else:
             self._say("stop", "stop sending {keys}", key)
 
@@ -125,7 +127,7 @@ class _Adviser:
             self._convert(key, None, plan)
 
     def _send_scales(self, key: str) -> None:
-        self._say("scales", "send the scales that quantizing each rank's new weight gives as {keys}", key)
+        self._say("scales", "send the scales of each rank's newly quantized weight as {keys}", key)
 
     def _take(self, change: Change, where: str) -> None:
         (old_key,), (key,) = change.old_keys, change.new_keys
@@ -217,7 +219,9 @@ class _Adviser:
     def _cannot_lay_out(self, change: Change, why: str) -> None:
         was, now = change.old, change.new
         swapped = change.kind == "reshaped" and was and now and now == (*was[:-2], *was[-2:][::-1])
-        question = "whether to transpose {keys}, whose last axes changed places" if swapped else "how to lay out {keys}"
+        question = (
+            "whether to transpose {keys}, whose last two axes were swapped" if swapped else "how to lay out {keys}"
+        )
         self._say("unknown", f"cannot say {question}: {why}", change.new_keys[0])
 
     def _convert(self, key: str, was: KeyPlan | None, now: KeyPlan) -> bool:
@@ -229,8 +233,8 @@ class _Adviser:
         texts = now.instructions_since(was)
         self.changes_layout |= now.reorients_since(was)
         if was and was.source_shapes != now.source_shapes:
-            text = "cannot say how to fill {keys} from the old trainer: the whole tensor changed, so the trainer must "
-            self._say("unknown", text + "change with it. If the config changed, give the trainer the same", key)
+            text = "cannot say how to fill {keys} from the old trainer: the global shape changed, so the trainer must "
+            self._say("unknown", text + "change with it. If the config changed, give the trainer the same config", key)
         for text in texts:
             self._say("convert", text, key)
         requantized = self._quantize(key, was, now)
@@ -265,7 +269,9 @@ class _Adviser:
             self._say("send", f"send to {new.ranks} rank{'s' * (new.ranks > 1)}, and no longer to {old.ranks}")
         if self.new.traces:
             if any(step.action in ("rename", "reorder", "convert", "cast") for step in self.found.values()):
-                self._say("note", "a sender that calls load_weights sends whole tensors by name; the loader converts")
+                self._say(
+                    "note", "a sender that calls load_weights sends full tensors by name, and the loader converts them"
+                )
         elif self.changes_layout:
             form = self.settings.trainer.format
             form = "paddleformers" if form in (None, "auto") else form

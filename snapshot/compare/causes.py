@@ -89,12 +89,12 @@ def find_causes(changes: Sequence[Change], old: Side, new: Side, context: Sequen
     elif retyped and weights_of_scales(removed, old) and not weights_of_scales(new.parameters, new):
         causes.append(f"quantization is switched off{quantization}")
     elif quantization and (by_kind["reshaped"] or by_kind["retyped"]):
-        causes.append(f"another quantization{quantization}")
+        causes.append(f"the quantization changed{quantization}")
     if by_kind["reshaped"] or by_kind["resharded"] or by_kind["remapped"]:
         if size := _beside(context, "tensor_parallel_size"):
-            causes.append(f"another tensor-parallel size{size}")
+            causes.append(f"the tensor-parallel size changed{size}")
         elif old.ranks != new.ranks and by_kind["reshaped"]:
-            causes.append(f"another parallel size: {old.ranks} -> {new.ranks} ranks")
+            causes.append(f"the parallel size changed: {old.ranks} -> {new.ranks} ranks")
     return causes
 
 

@@ -24,6 +24,7 @@ class Comparison:
     new: str
     changes: Sequence[Change] = ()
     compared: int = 0  # keys of either side
+    ranks: int = 1  # of the new side
     causes: Sequence[str] = ()
     context: Sequence[ContextChange] = ()
     notices: Sequence[str] = ()
@@ -62,16 +63,18 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
     not_in_old = lacks(old, new)
     if OTHER_RANKS in not_in_old:
         not_in_old.remove(OTHER_RANKS)
-        notices.append(f"{old_name} does not record {len(new.views)} ranks, so each was held against what it has")
+        notices.append(
+            f"{old_name} does not record {len(new.views)} ranks, so each rank was compared with the same entries"
+        )
     if not_in_old:
         notices.append(f"not compared, since {old_name} lacks them: {', '.join(not_in_old)}")
     if "shapes" in shared and len(new.views) > 1 and _has_placements(old) != _has_placements(new):
-        notices.append("not compared, since one side does not know it: placement over ranks")
+        notices.append("not compared, since one side does not know it: how tensors are sharded over ranks")
     if "digests" not in old.holds | new.holds and "checkpoint" in (old.provenance.engine, new.provenance.engine):
         notices.append("not compared: the tensors' values; `snapshot capture --checkpoint PATH --digests` records them")
     if "digests" in shared and any(change.kind in ("merged", "split") for change in changes):
         notices.append(
-            "not compared: the values of tensors that were joined or cut apart, as their digests cannot tell"
+            "not compared: the values of tensors that were merged or split, since their digests are not comparable"
         )
     notices += newly_skipped(old, new)
     notices += dict.fromkeys((*new.provenance.notes, *(old.provenance.notes if old.traces else ())))
@@ -80,6 +83,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         new_name,
         changes,
         compared=max(len(before.parameters), len(after.parameters)),
+        ranks=len(new.views),
         causes=find_causes(changes, before, after, context) if changes else (),
         context=context,
         notices=notices,

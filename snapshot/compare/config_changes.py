@@ -20,13 +20,16 @@ _EMBEDDING = re.compile(r".*\bembed_tokens\.")
 _HEAD = re.compile(r".*\blm_head\.")
 
 # The fields that a tensor's shape need not show: the keys that depend on each, and why its change breaks a sync.
-_HEADS = "the attention heads are divided differently"
+_HEADS = "the attention heads are sharded differently"
 _KEYS_OF_FIELD = {
     "num_attention_heads": (_ATTENTION, _HEADS),
     "num_key_value_heads": (_ATTENTION, _HEADS),
     "head_dim": (_ATTENTION, _HEADS),
     "vision_config.num_heads": (re.compile(rf"{_VISION}.*\bqkv"), _HEADS),
-    "vocab_size": (re.compile(f"{_EMBEDDING.pattern}|{_HEAD.pattern}"), "other rows are padding"),
+    "vocab_size": (
+        re.compile(f"{_EMBEDDING.pattern}|{_HEAD.pattern}"),
+        "the vocabulary's padding starts at a different row",
+    ),
     "tie_word_embeddings": (_HEAD, "the head is filled from another tensor"),
 }
 

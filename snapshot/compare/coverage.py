@@ -8,7 +8,7 @@ OTHER_RANKS = "the other ranks"
 _FACET_WORDS: dict[Facet, str] = {
     "shapes": "shapes and dtypes",
     "mapping": "the name mapping",
-    "ties": "shared tensors",
+    "ties": "tied weights",
     "digests": "digests",
 }
 
@@ -31,7 +31,7 @@ def losses(manifest: Manifest, baseline: Manifest) -> list[str]:
     """What a baseline would lose if `manifest` replaced it."""
     lost = lacks(manifest, baseline)
     if manifest.predicted and not baseline.predicted:
-        lost.append("a real capture, in exchange for a prediction")
+        lost.append("its real capture (the new one is a prediction)")
     if manifest.recipe is None and baseline.recipe is not None:
-        lost.append("the recipe to capture it again")
+        lost.append("the config and settings needed to capture it again")
     return lost

@@ -18,13 +18,13 @@ from snapshot.core.manifest import Parameter, TrainingNames, View, names_in
 from snapshot.core.patterns import fill, fold, show_ids, split_indices
 
 _REASONS = {
-    "remapped": "it is fed from other trainer tensors",
-    "reordered": "the same tensors land in other slots",
-    "reshaped": "the receiver rejects another shape",
-    "retyped": "the receiver rejects another dtype",
-    "resharded": "each rank needs another part",
-    "retied": "a write to one key no longer has the same effect",
-    "revalued": "it holds other numbers",
+    "remapped": "the key is filled from different trainer tensors",
+    "reordered": "the same tensors are stacked in a different order",
+    "reshaped": "the receiver rejects the old shape",
+    "retyped": "the receiver rejects the old dtype",
+    "resharded": "each rank needs a different shard",
+    "retied": "the keys that share a tensor (tied weights) changed",
+    "revalued": "the values changed",
 }
 _KINDS = {"shape": "reshaped", "global_shape": "reshaped", "dtype": "retyped", "placement": "resharded"}
 FOLLOWS_KEY = "the training names changed as the key did"
@@ -67,7 +67,7 @@ def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Chan
             moved = (old_key in old.missing_on_some_ranks) != (new_key in new.missing_on_some_ranks)
         if moved and all(holders):
             texts = map(_holders_text, holders, (old.ranks, new.ranks))
-            found["resharded"] = FieldChange("resharded", f"held by {' -> '.join(texts)}", *holders)
+            found["resharded"] = FieldChange("resharded", f"on {' -> '.join(texts)}", *holders)
         for ranks, before, after in _differing_entries(*entries):
             for difference in _differences(before, after, keys, described=found):
                 found.setdefault(difference.kind, difference)

@@ -22,7 +22,7 @@ _JUDGEMENTS: dict[str, Judgement] = {
     "split": ("breaking", "a sync must fill several tensors in place of one"),
 }
 _KEPT: Judgement = ("compatible", "training names, shape and dtype are kept")
-_SECOND_NAME: Judgement = ("compatible", "a second name of a tensor that was there")
+_SECOND_NAME: Judgement = ("compatible", "a new alias of an existing tensor")
 _FIELD_WORDS = {"remapped": "training names", "reordered": "training names", "reshaped": "shape", "retyped": "dtype"}
 
 
@@ -104,7 +104,7 @@ def _rename_judgement(other_kinds: list[str], side: Side) -> Judgement:
         return "breaking", f"{' and '.join(changed)} changed too"
     facets = {"mapping": "training names", "shapes": "shape and dtype"}
     if unknown := [words for facet, words in facets.items() if facet not in side.shared]:
-        return "breaking", f"{', '.join(unknown)} are not known to be kept"
+        return "breaking", f"{', '.join(unknown)} may have changed too, since one side does not record them"
     return _KEPT
 
 

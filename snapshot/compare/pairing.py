@@ -97,7 +97,7 @@ def _by_names(
     )
     found: set[tuple[Keys, Keys]] = {(parts, (whole,)) for whole, parts in _gathered(new_lists, new, old_rest, old)}
     found |= {((whole,), parts) for whole, parts in _gathered(old_lists, old, new_rest, new)}
-    return pairings + [Pairing(*keys, "the same training names between them") for keys in _undisputed(found)]
+    return pairings + [Pairing(*keys, "together they have the same training names") for keys in _undisputed(found)]
 
 
 def _one_tensor_each(old_keys: Keys, new_keys: Keys, old: Side, new: Side) -> Pairing | None:
@@ -196,7 +196,7 @@ def _by_weights(removed: dict[str, str], added: dict[str, str], paired: Iterable
             Pairing(
                 tuple(scales[suffix] for scales in before),
                 tuple(scales[suffix] for scales in after),
-                "a scale, which follows its weight",
+                "a scale whose weight changed the same way",
             )
             for suffix in set(before[0]).intersection(*before, *after)
         ]

@@ -68,7 +68,7 @@ class KeyPlan(NamedTuple):
             was, now = (plan.spec.expert_parallel_size if plan.spec else 1 for plan in (old, self))
             slices = "give each rank its new slices of {keys}, which `snapshot plan` lists"
             texts.append(
-                slices if was == now else f"deal the experts of {{keys}} out over {now} ranks, and no longer {was}"
+                slices if was == now else f"distribute the experts of {{keys}} over {now} ranks, and no longer {was}"
             )
         return texts
 
@@ -76,12 +76,14 @@ class KeyPlan(NamedTuple):
 class KeyPlans:
     def __init__(self, manifest: Manifest, settings: Settings) -> None:
         self._plans: dict[str, KeyPlan] = {}
-        self._otherwise = KeyPlan("one side holds no shapes")
+        self._otherwise = KeyPlan("one side records no shapes")
         if "shapes" in manifest.holds:
             try:
                 plan = assumed_plan(manifest, settings)
                 self._plans = {key: _key_plan(plan, targets) for key, targets in plan.targets.items()}
-                self._otherwise = KeyPlan("no family and no [[tool.snapshot.layout]] entry describes the tensor")
+                self._otherwise = KeyPlan(
+                    "the architecture is unknown, and no [[tool.snapshot.layout]] entry describes the tensor"
+                )
             except SnapshotError as error:
                 self._otherwise = KeyPlan(str(error))
 

@@ -181,17 +181,17 @@ def _evidence(
     if not proposal.edits:
         why = "the same words, with other separators"
     elif not unshared:
-        why = "a rewrite that other keys share"
+        why = "other keys were renamed the same way"
     elif all(edit.is_respelling for edit in unshared):
         # Without shapes, words put into a segment are too little: `shared_expert_gate` is not `gate`.
         plain = all(all(edit) or proposal.spans_segments(edit) for edit in unshared)
         if not (proposal.same_names or proposal.same_shape or (proposal.same_shape is None and several and plain)):
             return None
-        why = "a respelling of the name"
+        why = "a similar name"
     elif not (proposal.same_shape and same_indices and (module := _replaced_in(proposal)) is not None):
         return None
     elif proposal.spans_segments(proposal.edits[0]) and all(side[module] == 1 for side in movers):
-        why = "the only pattern that left this module, and the only one that came"
+        why = "the only key pattern removed from this module, and the only one added"
     elif _has_own_shape(proposal, old, new):
         why = "the only keys of this shape, in the same place"
     else:

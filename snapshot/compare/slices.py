@@ -13,7 +13,7 @@ from snapshot.core.copies import show_box
 from snapshot.core.manifest import Manifest
 from snapshot.core.trace import Trace, Write
 
-_REASONS = {"resharded": "a rank needs other slices", "reordered": "the same slices land in other places"}
+_REASONS = {"resharded": "a rank needs different slices", "reordered": "the same slices go to different positions"}
 
 
 def with_slice_changes(changes: list[Change], old: Manifest, new: Manifest) -> list[Change]:
@@ -63,7 +63,10 @@ def newly_skipped(old: Manifest, new: Manifest) -> list[str]:
     """A notice of names that only the new side was fed, and that fill nothing."""
     added = new.traces[0].fed.keys() - old.traces[0].fed.keys() if old.traces and new.traces else set()
     if added and (skipped := added - _used(new.traces) - {name for one in new.traces for name in one.rejected}):
-        return [f"the loader skips {len(skipped)} new training name(s), such as {min(skipped)}; `check` judges those"]
+        return [
+            f"the loader skips {len(skipped)} new training name(s), such as {min(skipped)}; `snapshot check` shows "
+            "whether that matters"
+        ]
     return []
 
 

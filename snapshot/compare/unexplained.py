@@ -102,10 +102,10 @@ def regrouping_changes(pairing: Pairing, old: Side, new: Side) -> list[Change]:
             found = dict(_tensor_faults(tensors, entry.parameter, copies)) | found
             found = dict(_name_faults(held, entry)) | found
         elif held or entry.parameter:
-            found.setdefault("resharded", "the one tensor and its parts are held by other ranks")
+            found.setdefault("resharded", "the fused tensor and its parts are on different ranks")
     indices = zip(*(split_indices(key)[1] for key in parts), strict=False)
     if not _one_within_other([same[0] for same in indices if len(set(same)) == 1], split_indices(whole)[1]):
-        found.setdefault("remapped", "the one tensor and its parts have other indices")
+        found.setdefault("remapped", "the fused tensor and its parts have different indices")
     sides = Entry.of(old.union, pairing.old_keys[0]), Entry.of(new.union, pairing.new_keys[0])
     return [
         as_change(FieldChange(kind, detail, *(side.value(kind) for side in sides)), *pairing[:2])
@@ -120,12 +120,12 @@ def _tensor_faults(parts: list[Parameter], whole: Parameter, copies: bool) -> It
     shapes = [part.shape or () for part in parts]
     same = copies and set(shapes) == {whole.shape}
     if not (same or add_up(shapes, whole.shape) or _stack_up(shapes, whole.shape)):
-        yield "reshaped", f"{_listed(list(shape) for shape in shapes)} do not make {list(whole.shape)}"
+        yield "reshaped", f"{_listed(list(shape) for shape in shapes)} do not concatenate to {list(whole.shape)}"
     if any(part.dtype != whole.dtype for part in parts):
-        yield "retyped", f"{_listed(part.dtype for part in parts)} as parts, {whole.dtype} as one"
+        yield "retyped", f"{_listed(part.dtype for part in parts)} as parts, {whole.dtype} when fused"
     placements = [part.placement for part in parts if part.placement]
     if whole.placement and any(not _placed_alike(part, whole) for part in parts if part.placement):
-        yield "resharded", f"{_listed(placements)} as parts, {whole.placement} as one"
+        yield "resharded", f"{_listed(placements)} as parts, {whole.placement} when fused"
     if same and any(part.digest != whole.digest for part in parts):
         yield "revalued", ""
 
@@ -156,7 +156,7 @@ def _name_faults(parts: dict[str, Entry], whole: Entry) -> Iterator[tuple[str, s
         if not _keeps_order(own, names):
             yield "reordered", "the list is not in the order of the parts"
     elif not (len(names) == 1 and all(names[0] in _fused_names(key, value) for key, value in own.items())):
-        yield "remapped", "the one tensor and its parts have other training names"
+        yield "remapped", "the fused tensor and its parts have different training names"
 
 
 def _keeps_order(parts: dict[str, tuple[str, ...]], names: tuple[str, ...]) -> bool:

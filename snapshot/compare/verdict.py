@@ -75,21 +75,21 @@ class JudgedDiff(Judged):
         if comparison.error is not None:
             undecided.append(comparison.error)
         elif not comparison.compared and comparison.skip_reason is None:
-            undecided.append("nothing was compared: neither side holds a tensor")
+            undecided.append("nothing was compared: neither side has any tensors")
         if comparison.new_predicted and not comparison.old_predicted and not self._allow_prediction:
             undecided.append(
                 f"{comparison.new} is predicted and {comparison.old} is not, and a prediction cannot catch a change "
-                "in FastDeploy. Capture with FastDeploy, or ask for the prediction by name with --engine predict"
+                "in FastDeploy. Capture with FastDeploy, or pass --engine predict to use the prediction"
             )
         elif comparison.new_is_fallback and not self._allow_prediction and not failed:
             undecided.append(
                 f"{comparison.new} was predicted only because FastDeploy was missing, and a prediction cannot catch a "
-                "change in FastDeploy. Capture with FastDeploy, or ask for the prediction by name with --engine predict"
+                "change in FastDeploy. Capture with FastDeploy, or pass --engine predict to use the prediction"
             )
         if comparison.lacking and not self._allow_partial and not failed:
             undecided.append(
-                f"{comparison.new} holds less than {comparison.old}. Capture what it lacks, or pass --allow_partial "
-                "to succeed without it"
+                f"{comparison.new} records less than {comparison.old}. Capture what it lacks, or pass --allow_partial "
+                "to compare only what both record"
             )
         exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
         if undecided or not (comparison.changes or comparison.worth_accepting):
@@ -123,6 +123,7 @@ def _stranding(passing: Iterable[Change]) -> list[str]:
     if not keys:
         return []
     return [
-        f"changes that pass strand stored model_state.tp*.pdparams files: the receiver would skip, reject or misread "
-        f"{len(keys):,} key(s), such as {next(iter(keys))}. Write the files again with `snapshot convert`"
+        "these changes pass, but they invalidate existing model_state.tp*.pdparams files: the receiver would skip, "
+        f"reject or misread {len(keys):,} key(s), such as {next(iter(keys))}. Write the files again with `snapshot "
+        "convert`"
     ]

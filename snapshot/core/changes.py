@@ -10,16 +10,27 @@ from typing import Any, Literal
 from snapshot.core.manifest import TrainingNames
 
 PAIRED_KINDS = ("renamed", "merged", "split")
-KINDS = (
-    *PAIRED_KINDS,
-    *("removed", "added", "remapped", "reordered"),
-    *("reshaped", "retyped", "resharded", "retied", "revalued"),
-)
+# Each kind of change, with what to do about it. A report prints that where it has no advice for the particular keys.
+REMEDIES = {
+    "renamed": "Use the new names wherever these tensors are sent or loaded by name.",
+    "merged": "Send or load the one new tensor in place of the old ones.",
+    "split": "Send or load each of the new tensors in place of the old one.",
+    "removed": "Stop sending or loading these keys.",
+    "added": "Send or load these keys too.",
+    "remapped": "Check that the trainer has the new training names, with `snapshot check --trainer`.",
+    "reordered": "Stack these tensors in the new order.",
+    "reshaped": "Send or load these tensors in their new shape.",
+    "retyped": "Cast these tensors to their new dtype.",
+    "resharded": "Give each rank its new shard, which `snapshot plan` lists.",
+    "retied": "Send the same values to keys that are now tied, and send untied keys separately.",
+    "revalued": "If the values should be equal, check that both sides are from the same checkpoint and step.",
+}
+KINDS = tuple(REMEDIES)
 
 Impact = Literal["breaking", "compatible"]
 Judgement = tuple[Impact, str]  # with the reason, for a trainer that reads the mapping at run time
 
-NO_TENSOR: Judgement = ("compatible", "a mapping with no tensor behind it")
+NO_TENSOR: Judgement = ("compatible", "only the name mapping changed, for a key that has no tensor")
 
 
 @dataclass(slots=True)

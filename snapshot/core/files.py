@@ -25,7 +25,7 @@ def user_path(word: str | os.PathLike[str], what: str) -> Path:
     if not isinstance(word, str | os.PathLike) or not isinstance(text := os.fspath(word), str) or "\0" in text:
         raise SnapshotError(f"{what} must be a path, not {word!r}")
     if not text:
-        raise SnapshotError(f"{what} is an empty word; is a variable unset?")
+        raise SnapshotError(f"{what} is empty; is a shell variable unset?")
     return Path(os.path.expanduser(text))
 
 

@@ -4,43 +4,86 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from snapshot.core.patterns import natural_key
 
 Level = Literal["error", "warning"]
 
-LEVELS: dict[str, Level] = {
-    "dangling-mapping": "warning",
-    "unexpanded-stack": "warning",
-    "unmapped-parameter": "error",
-    "duplicate-source": "error",
-    "expert-order": "error",
-    "expert-gap": "error",
-    "layer-mismatch": "error",
-    "crossed-names": "error",
-    "missing-on-rank": "error",
-    "config-mismatch": "error",
-    "missing-in-trainer": "error",
-    "shape-mismatch": "error",
-    "left-behind": "error",
-    "partly-filled": "error",
-    "rejected-by-loader": "error",
-    "unused-by-rollout": "warning",
-    "dtype-mismatch": "warning",
-    "unreadable-by-receiver": "error",
-    "never-sent": "error",
-    "unknown-to-rollout": "error",
-    "sent-mismatch": "error",
-    "halves-swapped": "error",
-    "qkv-order": "error",
-    "experts-permuted": "error",
-    "transposed": "error",
-    "wrong-shard": "error",
-    "values-differ": "error",
-    "stale": "error",
-    "not-checked": "warning",
+
+class Rule(NamedTuple):
+    level: Level
+    remedy: str  # what to do next; a report prints it under the rule's findings
+
+
+RULES = {
+    "dangling-mapping": Rule("warning", "Remove the entry from the name mapping, or correct its key."),
+    "unexpanded-stack": Rule("warning", "Map the stacked tensor to a list of training names, one for each expert."),
+    "unmapped-parameter": Rule("error", "Add the tensor to the model's get_name_mappings_to_training()."),
+    "duplicate-source": Rule("error", "List each expert once, by its global id, in the name mapping."),
+    "expert-order": Rule("error", "Sort the mapping's list by expert id, as numbers."),
+    "expert-gap": Rule(
+        "error", "List every expert in the mapping. Check the expert count, and trainer_degree for ERNIE-VL."
+    ),
+    "layer-mismatch": Rule("error", "Correct the layer index in the mapping. Check any pipeline offset."),
+    "crossed-names": Rule("error", "Map each key to its own trainer tensor, on every rank."),
+    "missing-on-rank": Rule("error", "Build the tensor on every rank, then capture the model again."),
+    "config-mismatch": Rule("error", "Capture the baseline from the config of the model that is being trained."),
+    "missing-in-trainer": Rule(
+        "error",
+        "Correct the mapping or add the tensor to the trainer. If the sync renames it, add the rename to `rewrites` "
+        "in [tool.snapshot.trainer].",
+    ),
+    "shape-mismatch": Rule(
+        "error",
+        "Build both models from the same config. If only the trainer's layout differs, describe it in "
+        "[tool.snapshot.trainer].",
+    ),
+    "left-behind": Rule(
+        "error",
+        "Make the mapping and both configs agree. If the rollout model should not get this tensor, list it in "
+        "[[tool.snapshot.known]].",
+    ),
+    "partly-filled": Rule("error", "Also send the projection, expert or scale that fills the rest of the tensor."),
+    "rejected-by-loader": Rule(
+        "error", "Send the tensor as the model's published checkpoint has it, with any LoRA adapter merged."
+    ),
+    "unused-by-rollout": Rule(
+        "warning", "If this is expected, list the tensor in [[tool.snapshot.known]] to silence the warning."
+    ),
+    "dtype-mismatch": Rule("warning", "Cast to the rollout model's dtype when you send, unless the loader casts."),
+    "unreadable-by-receiver": Rule(
+        "error",
+        "Write the files in a form that the receiver opens. `snapshot convert` writes safetensors for the model's "
+        "folder.",
+    ),
+    "never-sent": Rule("error", "Send every key to every rank, including buffers, scales and a tied head."),
+    "unknown-to-rollout": Rule("error", "Send under the rollout model's keys, which `snapshot show` lists."),
+    "sent-mismatch": Rule(
+        "error", "Send a contiguous tensor with the rank's shape and dtype, which `snapshot show` lists."
+    ),
+    "halves-swapped": Rule("error", "Concatenate gate first and up second, even where the key is called up_gate_proj."),
+    "qkv-order": Rule(
+        "error",
+        "Send each rank its q heads, then k, then v. If the trainer's order was misread, set `qkv_order` in "
+        "[tool.snapshot.trainer].",
+    ),
+    "experts-permuted": Rule("error", "Stack the experts in the order of the mapping's list."),
+    "transposed": Rule(
+        "error",
+        "Transpose exactly where `snapshot plan` shows .T. If the trainer's layout was misread, set `orientation` in "
+        "[tool.snapshot.trainer].",
+    ),
+    "wrong-shard": Rule("error", "Send each rank the slices that `snapshot plan` lists for it."),
+    "values-differ": Rule(
+        "error", "Check that both sides are from the same training step, then compare your sync with `snapshot plan`."
+    ),
+    "stale": Rule("error", "Check that the sync runs before this call, and that nothing restores the old weights."),
+    "not-checked": Rule(
+        "warning", "Supply what is missing. For an unknown layout, describe the tensor in [[tool.snapshot.layout]]."
+    ),
 }
+LEVELS = {name: rule.level for name, rule in RULES.items()}
 
 
 @dataclass(frozen=True)

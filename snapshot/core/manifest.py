@@ -117,7 +117,7 @@ class Recipe:
     def _count(self, name: str) -> int:
         count = self.settings.get(name, 1)
         if type(count) is not int or count < 1:
-            raise SnapshotError(f"the recipe's {name} must be a whole number from 1, found {count!r}")
+            raise SnapshotError(f"the recipe's {name} must be a positive integer, found {count!r}")
         return count
 
 
@@ -258,7 +258,7 @@ class Manifest:
             True
         """
         if not 0 <= rank < len(self._views):
-            raise SnapshotError(f"there is no rank {rank}: the manifest holds {len(self._views)} rank(s)")
+            raise SnapshotError(f"there is no rank {rank}: the manifest has {len(self._views)} rank(s)")
         return type(self)([self._views[rank]], self._holds, self._provenance, self._recipe)
 
     def with_provenance(self, **fields: Any) -> Manifest:

@@ -18,8 +18,8 @@ def why_not_packed(method: str, outputs: int, inputs: int, arch: int) -> str | N
     # tile overwrites the next outputs' codes, and the last goes past the end of the buffer.
     if inputs % TILE_INPUTS or outputs % _TILE_OUTPUTS or not inputs * outputs:
         return (
-            f"{method} is packed in tiles of {TILE_INPUTS} inputs and {_TILE_OUTPUTS} outputs, "
-            f"but a rank's matrix has {inputs} inputs and {outputs} outputs. Paddle cannot pack that without "
-            "losing codes, in FastDeploy either: choose another tensor-parallel size, or leave the layer unquantized"
+            f"{method} is packed in tiles of {TILE_INPUTS} inputs and {_TILE_OUTPUTS} outputs, but a rank's matrix "
+            f"has {inputs} inputs and {outputs} outputs. Paddle cannot pack that without losing values, in FastDeploy "
+            "either: choose another tensor-parallel size, or leave the layer unquantized"
         )
     return None

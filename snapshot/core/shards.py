@@ -84,10 +84,10 @@ def merge(by_rank: Mapping[int, Metadata]) -> dict[str, TensorMeta]:
     for name, ranks in sorted(ranks_by_meta.items()):
         if len(kinds := dict.fromkeys((meta.dtype, meta.shape) for meta in ranks)) > 1:
             shown = " and ".join(f"{dtype} {list(shape or ())}" for dtype, shape in kinds)
-            raise SnapshotError(f"the trainer's ranks disagree on what {name} is: {shown}")
+            raise SnapshotError(f"the trainer's ranks disagree on the dtype or shape of {name}: {shown}")
         joined = merge_one(tuple((meta, tuple(owners)) for meta, owners in ranks.items()))
         if joined is None:
-            raise SnapshotError(f"the trainer's ranks shard {name} in different ways, so that their parts overlap")
+            raise SnapshotError(f"the trainer's ranks shard {name} in different ways, so that their shards overlap")
         merged[name] = joined
     return merged
 
@@ -105,12 +105,12 @@ def _merge_one(ranks_by_meta: tuple[tuple[TensorMeta, tuple[int, ...]], ...]) ->
 def coverage_fault(shape: Shape, boxes: tuple[Box, ...]) -> str | None:
     """Unless the distinct boxes hold each element exactly once: what is wrong, as the end of a sentence about them."""
     if not all(lies_in(box, shape) for box in boxes):
-        return "reach outside it"
+        return "extend outside it"
     distinct = tuple(set(filter(box_size, boxes)))
     if overlap(distinct):
         return "overlap"
     if (held := sum(map(box_size, distinct))) < math.prod(shape):
-        return f"hold only {held:,} of its {math.prod(shape):,} elements: a shard is missing"
+        return f"cover only {held:,} of its {math.prod(shape):,} elements: a shard is missing"
     return None
 
 
@@ -120,11 +120,14 @@ def require_complete(metadata: Metadata, names: Iterable[str], remedy: str) -> N
     for name in names:
         if not is_complete(meta := metadata[name]):
             if meta.shape is None:
-                cause = f"{name} is one rank's shard, and does not say which. Give the model or its sharded state dict"
+                cause = (
+                    f"{name} is one rank's shard, with no record of its offset. Give the model or its sharded state "
+                    "dict"
+                )
             else:
                 absent = uncovered(meta.shape, (shard.box for shard in meta.shards))[0]
-                cause = f"no rank in this call holds {name}[{show_box(absent)}]"
-            raise SnapshotError(f"the trainer is not whole: {cause}. {remedy}")
+                cause = f"no rank in this call has {name}[{show_box(absent)}]"
+            raise SnapshotError(f"the trainer is incomplete: {cause}. {remedy}")
 
 
 class Placement(NamedTuple):
@@ -158,4 +161,4 @@ def mesh_box(shape: Shape, placements: Sequence[Placement], mesh_shape: Shape, c
 
 
 def _not_modelled(placement: str) -> SnapshotError:
-    return SnapshotError(f"it has the placement {placement}, which is not modelled; redistribute it to Shard first")
+    return SnapshotError(f"it has the placement {placement}, which is not supported; redistribute it to Shard first")

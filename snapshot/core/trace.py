@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from snapshot.core.manifest import Parameter, TrainingNames
 
 Origin = Literal["transformers", "trainer"]
-CPU_LAYOUT = "this is the layout of vLLM's CPU platform before post-processing; it has not been held against a GPU's"
+CPU_LAYOUT = "this is the layout of vLLM's CPU platform before post-processing; it has not been compared with a GPU's"
 
 
 class Write(NamedTuple):

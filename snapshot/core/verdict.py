@@ -25,7 +25,7 @@ class Judged:
         return f"<{type(self).__name__}: ok={self.ok}>"
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("a report is neither true nor false; use its `ok`")
+        raise TypeError("a report has no truth value; use report.ok")
 
 
 def check_fail_on(value: str, allowed: Collection[str]) -> str:

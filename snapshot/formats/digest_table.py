@@ -65,7 +65,9 @@ def from_python(text: str, path: Path) -> Manifest:
             tables.append(value)
         elif not (isinstance(statement, ast.Expr) and isinstance(value, ast.Constant)):  # a docstring may stand
             # Other code could change the table, or be the one that is meant.
-            raise SnapshotError(f"{path}, line {statement.lineno}: a file of MD5s must hold one dict and nothing else")
+            raise SnapshotError(
+                f"{path}, line {statement.lineno}: a file of MD5s must contain one dict and nothing else"
+            )
     table: dict[Any, Any] = {}
     for key, digest in (pair for node in tables for pair in zip(node.keys, node.values, strict=True)):
         place = f"{path}, line {digest.lineno}"

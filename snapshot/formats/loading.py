@@ -35,7 +35,9 @@ def load_file(path: Path, *, digests: bool = False) -> Manifest:
     if "format_version" in document:
         return from_json(document, path)
     if "architectures" in document:
-        raise SnapshotError(f"{path}: a model's config, not a manifest; run `snapshot capture --model_path` on it")
+        raise SnapshotError(
+            f"{path}: this is a model's config, not a manifest; run `snapshot capture --model_path` on it"
+        )
     return from_table(document, path)
 
 

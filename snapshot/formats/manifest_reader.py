@@ -97,7 +97,7 @@ def from_json(document: dict[str, Any], path: Path, project: Path | None = None)
 
 def _check_version(version: Any, path: Path) -> None:
     if type(version) is not int or version < 1:
-        raise SnapshotError(f"{path}: format_version must be a whole number from 1, found {version!r}")
+        raise SnapshotError(f"{path}: format_version must be a positive integer, found {version!r}")
     if version > NEWEST_FORMAT:
         raise SnapshotError(
             f"{path}: format version {version} is newer than this release reads ({NEWEST_FORMAT}); "
@@ -122,13 +122,14 @@ def _manifest(stored: _StoredManifest, path: Path, project: Path | None = None) 
     except ValueError as error:
         raise SnapshotError(f"{path}: not a valid manifest: {error}") from error
     if not any(view.parameters for view in views):
-        raise SnapshotError(f"{path}: the manifest is empty: it holds no tensors")
+        raise SnapshotError(f"{path}: the manifest is empty: it has no tensors")
     source, recipe = stored.provenance, None
     if parts := source.recipe:
         file = (project or project_root()) / parts.config_path if parts.config_path else None
         recipe = Recipe(from_stored(parts.config, path), from_stored(parts.settings, path), parts.environment, file)
     notes = tuple(map(str, source.notes))
-    if source.engine == "vllm" and CPU_LAYOUT not in notes:  # it is true of the file, whatever became of its notes
+    # It is true of the file, whatever became of its notes. Earlier releases worded its second half differently.
+    if source.engine == "vllm" and not any(note.startswith(CPU_LAYOUT.partition(";")[0]) for note in notes):
         notes = (CPU_LAYOUT, *notes)
     provenance = Provenance(source.engine, source.versions, notes=notes, fallback=source.fallback)
     return Manifest(views, stored.holds, provenance, recipe)

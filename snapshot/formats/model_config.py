@@ -22,8 +22,8 @@ def find_config(model_path: str | os.PathLike[str]) -> Path:
         return path
     if not os.path.isdir(path):  # given a missing path, the frameworks would try a download
         raise SnapshotError(
-            f"model path {os.fspath(model_path)}: no such folder. "
-            "Give a local folder that holds config.json, or the config's file; nothing is downloaded"
+            f"model path {os.fspath(model_path)}: no such folder. Give a local folder that contains config.json, or "
+            "the config's file; nothing is downloaded"
         )
     if not os.path.isfile(path / "config.json"):
         raise SnapshotError(f"model path {path}: the folder has no config.json")

@@ -20,8 +20,8 @@ def save_manifest(manifest: Manifest, path: str | os.PathLike[str], *, allow_pre
         write_atomically(target, to_json(manifest))
     elif manifest.predicted and not allow_prediction:
         raise SnapshotError(
-            f"{target}: the text format cannot say that this manifest is predicted, so it would pass for a real "
-            "capture. Write JSON, or ask for the prediction by name with --engine predict"
+            f"{target}: the text format cannot mark this manifest as predicted, so it would look like a real capture. "
+            "Write JSON, or pass --engine predict to write it anyway"
         )
     else:
         write_atomically(target, to_text(manifest))
@@ -33,6 +33,6 @@ def refuse_target(target: Path) -> None:
     if any(
         (owner / "log.jsonl").is_file() and (owner / "manifest.json").is_file() for owner in (folder, folder.parent)
     ):
-        raise SnapshotError(f"{target}: inside a stored baseline, which only `snapshot accept` writes")
+        raise SnapshotError(f"{target}: this path is inside a stored baseline, which only `snapshot accept` writes")
     if target.is_file() and is_checkpoint(target):
         raise SnapshotError(f"{target}: a manifest would overwrite this file of a checkpoint; name another file")

@@ -190,7 +190,7 @@ def traced_views(stored: StoredTrace, views: Sequence[View], count: Callable[[in
         names, before = expand(row.name), len(fed)
         fed.update(dict.fromkeys(names, Parameter(row.shape, row.dtype)))
         if len(fed) != before + len(names):
-            raise ValueError(f"the trace: {row.name} is fed twice")
+            raise ValueError(f"the trace: {row.name} is listed twice")
 
     @cache
     def shapes(patterns: _Patterns) -> set[Shape | None]:
@@ -199,7 +199,7 @@ def traced_views(stored: StoredTrace, views: Sequence[View], count: Callable[[in
     def reasons(rows: list[tuple[Any, tuple[str, ...]]], known: Mapping[str, Parameter]) -> dict[str, str]:
         found = {name: row.why for row, names in rows for name in names}
         if unknown := found.keys() - known.keys():
-            raise ValueError(f"the trace names {min(unknown)}, which the manifest does not hold")
+            raise ValueError(f"the trace names {min(unknown)}, which is not in the manifest")
         return found
 
     sections = zip(
@@ -288,11 +288,11 @@ def _box(text: str, shapes: Iterable[Shape | None], owner: _Patterns) -> Box:
     box = tuple((int(start), int(stop)) for start, stop in re.findall(r"(\d+):(\d+)", text))
     for shape in shapes:
         if shape is None:
-            raise ValueError(f"the trace names {owner}, which the manifest does not hold")
+            raise ValueError(f"the trace names {owner}, which is not in the manifest")
         if len(shape) != len(box) or not all(
             start < stop <= end for (start, stop), end in zip(box, shape, strict=True)
         ):
-            raise ValueError(f"the trace: {text} is no part of {owner}, which is {list(shape)}")
+            raise ValueError(f"the trace: {text} is outside {owner}, which is {list(shape)}")
     return box
 
 

@@ -33,7 +33,9 @@ def from_text(text: str, path: Path) -> Manifest:
             elif mapping.setdefault(key, names := _parse_value(value)) != names:
                 raise ValueError(f"duplicate key {key!r}, with conflicting training names")
             if number == len(lines) and _stops_short(key, value, lines):
-                raise ValueError("the file is cut off inside a name; if that last line is whole, end it with a newline")
+                raise ValueError(
+                    "the file is cut off inside a name; if that last line is complete, end it with a newline"
+                )
         except ValueError as error:
             raise SnapshotError(f"{path}, line {number}: {error}") from error
     if not parameters:
@@ -96,5 +98,5 @@ def to_text(manifest: Manifest) -> str:
     except SnapshotError:
         whole = False
     if not whole:
-        raise SnapshotError("the text format cannot hold names with blanks, colons or quotes; write JSON instead")
+        raise SnapshotError("the text format cannot store names with spaces, colons or quotes; write JSON instead")
     return text

@@ -44,7 +44,7 @@ TRANSPOSED = Mistake("transposed", "the matrix is transposed")
 
 
 def another_ranks_shard(what: str) -> Mistake:
-    return Mistake("wrong-shard", "a rank holds another rank's part", what)
+    return Mistake("wrong-shard", "the wrong shard was sent", what)
 
 
 class Route(ABC):

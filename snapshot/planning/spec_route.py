@@ -273,7 +273,7 @@ def _wrong_spans(route: SpecRoute, rank: int) -> Iterator[tuple[Mistake, Spans]]
         yield from _wrong_slices(route, fused, rank)
     for other in range(route.size):
         if other != rank:
-            yield another_ranks_shard(f"rank {other}'s part"), route.spans(other)
+            yield another_ranks_shard(f"rank {other}'s shard"), route.spans(other)
     if fused and not route.layout.grouped and route.groups > 1:
         cause = f"the trainer's shards, each with its own {fused}, were joined as they are"
         yield Mistake("wrong-shard", cause), replace(route, groups=1).spans(rank)

@@ -126,7 +126,7 @@ class TraceRoute(Route):
         own_targets = [write.target for write in self._writes(matrix.rank)]
         for other in range(len(self.traces.by_rank)):
             if other != matrix.rank and [write.target for write in self._writes(other)] == own_targets:
-                yield another_ranks_shard(f"rank {other}'s part"), self.matrices(other)[matrix.position or 0].copies
+                yield another_ranks_shard(f"rank {other}'s shard"), self.matrices(other)[matrix.position or 0].copies
 
 
 def _module(name: str) -> str:

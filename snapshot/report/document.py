@@ -13,9 +13,9 @@ from typing import Literal, NamedTuple
 from snapshot.compare.comparison import Comparison
 from snapshot.compare.fields import FOLLOWS_KEY
 from snapshot.compare.verdict import JudgedComparison, JudgedDiff
-from snapshot.core.changes import PAIRED_KINDS, Change, Impact, summarize
+from snapshot.core.changes import NO_TENSOR, PAIRED_KINDS, REMEDIES, Change, Impact, summarize
 from snapshot.core.errors import SnapshotError
-from snapshot.core.findings import Finding
+from snapshot.core.findings import RULES, Finding
 from snapshot.core.manifest import particular
 from snapshot.core.patterns import fold, show_ids, split_indices
 from snapshot.core.progress import one_line
@@ -25,12 +25,28 @@ from snapshot.rules.verdict import JudgedCheck, JudgedChecks
 
 Status = Literal["passed", "failed", "could not tell", "skipped"]
 STATUS_OF_EXIT_CODE: tuple[Status, ...] = ("passed", "failed", "could not tell")
+VERDICTS = {"passed": "PASS", "failed": "FAIL", "could not tell": "INCONCLUSIVE", "skipped": "SKIP"}
+TO_DO = "to do"
 _LONGEST_CONTEXT = 160
 _MOST_CONTEXT_LINES = 12
-_PREDICTED = "checked against a predicted layout, not one captured from the engine"
+PREDICTED = "the layout is predicted from the config, so this cannot show a change in FastDeploy itself"
 NEVER_ACCEPTED = "declared, but never accepted"
 UNDECLARED = "not declared in [[tool.snapshot.baseline]]. Declare it, or delete its folder from the store"
 _SHORT_DETAIL = ("reshaped", "retyped", "resharded")
+# The last stage that a check ran names what it compared, and with what.
+_SCOPES = {
+    "values": ("the values of {}", "the trainer"),
+    "sent tensors": ("the names, shapes and dtypes of {}", "what was sent"),
+    "sent shapes": ("the names and shapes of {}", "what was sent to load_weights"),
+    "trainer shapes": ("the names and shapes of {}", "the trainer"),
+}
+# These stages borrow the rules of others, whose remedies would mislead.
+_AS_PUBLISHED = "Send full tensors, with the names, shapes and dtypes of the model's published checkpoint."
+_STAGE_REMEDIES = {
+    "layout": "Build every rank with the baseline's config and settings, or capture and accept a new baseline.",
+    "sent names": _AS_PUBLISHED,
+    "sent shapes": _AS_PUBLISHED,
+}
 
 
 class Fact(NamedTuple):
@@ -59,6 +75,7 @@ class Group(NamedTuple):
     heading: str
     fails: bool
     items: Sequence[Listing]
+    remedy: str = ""
 
 
 @dataclass
@@ -73,6 +90,11 @@ class Section:
     after: list[Fact] = field(default_factory=list)
     file: Path | None = None
     sides: tuple[str, ...] = ()  # a comparison's old and new name
+    changed: str = ""  # a comparison's count of each kind of change
+
+    @property
+    def headline(self) -> str:
+        return f"{self.title}: {self.summary}"
 
     @property
     def facts(self) -> list[Fact]:
@@ -89,8 +111,24 @@ class Document(NamedTuple):
     sections: Sequence[Section]
     facts: Sequence[Fact]
     status: Status
-    conclusion: str
+    headline: str  # what follows the verdict on the first line
     next_steps: Sequence[str] = ()  # commands to run
+
+    @property
+    def verdict_line(self) -> str:
+        return f"{VERDICTS[self.status]}: {self.headline}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def tensors_on_ranks(tensors: int, ranks: int) -> str:
+    return counted(tensors, "tensor") + (f" on {ranks:,} ranks" if ranks > 1 else "")
+
+
+def marked(name: str, predicted: bool) -> str:
+    return f"{one_line(name)} (predicted)" if predicted else one_line(name)
 
 
 def document_of(report: Judged) -> Document:
@@ -104,40 +142,32 @@ def document_of(report: Judged) -> Document:
 
 def _diff_document(report: JudgedDiff) -> Document:
     sections = [_verdict_section(verdict, report) for verdict in report.verdicts]
-    if all(section.status == "skipped" for section in sections):
-        conclusion = "nothing was compared"
-    elif len(sections) > 1:
-        conclusion = _tally(sections)
-    else:
-        conclusion = "no change is breaking" if report.ok and report.changes else ""
     comparisons = [verdict.comparison for verdict in report.verdicts]
-    if any(one.new_predicted and not one.never_accepted for one in comparisons):
-        conclusion = _with_caveat(conclusion, sections, "compared with a predicted layout, not with FastDeploy itself")
-    commands = list(map(one_line, report.accept_commands))
-    status = STATUS_OF_EXIT_CODE[report.exit_code]
     facts = [fact("notice", one_line(f"{one.old} is {UNDECLARED}")) for one in comparisons if one.undeclared]
     facts += _declared_facts(report, {change.kind for change in report.changes})
-    return Document("snapshot diff", sections, facts, status, conclusion, commands)
+    if any(one.new_predicted and not one.never_accepted for one in comparisons):
+        facts.append(fact("notice", PREDICTED))
+    headline = _headline(sections, any(one.old_predicted or one.new_predicted for one in comparisons))
+    commands = list(map(one_line, report.accept_commands))
+    return Document("snapshot diff", sections, facts, STATUS_OF_EXIT_CODE[report.exit_code], headline, commands)
 
 
-def _tally(sections: Sequence[Section]) -> str:
-    counts = Counter(section.status for section in sections)
-    if len(counts) == 1:  # the status stands before it
-        return f"{len(sections)} of {len(sections)}"
-    return ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
-
-
-def _with_caveat(conclusion: str, sections: Sequence[Section], caveat: str) -> str:
-    """A caveat that stood alone after "Failed" would read as the cause, so the cause goes first."""
-    if not conclusion and sections[0].status != "passed":
-        conclusion = sections[0].summary if sections[0].status == "failed" else "see the error"
-    return f"{conclusion}; {caveat}" if conclusion else caveat
+def _headline(sections: Sequence[Section], predicted: bool) -> str:
+    if len(sections) == 1:
+        return sections[0].headline
+    counts = Counter(section.status.replace("could not tell", "inconclusive") for section in sections)
+    tally = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+    if counts["skipped"] == len(sections):
+        tally = "all were skipped, so nothing was compared"
+    return f"{marked(counted(len(sections), 'baseline'), predicted)}: {tally}"
 
 
 def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
     comparison = verdict.comparison
     if comparison.skip_reason is not None:
-        return Section(one_line(comparison.old), f"skipped: {one_line(comparison.skip_reason)}", "skipped")
+        return Section(
+            one_line(comparison.old), f"skipped, so nothing was compared: {one_line(comparison.skip_reason)}", "skipped"
+        )
     if comparison.never_accepted:
         notices = [fact("notice", one_line(notice)) for notice in comparison.notices]
         return Section(one_line(comparison.old), NEVER_ACCEPTED, "failed", after=notices)
@@ -149,21 +179,27 @@ def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
     section.after += problems
     if verdict.hidden:
         section.summary += f", apart from {verdict.hidden:,} declared as known"
+    if verdict.undecided:
+        section.summary += ", but see the error below"
+    elif comparison.changes and section.status == "passed":
+        section.summary += "; no change is breaking"
     return section
 
 
 def comparison_section(comparison: Comparison, fails: Callable[[Change], bool]) -> Section:
     sides = (comparison.old, comparison.old_predicted), (comparison.new, comparison.new_predicted)
-    names = tuple(one_line(name) + " (predicted)" * predicted for name, predicted in sides)
-    summary = summarize(comparison.changes) or f"no change in {comparison.compared:,} keys"
-    section = Section(" -> ".join(names), summary, "passed", file=comparison.old_file, sides=names)
+    names = tuple(marked(*side) for side in sides)
+    extent = tensors_on_ranks(comparison.compared, comparison.ranks)
+    changed = summarize(comparison.changes)
+    summary = f"{changed}, out of {extent}" if changed else f"no change in {extent}"
+    section = Section(" -> ".join(names), summary, "passed", file=comparison.old_file, sides=names, changed=changed)
     if comparison.changes:
         section.before += [fact("cause", one_line(cause)) for cause in comparison.causes]
         section.groups = _change_groups(comparison, fails)
     if comparison.context:
         section.before.append(Fact("context", _context_lines(comparison)))
     if comparison.advice:
-        section.after.append(Fact("sender", [line for step in comparison.advice for line in step_lines(step)]))
+        section.after.append(Fact(TO_DO, [line for step in comparison.advice for line in step_lines(step)]))
     if comparison.lacking:
         section.after.append(fact("notice", one_line(lacking_notice(comparison))))
     section.after += [fact("notice", one_line(notice)) for notice in particular(comparison.notices)]
@@ -181,7 +217,7 @@ def condensed(document: Document) -> Document:
     said_once = list(chain.from_iterable(repeated))
     alike: dict[object, list[Section]] = defaultdict(list)
     for place, section in enumerate(document.sections):
-        changes = (section.status, section.summary, repr(section.groups)) if section.groups and section.sides else place
+        changes = (section.status, repr(section.groups)) if section.groups and section.sides else place
         after = [one for one in section.after if one not in said_once]
         alike[changes].append(replace(section, after=after))
     names = [section.sides[0] if section.sides else section.title for section in looked_at]
@@ -196,7 +232,11 @@ def _joined(members: list[Section]) -> Section:
     names = [member.sides[0] if len(new_names) == 1 else member.title for member in members]
     title = f"{len(members)} baselines" + f" -> {min(new_names)}" * (len(new_names) == 1)
     before, after = (_joined_facts(names, map(attrgetter(part), members)) for part in ("before", "after"))
-    return replace(members[0], title=title, before=[Fact("baselines", [", ".join(names)]), *before], after=after)
+    summaries = {member.summary for member in members}  # models of different sizes may share their changes
+    summary = summaries.pop() if len(summaries) == 1 else f"{members[0].changed} in each"
+    return replace(
+        members[0], title=title, summary=summary, before=[Fact("baselines", [", ".join(names)]), *before], after=after
+    )
 
 
 def _joined_facts(names: list[str], facts: Iterable[list[Fact]]) -> list[Fact]:
@@ -238,41 +278,59 @@ def _check_document(report: Judged, checks: Mapping[str, JudgedCheck | SnapshotE
     sections = [_check_section(name, check) for name, check in checks.items()]
     made = [check for check in checks.values() if isinstance(check, JudgedCheck)]
     rules = {finding.rule for check in made for finding in check.findings}
-    parts = [_tally(sections)] if len(sections) > 1 else []
-    conclusion = "; ".join([*parts, "with warnings"] if report.ok and rules else parts)
-    if any(check.predicted for check in made):
-        conclusion = _with_caveat(conclusion, sections, _PREDICTED)
+    facts = list(_declared_facts(report, rules))
+    if predicted := any(check.predicted for check in made):
+        facts.append(fact("notice", PREDICTED))
     status = STATUS_OF_EXIT_CODE[report.exit_code]
-    return Document("snapshot check", sections, list(_declared_facts(report, rules)), status, conclusion)
+    return Document("snapshot check", sections, facts, status, _headline(sections, predicted))
 
 
 def _check_section(name: str, report: JudgedCheck | SnapshotError) -> Section:
     if isinstance(report, SnapshotError):
         return Section(one_line(name), "not checked", "could not tell", after=[fact("error", str(report))])
-    keys_by_level: dict[str, set[str]] = {"error": set(), "warning": set()}
-    for finding in report.findings:
-        keys_by_level[finding.level].update(finding.keys)
-    summary = ", ".join(f"{level}s on {len(keys):,} key(s)" for level, keys in keys_by_level.items() if keys)
-    status = STATUS_OF_EXIT_CODE[report.exit_code]
-    title = one_line(report.source) + " (predicted)" * report.predicted
-    section = Section(title, summary or "no finding", status, file=report.source_file)
+    title, status = marked(report.source, report.predicted), STATUS_OF_EXIT_CODE[report.exit_code]
+    section = Section(title, _check_summary(report), status, file=report.source_file)
     section.groups = [_finding_group(finding, report) for finding in report.findings]
     conversions = [item for outcome in report.outcomes.values() for item in outcome.conversions.items()]
-    if conversions:
-        lines = [one_line(f"{what} ({len(keys):,} key{'s' * (len(keys) != 1)})") for what, keys in conversions]
+    if conversions and not (report.ok and "values" in report.outcomes):  # a verified sync has made them all
+        lines = [one_line(f"{what} ({counted(len(keys), 'key')})") for what, keys in conversions]
         section.after.append(Fact("convert", lines))
-    counts = (f"{stage} {outcome.compared:,}" for stage, outcome in report.outcomes.items())
-    section.after.append(fact("compared", ", ".join(counts)))
     section.after += [fact("notice", one_line(notice)) for notice in particular(report.notices)]
     section.after += [fact("error", why) for why in report.undecided]
     return section
 
 
+def _check_summary(report: JudgedCheck) -> str:
+    if stage := next((stage for stage in _SCOPES if stage in report.outcomes), None):
+        subject, other = _SCOPES[stage]
+        subject = subject.format(tensors_on_ranks(report.outcomes[stage].compared, report.ranks))
+        passed, doing = f"{subject} match {other}", f"comparing {subject} with {other}"
+    else:
+        entries = max(outcome.compared for outcome in report.outcomes.values())
+        subject = f"the name mapping of {tensors_on_ranks(entries, report.ranks)}"
+        passed, doing = f"{subject} is consistent", f"checking {subject}"
+    keys_by_level: dict[str, set[str]] = defaultdict(set)
+    for finding in report.findings:
+        keys_by_level[finding.level].update(finding.keys)
+    found = " and ".join(f"{level}s in {counted(len(keys), 'key')}" for level, keys in keys_by_level.items())
+    if report.undecided:
+        return f"no verdict after {doing}; see the error below"
+    if not report.ok:
+        return f"{found}, after {doing}"
+    if report.hidden:
+        passed += ", apart from what is declared as known"
+    return f"{passed}, with {found}" if found else passed
+
+
 def _finding_group(finding: Finding, report: JudgedCheck) -> Group:
     ranks = f" on rank {show_ids(finding.ranks)}" if finding.ranks else ""
-    heading = f"{len(finding.keys):,}, {finding.level}{ranks}: {one_line(finding.message)}"
+    heading = f"{finding.level} in {counted(len(finding.keys), 'key')}{ranks}: {one_line(finding.message)}"
     item = Listing(key_rows(finding.keys), [], finding.keys[0] if finding.keys else "", [*map(one_line, finding.paste)])
-    return Group(finding.rule, heading, report.fails(finding), [item])
+    remedy = RULES[finding.rule].remedy
+    for stage in _STAGE_REMEDIES.keys() & report.outcomes.keys():
+        if finding.level == "error" and any(one.message == finding.message for one in report.outcomes[stage].findings):
+            remedy = _STAGE_REMEDIES[stage]
+    return Group(finding.rule, heading, report.fails(finding), [item], remedy)
 
 
 def _change_groups(comparison: Comparison, fails: Callable[[Change], bool]) -> list[Group]:
@@ -285,11 +343,16 @@ def _change_groups(comparison: Comparison, fails: Callable[[Change], bool]) -> l
     groups = []
     for (kind, impact, reason), parts in by_judgement.items():
         count = sum(map(len, parts))
-        amount = f"{count:,}"
+        amount = counted(count, "key")
         if kind == "revalued":
-            amount += f" of {sum(comparison.digests_compared.values()):,} differ"
+            amount = f"{count:,} of {sum(comparison.digests_compared.values()):,} differ"
         items = [_listing(members, comparison) for members in parts]
-        groups.append(Group(kind, f"{amount}, {impact}: {reason}", fails(parts[0][0]), items))
+        failing, is_advised = fails(parts[0][0]), bool(comparison.advice) and kind != "revalued"
+        is_harmless = impact == "compatible" and (kind != "renamed" or reason == NO_TENSOR[1])
+        remedy = "Nothing has to change in the sync." if is_harmless else REMEDIES[kind]
+        groups.append(
+            Group(kind, f"{amount}, {impact}: {reason}", failing, items, remedy if failing and not is_advised else "")
+        )
     return groups
 
 
@@ -314,8 +377,8 @@ def _listing(changes: Sequence[Change], comparison: Comparison) -> Listing:
         notes.append(f"only on rank {show_ids(first.ranks)}")
     if first.candidates:
         others = {key for candidates in {change.candidates for change in changes} for key in candidates}
-        verb = "become" if first.kind == "removed" else "been"
-        notes.append(f"not paired, but may have {verb}: {one_pattern(others)}")
+        direction = "to" if first.kind == "removed" else "from"
+        notes.append(f"possibly renamed {direction}: {one_pattern(others)}")
     return Listing(rows, notes, (first.old_keys or first.new_keys)[0])
 
 

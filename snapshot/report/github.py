@@ -15,8 +15,9 @@ from typing import NamedTuple
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import read_text
 from snapshot.formats.loading import is_checkpoint
-from snapshot.report.document import Document, Fact, Section
+from snapshot.report.document import TO_DO, Document, Fact, Section
 from snapshot.report.folding import unmarked
+from snapshot.report.text import ACCEPT
 
 _MOST_OF_A_LEVEL = 10  # GitHub drops the rest of a step's annotations without a word
 _LONGEST_MESSAGE = 4096  # the runner cuts an annotation there, counting in UTF-16 code units
@@ -43,8 +44,8 @@ def to_annotations(document: Document) -> str:
         if counts[annotation.level] <= _MOST_OF_A_LEVEL:
             shown.append(annotation)
     verdict = [
-        document.status.capitalize() + f": {document.conclusion}" * bool(document.conclusion),
-        *(f"Intended? {command}" for command in document.next_steps),
+        document.verdict_line,
+        *(f"{ACCEPT} {command}" for command in document.next_steps),
         *_fact_texts(document.facts),
     ]
     if left_out := len(annotations) - len(shown):
@@ -60,16 +61,17 @@ def _section_annotations(section: Section) -> Iterator[_Annotation]:
     lines = _key_lines(section.file) if section.file and section.groups else []
     level = {"could not tell": "error", "skipped": "warning"}.get(section.status, "notice")
     level = "error" if section.fails_as_a_whole else level
-    summary = _Annotation(level, [f"{section.title}: {section.summary}", *_fact_texts(section.facts)], file)
+    summary = _Annotation(level, [section.headline, *_fact_texts(section.facts)], file)
     if level == "error":
         yield summary
     for group in section.groups:
+        remedy = [f"{TO_DO}: {group.remedy}"] if group.remedy else []
         for item in group.items:
             rows = (unmarked(row.text) for row in item.rows)
             place = {"line": str(_line_of(item.key, lines))} if lines else {}
             yield _Annotation(
                 "error" if group.fails else "warning",
-                [f"{group.label}: {group.heading}", *rows, *item.notes, *item.paste],
+                [f"{group.label}: {group.heading}", *rows, *item.notes, *item.paste, *remedy],
                 {**file, **place, "title": f"{group.label} in {section.title}"},
             )
     if level != "error":

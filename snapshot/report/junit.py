@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from snapshot.report.document import Document, Section
+from snapshot.report.document import VERDICTS, Document, Section
 from snapshot.report.folding import unmarked
 from snapshot.report.text import fact_lines
 
@@ -13,15 +13,16 @@ _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skip
 
 def to_junit(document: Document) -> str:
     root = Element("testsuites", name=document.command)
-    for section in document.sections:
-        _add_suite(root, section)
     # An exit code of 2 must show as an error even when every comparison was skipped.
-    undecided = document.status == "could not tell" and root.find(".//error") is None
-    if undecided or document.facts or document.next_steps:
+    undecided = document.status == "could not tell" and all(one.status != document.status for one in document.sections)
+    if undecided or document.facts or document.next_steps or len(document.sections) > 1:
         case = _case(SubElement(root, "testsuite", name=document.command), "result")
         if undecided:
-            SubElement(case, "error", message=document.conclusion)
-        SubElement(case, "system-out").text = "\n".join([*map(str, fact_lines(document.facts)), *document.next_steps])
+            SubElement(case, "error", message=document.verdict_line)
+        lines = [document.verdict_line, *map(str, fact_lines(document.facts)), *document.next_steps]
+        SubElement(case, "system-out").text = "\n".join(lines)
+    for section in document.sections:
+        _add_suite(root, section)
     for element in (root, *root):
         element.attrib.update({name: str(len(element.findall(f".//{tag}"))) for name, tag in _COUNTED.items()})
     indent(root)
@@ -32,20 +33,21 @@ def to_junit(document: Document) -> str:
 def _add_suite(root: Element, section: Section) -> None:
     suite = SubElement(root, "testsuite", name=section.title)
     case = _case(suite, "summary")
-    text = "\n".join([section.summary, *map(str, fact_lines(section.facts))])
+    verdict = f"{VERDICTS[section.status]}: {section.headline}"
+    text = "\n".join([verdict, *map(str, fact_lines(section.facts))])
     if section.status == "skipped":
         SubElement(case, "skipped", message=section.summary)
     elif section.status == "could not tell":
-        SubElement(case, "error", message="could not tell").text = text
+        SubElement(case, "error", message=verdict).text = text
     elif section.fails_as_a_whole:
-        SubElement(case, "failure", message=section.summary).text = text
+        SubElement(case, "failure", message=verdict).text = text
     else:
         SubElement(case, "system-out").text = text
     for group in section.groups:
         for item in group.items:
             rows = [unmarked(row.text) for row in item.rows]
             case = _case(suite, " ".join([group.label, *rows[:1]]))
-            text = "\n".join([group.heading, *rows, *item.notes, *item.paste])
+            text = "\n".join([group.heading, *rows, *item.notes, *item.paste, group.remedy]).rstrip()
             if group.fails:
                 SubElement(case, "failure", type=group.label, message=group.heading).text = text
             else:

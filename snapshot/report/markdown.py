@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from snapshot.report.document import Document, Section, condensed
-from snapshot.report.text import fact_lines, section_lines, title_line
+from snapshot.report.document import VERDICTS, Document, Section, condensed
+from snapshot.report.text import ACCEPT, fact_lines, section_lines
 
 # GitHub takes 65,536 characters in a comment. Bytes are counted here, which are never fewer.
 MAX_BYTES = 64_000
@@ -16,15 +16,15 @@ _WHOLE = "The text and JSON formats have all of it."
 
 
 def to_markdown(document: Document) -> str:
+    is_single = len(document.sections) == 1
     document = condensed(document)
-    head = f"### {document.command}: {document.status}"
-    if document.conclusion:
-        head += f"\n\n{document.conclusion[0].upper()}{document.conclusion[1:]}."
+    head = f"### {VERDICTS[document.status]}: {_code(document.headline)}"
     tail = _block([str(line) for line in fact_lines(document.facts)], MAX_BYTES // 10)
     if document.next_steps:
-        tail += ["Intended? Accept it:", *_block(document.next_steps, MAX_BYTES // 10)]
+        tail += [ACCEPT, *_block(document.next_steps, MAX_BYTES // 10)]
     room = MAX_BYTES - _size("\n\n".join([head, *tail]))
-    return "\n\n".join([head, *_sections(document.sections, room), *tail])
+    body = _details(document.sections[0], room) if is_single else _sections(document.sections, room)
+    return "\n\n".join([head, *body, *tail])
 
 
 def _sections(sections: Sequence[Section], room: int) -> list[str]:
@@ -44,13 +44,20 @@ def _sections(sections: Sequence[Section], room: int) -> list[str]:
 
 
 def _section(section: Section, room: int) -> str:
-    title = str(title_line(section))
+    heading = f"**{VERDICTS[section.status]}** {_code(section.headline)}"
+    return "\n\n".join([heading, *_details(section, room - _size(heading))])
+
+
+def _details(section: Section, room: int) -> list[str]:
+    lines = [str(line) for line in section_lines(section)]
+    return _block(lines[1:] if lines[:1] == [""] else lines, room)
+
+
+def _code(title: str) -> str:
     if _size(title) > _SMALLEST_SHARE // 2:
         title = f"{title[:50]} ... {title[-50:]}"
     ticks = _backticks(title, 1)
-    heading = f"**{section.status.capitalize()}** {ticks} {title} {ticks}"
-    lines = [str(line) for line in section_lines(section)]
-    return "\n\n".join([heading, *_block(lines[1:] if lines[:1] == [""] else lines, room - _size(heading))])
+    return f"{ticks} {title} {ticks}"
 
 
 def _block(lines: Sequence[str], room: int) -> list[str]:

@@ -12,8 +12,8 @@ from snapshot.core.manifest import REPLICATED, Manifest, Parameter, View
 from snapshot.core.patterns import fold, natural_key
 from snapshot.core.progress import one_line
 from snapshot.core.project import path_in_project, project_root
-from snapshot.report.document import Document, comparison_section
-from snapshot.report.text import Line, align, lines_before_verdict
+from snapshot.report.document import Document, comparison_section, condensed
+from snapshot.report.text import Line, align, fact_lines, section_lines
 from snapshot.store.accepting import Acceptance
 from snapshot.store.baseline import LogEntry
 
@@ -29,7 +29,7 @@ def overview_lines(name: str, manifest: Manifest, width: int | None) -> list[Lin
     union = manifest.union
     if dangling := union.mapping.keys() - union.parameters.keys():
         rows = [(str(count), pattern) for pattern, count, _ in fold(dangling)]
-        lines += [Line(), Line("mapped, with no tensor:"), *_pattern_lines(rows, width)]
+        lines += [Line(), Line("in the name mapping, but not in the model:"), *_pattern_lines(rows, width)]
     return lines
 
 
@@ -68,7 +68,7 @@ def _facts(manifest: Manifest) -> list[tuple[str, str]]:
     if "shapes" in manifest.holds:
         facts += _sizes(manifest)
     else:
-        facts.append(("parameters", "unknown: this source holds no shapes"))
+        facts.append(("parameters", "unknown: this source records no shapes"))
     return facts + [("note", note) for note in provenance.notes]
 
 
@@ -79,7 +79,7 @@ def _sizes(manifest: Manifest) -> list[tuple[str, str]]:
     count_text = " to ".join(dict.fromkeys(f"{count:,}" for count in (counts[0], counts[-1])))
     byte_text = " to ".join(dict.fromkeys(map(_byte_count, (byte_counts[0], byte_counts[-1]))))
     return [
-        ("parameters", f"{count_text}{each} (stored elements; a shared tensor counts once)"),
+        ("parameters", f"{count_text}{each} (stored elements; tied weights count once)"),
         ("bytes per rank", byte_text),
     ]
 
@@ -131,7 +131,10 @@ def acceptance_lines(taken: Mapping[str, Acceptance]) -> list[Line]:
     """The changes, each set of them once, and then a line for each baseline."""
     comparisons = [one.comparison for one in taken.values() if one.comparison and one.comparison.changes]
     sections = [comparison_section(one, fails=lambda _: False) for one in comparisons]
-    lines = list(lines_before_verdict(Document("snapshot accept", sections, [], "passed", "")))
+    document, lines = condensed(Document("snapshot accept", sections, [], "passed", "")), list[Line]()
+    for section in document.sections:
+        lines += [Line(body=section.headline), *section_lines(section), Line()]
+    lines += fact_lines(document.facts)
     for name, (entry, added, _) in taken.items():
         accepted = f"accepted {name}@{entry.version} ({_engine(entry)}): {entry.summary}"
         unchanged = f"{name}@{entry.version} already has this content; nothing changed"
@@ -141,5 +144,5 @@ def acceptance_lines(taken: Mapping[str, Acceptance]) -> list[Line]:
 
 def _engine(entry: LogEntry) -> str:
     if entry.engine == "predict":
-        return f"predicted, after FastDeploy {entry.engine_version}" if entry.engine_version else "predicted"
+        return f"predicted, for FastDeploy {entry.engine_version}" if entry.engine_version else "predicted"
     return f"{entry.engine} {entry.engine_version}".strip()

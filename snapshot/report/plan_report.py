@@ -16,12 +16,14 @@ from itertools import takewhile
 from typing import NamedTuple, TextIO
 
 from snapshot.core.copies import Box, Copy, box_shape, box_size
+from snapshot.core.findings import RULES
 from snapshot.core.manifest import Shape, particular
 from snapshot.core.patterns import fill, fold, format_ids, natural_key, show_ids, split_indices
 from snapshot.core.progress import one_line
 from snapshot.planning.plan import Plan, Target
 from snapshot.planning.route import Route
 from snapshot.planning.steps import Cast, Dequantize, MergeLora, Quantize
+from snapshot.report.document import PREDICTED, marked, tensors_on_ranks
 from snapshot.report.folding import one_pattern
 from snapshot.report.json_report import to_json
 from snapshot.report.text import Line, print_lines
@@ -29,11 +31,10 @@ from snapshot.rules.verdict import JudgedCheck
 
 _WIDTH = 100
 _LEGEND = (
-    "Rank r fills each key [its shape] from these slices. a:+n is n from a, and .T transposes the slice.",
-    "~ is the start that a trainer's name shares with the key, or all of it.",
+    "Rank r fills each key [shape] <- from trainer slices. a:+n means a:a+n, and .T transposes the slice.",
+    "~ stands for the leading part of the key, or all of it, where the trainer's name is the same.",
 )
 _VIEWS = "The names above stand for these tensors of the trainer, and so on for each layer and expert. + joins rows."
-_PREDICTED = "the layout is predicted: it was computed from the config, and no model was built"
 _LAYER = re.compile(r".*?\.(?:[0-9]+|\{[0-9.,]+\})(?=\.)")
 
 
@@ -80,6 +81,11 @@ def print_plan(plan: Plan, report: JudgedCheck, stream: TextIO) -> None:
     print_lines([*lines, *(Line(f"{label:8}", text) for label, text in remarks(report))], stream)
 
 
+def verdict_line(plan: Plan, report: JudgedCheck, verb: str, ranks: int) -> str:
+    extent = tensors_on_ranks(len(plan.targets), ranks)
+    return f"PASS: {marked(report.source, report.predicted)}: {verb} {extent} from the trainer"
+
+
 def _body(plan: Plan, report: JudgedCheck) -> list[str]:
     alike: dict[_Filling, list[str]] = defaultdict(list)
     worked_out: dict[Hashable, list[_Filling]] = {}
@@ -96,8 +102,7 @@ def _body(plan: Plan, report: JudgedCheck) -> list[str]:
         for pattern in fold(keys):
             layer = match[0] if (match := _LAYER.match(pattern.text)) else ""
             layers[layer].append(("  " * bool(layer) + pattern.text.removeprefix(layer), filling))
-    counts = f"{len(plan.targets)} keys on {len(plan.manifest.views)} rank(s)"
-    lines = [f"{report.source}{' (predicted)' * report.predicted}: {counts}", *_LEGEND, ""]
+    lines = [verdict_line(plan, report, "planned", len(plan.manifest.views)), *_LEGEND, ""]
     for layer in sorted(layers, key=lambda text: natural_key(text.replace("{", ""))):
         lines += [layer] * bool(layer)
         for key, filling in sorted(layers[layer], key=lambda row: natural_key(row[0])):
@@ -307,8 +312,9 @@ def _relative(name: str, key: str) -> str:
 def remarks(report: JudgedCheck) -> list[tuple[str, str]]:
     """What must be said of a plan that passes, with labels."""
     rows = [
-        ("warning", f"{finding.rule}: {finding.message}: {one_pattern(finding.keys)}") for finding in report.findings
+        ("warning", f"{one.rule}: {one.message}: {one_pattern(one.keys)}. {RULES[one.rule].remedy}")
+        for one in report.findings
     ]
     rows += [("known", f"{known.kind} on {count} key(s): {known.reason}") for known, count in report.hidden.items()]
-    rows += [("notice", text) for text in [_PREDICTED] * report.predicted + particular(report.notices)]
+    rows += [("notice", text) for text in [PREDICTED] * report.predicted + particular(report.notices)]
     return [(label, one_line(text)) for label, text in rows]

@@ -6,18 +6,20 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, NamedTuple, TextIO
 
 from snapshot.core.progress import one_line
-from snapshot.report.document import Document, Fact, Group, Section, condensed
+from snapshot.report.document import TO_DO, VERDICTS, Document, Fact, Group, Section, condensed
 from snapshot.report.folding import END, NEW, OLD, unmarked
 
 if TYPE_CHECKING:
     from rich.text import Text
 
+ACCEPT = "If the change is intended, accept it:"
 _LABEL_WIDTH = 10
 _STATUS_STYLES = {"passed": "bold green", "failed": "bold red", "could not tell": "bold yellow", "skipped": "bold dim"}
-_FACT_STYLES = {"error": "bold red", "cause": "bold cyan"}
+_FACT_STYLES = {"error": "bold red", "cause": "bold cyan", TO_DO: "bold cyan"}
 _MARKED = re.compile(f"([{OLD}{NEW}])([^{END}]*){END}")
 _NARROWEST = 30
 
@@ -39,40 +41,33 @@ def to_text(document: Document) -> str:
 
 
 def document_lines(document: Document) -> Iterator[Line]:
-    yield from lines_before_verdict(document)
-    conclusion = f": {document.conclusion}" if document.conclusion else ""
-    yield Line(document.status.capitalize(), conclusion, _STATUS_STYLES[document.status])
-    if document.next_steps:
-        yield Line("Intended? Accept it:")
-        yield from _paste_lines(document.next_steps, 2)
-
-
-def lines_before_verdict(document: Document) -> Iterator[Line]:
+    """The verdict comes first. It stands for the title of a report's only section."""
+    yield _verdict_line(document.status, document.headline)
+    is_single = len(document.sections) == 1
     document = condensed(document)
-    spaced = False
-    for place, section in enumerate(document.sections):
-        body = list(section_lines(section))
-        if place and (spaced or body):
-            yield Line()
-        yield title_line(section)
-        yield from body
-        spaced = bool(body)
-    if spaced or document.facts or len(document.sections) > 1:
+    if is_single:
+        yield from section_lines(document.sections[0])
+    else:
+        for section in document.sections:
+            yield from (Line(), _verdict_line(section.status, section.headline), *section_lines(section))
+    if document.facts and not is_single:
         yield Line()
     yield from fact_lines(document.facts)
+    if document.next_steps:
+        yield from (Line(), Line(body=ACCEPT), *_paste_lines(document.next_steps, 2))
 
 
-def title_line(section: Section) -> Line:
-    # A CI runner takes a line that starts with `::` for a command, and a file's name may.
-    start = "./" if section.title.lstrip().startswith("::") else ""
-    return Line(body=f"{start}{section.title}: {section.summary}", body_style=_STATUS_STYLES[section.status])
+def _verdict_line(status: str, headline: str) -> Line:
+    return Line(f"{VERDICTS[status]}: ", headline, _STATUS_STYLES[status])
 
 
 def section_lines(section: Section) -> Iterator[Line]:
     yield from fact_lines(section.before)
-    for group in section.groups:
+    for group, following in zip_longest(section.groups, section.groups[1:]):
         yield Line()
         yield from _group_lines(group)
+        if following is None or following.remedy != group.remedy:
+            yield from fact_lines([Fact(TO_DO, [group.remedy])] if group.remedy else [])
     if section.groups and section.after:
         yield Line()
     yield from fact_lines(section.after)

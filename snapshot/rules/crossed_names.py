@@ -35,13 +35,15 @@ def check_crossed(manifest: Manifest, families: Mapping[str, str] | None) -> lis
     causes = Causes()
     for key, owner in owners.items():
         pattern = "{n}".join(split_indices(owner)[0])
-        causes.add("crossed-names", f"it has the training name of `{pattern}`, which is fed from another", key, ())
+        causes.add("crossed-names", f"the key is mapped to the trainer tensor that belongs to `{pattern}`", key, ())
     for key, variants in manifest.variants.items():
         if len(variants) > 1 and key not in owners:
             # Ranks may count layers or experts from their own first, so only the words must agree.
             patterns = {split_indices(names)[0] for _, names, _ in variants if isinstance(names, str)}
             if len(patterns) > 1:
-                causes.add("crossed-names", "its ranks are fed from different tensors of the trainer", key, ())
+                causes.add(
+                    "crossed-names", "the key is mapped to different trainer tensors on different ranks", key, ()
+                )
     return causes.findings()
 
 

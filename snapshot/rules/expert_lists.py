@@ -102,22 +102,30 @@ def _unexpanded(manifest: Manifest, lists: list[NameList]) -> Iterator[ListFault
             shape = parameters[key].shape
             beside_a_stack = tuple(segments[:-1]) in parents and (len(shape) == 3 if shape else key.endswith("_weight"))
             if beside_a_stack or (tuple(segments[-2:]) in tails and "shared_experts" not in segments):
-                yield "unexpanded-stack", "stacked experts mapped to one name, while their siblings have lists", key
+                yield (
+                    "unexpanded-stack",
+                    "a tensor of stacked experts is mapped to one name, while similar tensors have a name for each "
+                    "expert",
+                    key,
+                )
 
 
 def _duplicates(manifest: Manifest, lists: list[NameList]) -> Iterator[ListFault]:
     first_user: dict[str, NameList] = {}
     for item in lists:
         if len(set(item.names)) < len(item.names):
-            yield "duplicate-source", "a training name stands twice in the list", item.key
+            yield "duplicate-source", "a training name appears twice in the list", item.key
         if _holds_whole_list(item) and item.ranks > 1:
-            message = "ranks hold different experts but list the same names, as when local ids are taken for global"
+            message = (
+                "ranks hold different experts but list the same names, probably because local expert ids were used "
+                "as global ids"
+            )
             yield "duplicate-source", message, item.key
         for name in item.names if item.ids else ():
             other = first_user.setdefault(name, item)
             if other is not item and _two_stacks(item, other):
                 for key in (other.key, item.key):
-                    yield "duplicate-source", "one expert is listed for two stacks", key
+                    yield "duplicate-source", "one expert is listed for two stacked tensors", key
 
 
 def _holds_whole_list(item: NameList) -> bool:
@@ -181,7 +189,11 @@ def _gaps(manifest: Manifest, lists: list[NameList]) -> Iterator[ListFault]:
                 if skipped:
                     yield "expert-gap", f"the layer's lists skip expert {skipped}", item.key
                 elif (held := _experts_held(item)) > len(item.names):
-                    yield "expert-gap", f"the stack holds {held} experts, but its list has {len(item.names)}", item.key
+                    yield (
+                        "expert-gap",
+                        f"the tensor stacks {held} experts, but its list has {len(item.names)}",
+                        item.key,
+                    )
 
 
 def _usual_last_ids(layers: dict[LayerId, Layer], lasts: dict[LayerId, int]) -> dict[LayerId, int]:

@@ -34,19 +34,22 @@ def missing_on_ranks(manifest: Manifest) -> list[Finding]:
             own_stages = {rank // size % stages for rank in holders}
             peers = {rank for rank in range(count) if rank // size % stages in own_stages}
             if lacking := peers - holders:
-                causes.add("missing-on-rank", "the rank lacks a tensor that the other ranks hold", key, lacking)
+                causes.add("missing-on-rank", "the rank lacks a tensor that the other ranks have", key, lacking)
     return causes.findings()
 
 
 def _dangling(manifest: Manifest) -> list[Finding]:
     union = manifest.union
     keys = tuple(key for key in union.mapping if key not in union.parameters)
-    message = "mapped, but the rollout model has no such tensor; its receiver skips what is sent under these names"
+    message = (
+        "the key is in the name mapping, but the rollout model has no such tensor, so the receiver skips what is "
+        "sent for it"
+    )
     return [Finding("dangling-mapping", keys, message)] if keys else []
 
 
 def _unmapped(manifest: Manifest) -> list[Finding]:
-    message = "no training name, so a sync that follows the mapping never updates it"
+    message = "the tensor has no training name, so a sync that follows the mapping never updates it"
     causes = Causes(len(manifest.views))
     ties = manifest.union.ties()
     for key, variants in manifest.variants.items():
@@ -98,7 +101,8 @@ def _against_siblings(siblings: dict[str, tuple[int, set[int]]]) -> list[Finding
         Finding(
             "layer-mismatch",
             tuple(keys),
-            f"layer n maps to a name of layer {_shifted(offset)}, while its siblings map to layer {_shifted(usual)}",
+            f"layer n maps to a name of layer {_shifted(offset)}, while the same key in other layers maps to layer "
+            f"{_shifted(usual)}",
         )
         for offset, keys in sorted(keys_by_offset.items())
     ]

@@ -24,15 +24,21 @@ _FUSED_EXPERT = re.compile(r"\.experts\.[0-9]+\.up_gate_proj\.")
 _SKIPPED = "the loader does not know this name, and skips it silently; use the name of the published checkpoint"
 _UNSTACK = "the loader skips stacked or fused experts silently; send each expert's gate_proj, up_proj and down_proj"
 _TURN = "the loader takes stacked experts as [experts, in, out], and these are [experts, out, in]"
-_TIED = "the config ties the head, so the loader fills it from the embedding, and this one differs"
+_TIED = (
+    "the config ties the head, so the loader fills it from the embedding, and ignores the different head that is sent"
+)
 _UNTIED = "this family's loader never copies a tied embedding to the head; send it as lm_head.weight too"
 _PADDED_HEAD = "the loader raises, since it does not pad the head; use a tensor-parallel size that divides vocab_size"
 _PADDED_EMBEDDING = "the loader raises when it copies the padded embedding to the tied head, which is not padded"
 _ALL_RANKS = "the loader raises: it slices this by the tensor-parallel size, but the model splits it over all ranks"
-_SEQUENCE_PARALLEL = "sequence-parallel MoE keeps this whole, and some versions of the loader slice it and raise"
+_SEQUENCE_PARALLEL = (
+    "sequence-parallel MoE does not shard this tensor, and some versions of the loader slice it and raise"
+)
 _UNSCALED = "the config says that checkpoints are quantized, so the loader only casts this, and keeps the old scales"
-_ONLY_CAST = "it comes as {}, and the loader only casts: it applies no scales, and reads no integers as bits"
-_UNQUANTIZED = "it is sent unquantized, and whether the loader quantizes a tensor again is not known"
+_ONLY_CAST = (
+    "the tensor is sent as {}, and the loader only casts: it applies no scales, and does not reinterpret integers"
+)
+_UNQUANTIZED = "the tensor is sent unquantized, and it is not known whether the loader quantizes it"
 
 
 def check_as_loaded(loaded: Plan, families: Mapping[str, str]) -> dict[str, Outcome]:
@@ -56,7 +62,7 @@ def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -
     recipe = plan.manifest.recipe
     loader = loader_of(recipe, families) if recipe else None
     if loader is None:
-        outcome.notices.append("the model is of no known family, so which spellings its loader takes was not checked")
+        outcome.notices.append("the architecture is unknown, so the names that its loader accepts were not checked")
     causes = Causes(len(plan.manifest.views))
     doubted = set()
     for target in plan:

@@ -25,7 +25,7 @@ def check_loader(plan: Plan, *, trainer_is_assumed: bool) -> Outcome:
         outcome.findings += check_names(plan, Conventions()).findings
         reasons = {one.key: one.unresolved.message for one in plan if one.sources and one.unresolved and not one.route}
         outcome.findings += _by_reason("not-checked", reasons, "{}")
-        outcome.partial += [f"{len(reasons)} tensor(s) could not be judged"] if reasons else []
+        outcome.partial += [f"{len(reasons)} tensor(s) could not be checked"] if reasons else []
     outcome.findings += _partly_filled(plan)
     if loader.gets_everything:
         outcome.findings += _integers_for_floats(plan)
@@ -43,7 +43,9 @@ def check_loader(plan: Plan, *, trainer_is_assumed: bool) -> Outcome:
         remarks = outcome.partial if loader.gets_everything else outcome.notices
         remarks.append(f"{len(untraced)} of the trainer's names were not traced, such as {min(untraced)}")
     if loader.some_ranks_only:
-        outcome.partial.append("the manifest holds only some ranks, so what the loader leaves behind is not known")
+        outcome.partial.append(
+            "the manifest covers only some ranks, so it is not known which trainer tensors reach no rank"
+        )
     return outcome
 
 
@@ -56,7 +58,10 @@ def _integers_for_floats(plan: Plan) -> list[Finding]:
             continue
         for dtype in target.source_dtypes:
             if dtype and "float" not in dtype and (dtype != "uint16" or plan.trainer.origin.for_loader):
-                message = f"it comes as {dtype}, and the loader casts those whole numbers to {wanted}, not their bits"
+                message = (
+                    f"the tensor is sent as {dtype}, and the loader casts these integers to {wanted} instead of "
+                    "reinterpreting their bits"
+                )
                 causes.add("sent-mismatch", message, target.key, target.ranks)
     return causes.findings()
 
@@ -73,10 +78,10 @@ def _partly_filled(plan: Plan) -> list[Finding]:
 
 def _never_written(parts: list[Box], shape: Shape) -> str:
     if parts == [full_box(shape)]:
-        return "the loader never writes it, so it keeps its old values"
+        return "the loader never writes this tensor, so it keeps its old values"
     shown = " and ".join(f"[{show_box(part)}]" for part in sorted(parts)[:_SHOWN_PARTS])
-    more = f" and {len(parts) - _SHOWN_PARTS} more parts" if len(parts) > _SHOWN_PARTS else ""
-    return f"the loader never writes {shown}{more} of {list(shape)}, and does not say so"
+    more = f" and {len(parts) - _SHOWN_PARTS} more slices" if len(parts) > _SHOWN_PARTS else ""
+    return f"the loader never writes {shown}{more} of {list(shape)}, and raises no error"
 
 
 def _by_reason(rule: str, reasons: Mapping[str, str], message: str) -> list[Finding]:

@@ -46,7 +46,10 @@ def old_receiver_notices(delivered: Delivery) -> Iterator[str]:
         "safetensors" in checkpoint.containers or not _NAME_IN_2025.fullmatch(checkpoint.files[0].path.name)
         for _, checkpoint in delivered.checkpoints
     ):
-        yield "2025's ipc_snapshot cannot open these files: it takes only pickles named model_state.tp0<gpu>.pdparams"
+        yield (
+            "the ipc_snapshot of FastDeploy's 2025 releases cannot open these files: it takes only pickles named "
+            "model_state.tp0<gpu>.pdparams"
+        )
 
 
 def _obstacle(checkpoint: Checkpoint, strategy_given: bool) -> tuple[str, bool] | None:

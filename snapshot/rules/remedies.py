@@ -39,11 +39,11 @@ def advise(plan: Plan, settings: Settings, names: Outcome, shapes: Outcome) -> N
     if missing:
         rewrites, left = _rewrites(plan, settings.trainer)
         if rewrites != settings.trainer.rewrites:
-            extent = f"all but {left} pattern(s) of names" if left else "every name"
+            extent = f"all but {left} name pattern(s)" if left else "every name"
             lines = (f"  {inline_table(rewrite.mapping, rewrite.trainer)}," for rewrite in rewrites)
             table = ("[tool.snapshot.trainer]", "rewrites = [", *lines, "]")
             findings[place] = replace(
-                _and(findings[place], f"This table in pyproject.toml mends {extent}"), paste=table
+                _and(findings[place], f"This table in pyproject.toml fixes {extent}"), paste=table
             )
 
 

@@ -13,11 +13,17 @@ from snapshot.rules.receivers import RECEIVERS, UNKNOWN_RECEIVER, Receiver, old_
 from snapshot.weights.tensor import Tensor, Weights
 
 _SKIPPED = "the rollout model has no such key, so the receiver skips it silently"
-_LIKELY_TWIN = "not sent. In GLM it is a second name of a tensor that is sent, which this manifest cannot confirm"
+_LIKELY_TWIN = (
+    "the key was not sent. In GLM it is an alias of a tensor that was sent, but this manifest cannot confirm that"
+)
 _REFUSED_BY_RSYNC = "the rollout model has no such key, and later versions of rsync raise on that"
-_UNSENT_BY_RSYNC = "not sent. Earlier versions of rsync raise on that, even for a second name; later ones keep the old"
-_STRIDED = "it is a strided view, and an IPC handle carries no strides, so it arrives scrambled; send .contiguous()"
-_UNSENT = "not sent, so the rollout model keeps what it had, or stays empty"
+_UNSENT_BY_RSYNC = (
+    "the key was not sent. Earlier versions of rsync raise on that, even for an alias; later ones keep the old values"
+)
+_STRIDED = (
+    "the tensor is a strided view, and an IPC handle carries no strides, so it arrives scrambled; send .contiguous()"
+)
+_UNSENT = "the key was not sent, so the rollout tensor keeps its old values or stays uninitialized"
 
 
 def check_delivery(manifest: Manifest, delivered: Delivery, strategy: str | None, *, from_files: bool) -> Outcome:
@@ -30,7 +36,9 @@ def check_delivery(manifest: Manifest, delivered: Delivery, strategy: str | None
     if manifest.recipe and len(manifest.views) < (size := manifest.recipe.ranks):
         # A rank that hands over its own tensors means to check itself alone. Files stand for the whole sync.
         gaps = outcome.partial if from_files else outcome.notices
-        gaps.append(f"the manifest holds {len(manifest.views)} of its model's {size} ranks, and only that is checked")
+        gaps.append(
+            f"the manifest covers {len(manifest.views)} of its model's {size} ranks, and the others were not checked"
+        )
     return outcome
 
 
@@ -51,7 +59,9 @@ def check_sent(manifest: Manifest, delivered: Delivery, strategy: str | None = N
         if key in views[rank].parameters:
             check.check_tensor(rank, key, views[rank].parameters[key], tensor)
     if len(views) > len(manifest.views):
-        check.notices[f"the manifest does not record ranks: the names of all {len(views)} were held against it"] = None
+        check.notices[f"the manifest does not record ranks, so all {len(views)} were compared with the same names"] = (
+            None
+        )
     findings = check.causes.findings()
     if receiver.opens_files and manifest.provenance.engine != "vllm":
         findings += unreadable_files(delivered, strategy_given=strategy is not None)
@@ -101,26 +111,29 @@ class _SentCheck:
     def check_tensor(self, rank: int, key: str, parameter: Parameter, tensor: Tensor) -> None:
         self.compared.add(key)
         if parameter.shape is None or parameter.dtype is None:
-            self.add("not-checked", "sent shapes and dtypes: the manifest holds none", key, rank)
+            self.add(
+                "not-checked",
+                "the manifest records no shapes or dtypes, so those that were sent could not be compared",
+                key,
+                rank,
+            )
             return
         shape, dtype, wanted = tensor.shape, number_name(tensor.dtype), number_name(parameter.dtype)
         lost_float8 = dtype != wanted and tensor.stands_for(wanted)
         if lost_float8 and not (self.receiver.opens_files and tensor.in_file):
             dtype = wanted
-            self.notices["int8 was taken for float8, which numpy lacks; it must be sent as float8"] = None
+            self.notices["int8 was treated as float8, which numpy lacks; the real sync must send float8"] = None
         faults = []
         if shape != parameter.shape:
             hint = _shape_hint(shape, parameter.shape, len(self.manifest.views))
-            faults.append(f"sent as {list(shape)} where it has {list(parameter.shape)}{hint}")
+            faults.append(f"sent as {list(shape)} instead of {list(parameter.shape)}{hint}")
         if dtype != wanted:
             remedy = " (float8 is int8 in numpy and in a pickle; save Paddle tensors with safetensors=True)"
-            faults.append(f"sent as {dtype} where it has {wanted}{remedy * lost_float8}")
+            faults.append(f"sent as {dtype} instead of {wanted}{remedy * lost_float8}")
         if faults:
             self.add("sent-mismatch", f"the receiver rejects it: {', and '.join(faults)}", key, rank)
         elif not tensor.has_values:
-            self.add(
-                "not-checked", "its shape and dtype fit, but it is lazy or cleared, and holds no values", key, rank
-            )
+            self.add("not-checked", "its shape and dtype fit, but it is lazy or cleared, and has no values", key, rank)
         elif self.receiver is RECEIVERS["ipc"] and tensor.is_strided:
             self.add("sent-mismatch", _STRIDED, key, rank)
 
@@ -133,9 +146,9 @@ class _SentCheck:
             if self.receiver.exact_keys:
                 self.add("unknown-to-rollout", _REFUSED_BY_RSYNC, name, rank)
             elif sent[name].identity in arriving or (headless and _is_head(name)):
-                self.notices["a second name of a tensor that does arrive is skipped, which does no harm"] = None
+                self.notices["an alias of a tensor that was sent is skipped, which is harmless"] = None
             elif name in self.manifest.union.parameters:
-                self.add("unknown-to-rollout", "it is another rank's key, so the receiver skips it", name, rank)
+                self.add("unknown-to-rollout", "the key belongs to another rank, so the receiver skips it", name, rank)
             elif name in training_names:
                 self.add("unknown-to-rollout", f"{_SKIPPED}; it is a training name: apply the mapping", name, rank)
             else:
@@ -143,7 +156,7 @@ class _SentCheck:
 
     def _why_unsent(self, key: str) -> str:
         if "ties" not in self.manifest.holds:
-            return ". The manifest does not say which keys share a tensor, so none is excused"
+            return ". The manifest does not say which keys share a tensor, so every key must be sent"
         if _is_head(key) and self.manifest.ties_head:
             return ". Even with tied embeddings, the rollout model's head is a tensor of its own"
         return ""
@@ -157,5 +170,5 @@ def _shape_hint(sent: Shape, held: Shape, ranks: int) -> str:
     if len(held) > 1 and sent == (*held[:-2], held[-1], held[-2]):
         return " (transposed)"
     if any(sent == (*held[:axis], held[axis] * ranks, *held[axis + 1 :]) for axis in range(len(held))):
-        return " (the whole tensor, not the rank's part)"
+        return " (the full tensor, not the rank's shard)"
     return ""

@@ -17,14 +17,16 @@ from snapshot.planning.ties import are_one, sources_of_aliases, unused_heads
 from snapshot.rules.missing_names import MissingCause, explain_missing
 from snapshot.trainers.views import stored_names
 
-_LEFT_BEHIND = "trained, but no rollout tensor is fed from it, so the rollout model computes without it"
-_PARTLY_LEFT = "a part of it reaches no rank, since not every rank holds the tensor that it feeds"
-_PARTLY_READ = "the loader reads only a part of it, and does not say so"
-_OVERWRITTEN = (
-    "the trainer holds these apart, but their keys share one tensor in the rollout model, so one overwrites the "
-    "other. Tie them on both sides or on neither"
+_LEFT_BEHIND = (
+    "the tensor is trained, but no rollout tensor is filled from it, so the rollout model computes without it"
 )
-_SWITCHED_OFF = "a part of a draft (MTP) layer, which is switched off"
+_PARTLY_LEFT = "part of the tensor reaches no rank, because some ranks lack the rollout tensor that it fills"
+_PARTLY_READ = "the loader reads only part of the tensor, and raises no error"
+_OVERWRITTEN = (
+    "these are separate tensors in the trainer but tied in the rollout model, so one overwrites the other. Tie them "
+    "on both sides or on neither"
+)
+_SWITCHED_OFF = "part of a draft (MTP) layer, which is switched off"
 _ADAPTERS = "these LoRA adapters reach no rank; merge them into their base weights as you send"
 
 # What a trainer may hold that a rollout model has no use for.
@@ -127,7 +129,9 @@ class _UnusedTensors:
         groups: dict[tuple[str, str], list[str]] = defaultdict(list)
         for name in names:
             if reason := self._why_not_needed(name):
-                groups["unused-by-rollout", f"no rollout tensor is fed from it; it is {reason}"].append(name)
+                groups["unused-by-rollout", f"no rollout tensor is filled from this tensor, which is {reason}"].append(
+                    name
+                )
             else:
                 groups["left-behind", _ADAPTERS if "lora_" in name else _LEFT_BEHIND].append(name)
         return (Finding(rule, tuple(group), message) for (rule, message), group in groups.items())
@@ -150,7 +154,7 @@ class _UnusedTensors:
         if not self.has_draft and (_DRAFT.search(name) or layer in self.draft_layers):
             return _SWITCHED_OFF
         if _TOWER.search(name):
-            return "a part of a tower that the rollout model does not have"
+            return "part of a tower that the rollout model does not have"
         if layer and layer[0].endswith("layers.") and layer[1] in self.removed_layers:
             return "in a layer that the config's remove_tail_layer takes away"
         if name in self.tied_heads:

@@ -38,23 +38,26 @@ def check_shapes(plan: Plan, *, warns_of_casts: bool) -> Outcome:
     outcome.findings, outcome.compared = causes.findings(), len(compared)
     outcome.conversions = {step: list(keys) for step, keys in conversions.items()}
     if keys := unchecked[Cause.TRAINER_NOT_WHOLE]:
-        outcome.undecided.append(f"the trainer is not whole: of {len(keys)} tensor(s) it holds only a rank's part")
+        outcome.undecided.append(
+            f"the trainer is incomplete: it has only one rank's shard of {len(keys)} tensor(s). Give the shards of "
+            "all its ranks"
+        )
     if bare := _quantized_without_scales(plan):
         outcome.undecided.append(f"{len(bare)} quantized tensor(s) of the trainer have no scales, such as {min(bare)}")
     if integers := [target.sources[0] for target in plan if _integers_for_floats(target)]:
         outcome.undecided.append(
-            f"the trainer holds {len(integers)} weight(s) as integers, such as {min(integers)}. Give floating-point "
+            f"the trainer stores {len(integers)} weight(s) as integers, such as {min(integers)}. Give floating-point "
             'weights; if int8 stands for FP8, view it as float8 or state quant_method "fp8" in the trainer\'s config'
         )
     if keys := unchecked[Cause.UNKNOWN_LAYOUT]:
-        outcome.partial.append(f"the shapes of {len(keys)} tensor(s) could not be judged")
+        outcome.partial.append(f"the shapes of {len(keys)} tensor(s) could not be checked")
     return outcome
 
 
 def config_mismatches(plan: Plan) -> list[Finding]:
-    recipe, remedy = plan.manifest.recipe, "Capture the baseline from the config of the model that is trained"
+    recipe = plan.manifest.recipe
     phrases = contradictions(recipe.config, plan.trainer.config) if recipe else []
-    return [Finding("config-mismatch", (phrase.split()[0],), f"{phrase}. {remedy}") for phrase in phrases]
+    return [Finding("config-mismatch", (phrase.split()[0],), phrase) for phrase in phrases]
 
 
 def _integers_for_floats(target: Target) -> bool:

@@ -21,6 +21,7 @@ class JudgedCheck(Judged):
         source_name: str,
         outcomes: Mapping[str, Outcome],
         *,
+        ranks: int = 1,
         predicted: bool = False,
         notices: Sequence[str] = (),
         fail_on: str = "error",
@@ -31,7 +32,7 @@ class JudgedCheck(Judged):
         """`outcomes` are by what each stage counts."""
         self.fail_on = check_fail_on(fail_on, ("error", "warning"))
         self.source, self.source_file, self.predicted = source_name, source_file, predicted
-        self.outcomes = outcomes
+        self.outcomes, self.ranks = outcomes, ranks
         self.notices = [*(notice for outcome in outcomes.values() for notice in outcome.notices), *notices]
         self.declared = [declared for declared in known if declared.kind not in KINDS]
         self.hidden = Counter()
@@ -49,7 +50,7 @@ class JudgedCheck(Judged):
         if failed or allow_partial:
             self.notices += partial
         else:
-            self.undecided += [f"{what}; pass --allow_partial to succeed all the same" for what in partial]
+            self.undecided += [f"{what}; pass --allow_partial to pass without that" for what in partial]
         if errors:
             self.notices += undecided
         self.exit_code = COULD_NOT_TELL if self.undecided else FAILED if failed else PASSED

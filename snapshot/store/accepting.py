@@ -37,7 +37,7 @@ def accept_version(
     """Make `manifest` the current version. With `base`, only if that is still the current one's fingerprint."""
     _require_reason(reason)
     if baseline.folder.resolve().parent != baseline.root.resolve():
-        raise SnapshotError(f"{baseline.folder} is a link that leaves {baseline.root}; nothing is written there")
+        raise SnapshotError(f"{baseline.folder} is a link to a place outside {baseline.root}, so nothing was written")
     recipe = manifest.recipe
     if base is None and recipe and recipe.config_file and not os.path.isfile(recipe.config_file):
         manifest = manifest.with_recipe(replace(recipe, config_file=None))  # it was captured in another project
@@ -66,7 +66,7 @@ def accept_version(
             parts = [summarize(comparison.changes) if comparison.changes else "no key changed"]
             parts += [f"{verb} {', '.join(what)}" for verb, what in (("gains", gains), ("loses", lost)) if what]
             if other_recipe and not comparison.changes:
-                parts.append("another recipe")
+                parts.append("the config or settings changed")
             if moved:
                 parts.append(f"the config is read from {config_path or 'the stored copy'} from now on")
             summary = "; ".join(parts)

@@ -153,8 +153,8 @@ def read_log(path: Path) -> list[LogEntry]:
         entry = _parse(line, f"{path}, line {number}")
         if entry.version != len(entries) + 1:
             raise SnapshotError(
-                f"{path}, line {number}: version {entry.version} stands where version {len(entries) + 1} belongs, "
-                f"as when two branches each added one. {MERGE_REMEDY}"
+                f"{path}, line {number}: version {entry.version} was found where version {len(entries) + 1} was "
+                f"expected, probably because two branches each added one. {MERGE_REMEDY}"
             )
         entries.append(entry)
     return entries

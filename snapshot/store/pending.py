@@ -50,7 +50,7 @@ def read_pending(baseline: Baseline) -> tuple[Manifest, str]:
         )
     document = read_document(file)
     if not isinstance(document.get("compared_with"), str):
-        raise SnapshotError(f"{file} was not left by `snapshot diff`; to accept it all the same, name it as the SOURCE")
+        raise SnapshotError(f"{file} was not saved by `snapshot diff`; to accept it anyway, name it as the SOURCE")
     return from_json(document, file, baseline.project), document["compared_with"]
 
 
@@ -58,8 +58,8 @@ def require_same_base(baseline: Baseline, base: str, current: str) -> None:
     """Both are fingerprints: of the version that a capture was compared with, and of the current one."""
     if base != current:
         raise SnapshotError(
-            f"baseline {baseline.name} has moved since that capture was compared with it. "
-            f"Run `snapshot diff {baseline.name}` again, and accept what it leaves"
+            f"baseline {baseline.name} has changed since that capture was compared with it. Run `snapshot diff "
+            f"{baseline.name}` again, and then accept"
         )
 
 
@@ -79,4 +79,4 @@ def discard_pending(baseline: Baseline) -> None:
         if file.exists():
             file.unlink(missing_ok=True)
     except OSError as error:
-        raise SnapshotError(f"{file}: is outdated, but cannot be removed: {error.strerror}") from error
+        raise SnapshotError(f"{file}: the file is outdated, but cannot be removed: {error.strerror}") from error

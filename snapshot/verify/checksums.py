@@ -97,7 +97,7 @@ def _held_parts(copy: Copy, own: Mapping[str, list[Box]]) -> Iterator[Copy]:
 
 
 def trainer_checksums(reader: TrainerReader, parts: Parts, share: TrainerShare) -> TrainerChecksums:
-    pieces = track(share.pieces, "Summing the trainer's tensors", len(share.pieces))
+    pieces = track(share.pieces, "Checksumming the trainer's tensors", len(share.pieces))
     sums, valid = take_checksums(pieces, CachedFiles(reader.weights, 1), "the trainer's", len(share.parts))
     by_name = {name: shard_sum(reader.weights, name) for name in share.replicated}
     is_computed = any(target.is_computed and target.resolved_route for target in reader.plan)
@@ -146,7 +146,7 @@ def rollout_checksums(
             if (entry.quantize or is_matrix) and (projected is None or entry.key in projected):
                 rounded.append((entry, start))
     files = CachedFiles(weights, 2)
-    shown = track(pieces, f"Summing rank {rank}'s tensors", len(pieces))
+    shown = track(pieces, f"Checksumming rank {rank}'s tensors", len(pieces))
     sums, valid = take_checksums(shown, files, "the rollout model's", len(numbers))
     measured = _measure(rounded, files, len(numbers)) if rounded else None
     return RolloutChecksums(rank, process, sums, valid, measured, absent)

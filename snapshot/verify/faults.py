@@ -25,7 +25,7 @@ class Fault(NamedTuple):
 
 
 def holds_expert(expert: int) -> Mistake:
-    return Mistake("experts-permuted", "experts are in each other's places", f"expert {expert}")
+    return Mistake("experts-permuted", "the experts are in the wrong order", f"expert {expert}")
 
 
 def name_misplaced_experts(spec: ParameterSpec | None, faults: list[Fault]) -> list[Fault]:
@@ -76,7 +76,7 @@ def _places(faults: list[Fault]) -> str:
         ranks.setdefault((instead, section, tuple(sorted(held))), []).append(rank)
     places = []
     for (instead, section, ids), where in ranks.items():
-        verb = "hold" if len(ids or where) > 1 else "holds"
+        verb = "have" if len(ids or where) > 1 else "has"
         place = f"{section} of {_place(sorted(where), ids)}" if section else _place(sorted(where), ids)
         places.append(f"{place} {verb} {instead}" if instead else place)
     if len(places) > _PLACES_SHOWN + 1:

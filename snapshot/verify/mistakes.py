@@ -17,14 +17,16 @@ from snapshot.verify.faults import Fault, holds_expert
 from snapshot.verify.received import Expected, Piece, Received, corner, matrix_shape
 from snapshot.weights.numbers import Array, cast, number_type
 
-ALL_ZEROS = Mistake("values-differ", "all zeros, as if never written")
-_UNEXPLAINED = Mistake("values-differ", "no known mistake explains the values")
-_INTERLEAVED = Mistake("values-differ", "gate and up are interleaved, one output of each in turn, not two halves")
-_FROZEN = Mistake("values-differ", "this is the frozen base: its LoRA adapters were not merged in")
-_PARTLY_FROZEN = Mistake("values-differ", "a part of it is the frozen base: one of its LoRA adapters was not merged in")
-_RESHAPED = Mistake("transposed", "the matrix has the right shape, but its elements lie in the transposed order")
+ALL_ZEROS = Mistake("values-differ", "the tensor is all zeros, as if it was never written")
+_UNEXPLAINED = Mistake("values-differ", "the values differ from the trainer's, and match no common mistake")
+_INTERLEAVED = Mistake("values-differ", "gate and up are interleaved, but must be concatenated as two halves")
+_FROZEN = Mistake("values-differ", "the values are the frozen base weights: the LoRA adapters were not merged in")
+_PARTLY_FROZEN = Mistake(
+    "values-differ", "part of the tensor is the frozen base weight: one of its LoRA adapters was not merged in"
+)
+_RESHAPED = Mistake("transposed", "the matrix has the right shape, but its elements are in the transposed order")
 _THROUGH_BFLOAT16 = Mistake("values-differ", "the values were rounded to bfloat16 on the way")
-_TRUNCATED = Mistake("values-differ", "the cast to bfloat16 cut off the low bits instead of rounding")
+_TRUNCATED = Mistake("values-differ", "the cast to bfloat16 truncated the low bits instead of rounding")
 # By the dtype received: how a float32 tensor may have lost bits, and the bfloat16 that it then became.
 _LOSSY_CASTS: dict[str, tuple[Mistake, Callable[[Array], Array]]] = {
     "float32": (_THROUGH_BFLOAT16, lambda values: cast(values, "bfloat16")),
@@ -112,7 +114,7 @@ class MistakeFinder:
             return [Fault(mistake, target.key, matrix.rank, matrix.expert)]
         difference = received.difference(expected.of(matrix.copies))
         if mistake is None and difference.nan_sent:
-            mistake = Mistake("values-differ", "there is NaN or infinity")
+            mistake = Mistake("values-differ", "the tensor contains NaN or infinity")
         elif mistake is None and received.fits(expected.pieces(matrix.copies)):
             mistake = Mistake("values-differ", "the vocabulary's padding is not zero")
         return [Fault(mistake or _UNEXPLAINED, target.key, matrix.rank, matrix.expert, difference)]
@@ -138,7 +140,7 @@ class MistakeFinder:
                 value = self.reader.weights[name].read(start).reshape(1, 1)
                 copies = [copy._replace(name=name) for copy in own_copies]
                 if received.fits([Piece(top, left, value)]) and received.fits(expected.of(copies)):
-                    return Mistake("values-differ", "another of the trainer's tensors is in its place", name)
+                    return Mistake("values-differ", "the values are those of another trainer tensor", name)
         return None
 
 

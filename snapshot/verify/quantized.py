@@ -30,7 +30,7 @@ def received_quantized(
     """One matrix as it was sent, with its scales as float32."""
     if method not in BITS:
         if block is None:
-            raise SnapshotError(f"cannot compare: the block of {method} is not known")
+            raise SnapshotError(f"cannot compare: the block size of {method} is not known")
         return ReceivedFp8(codes, scales, block)
     if reason := why_not_packed(method, len(codes) * 8 // BITS[method], codes.shape[1], arch):
         raise SnapshotError(f"cannot compare: {reason}")

@@ -16,8 +16,8 @@ from snapshot.verify.faults import Fault, findings_of
 from snapshot.verify.rounded import ProjectionTotals
 
 _UNDECIDED = (
-    "the checksums do not decide it: a shard is missing, the processes took the trainer for different formats, or its "
-    "layout or quantization can be judged only with both sides' values at hand"
+    "checksums cannot decide this: a shard is missing, the processes detected different trainer formats, or the "
+    "layout or quantization needs both sides' values in one process group"
 )
 
 
@@ -89,7 +89,10 @@ class Result:
         first_replicas = {(replica.rank, key): faults for (replica, key), faults in reversed(self.faults.items())}
         causes, skipped = Causes(len(self.plan.manifest.views)), set[str]()
         for key, processes in self.replica_mismatches.items():
-            message = f"the trainer's replicas on the group's {name_ranks(sorted(processes))} disagree on what feeds it"
+            message = (
+                f"the trainer's replicas on the group's {name_ranks(sorted(processes))} have different values for "
+                "this tensor"
+            )
             causes.add("values-differ", message, key, ())
         for replica, reasons in self._unchecked.items():
             skipped.update(reasons)
@@ -109,14 +112,14 @@ class Result:
         notices = []
         targets = [self.plan.targets[key][0] for key in self._compared]
         if copies := sum(target.spec is None and target.source_layout is not None for target in targets):
-            notices.append(f"{copies} tensor(s) have no description and were compared as plain copies")
+            notices.append(f"{copies} tensor(s) have no known layout and were compared as plain copies")
         methods = [step.method for target in targets if (step := target.step(Quantize))]
         for method, name in (("block_wise_fp8", "FP8"), ("wint8", "wint8"), ("wint4", "wint4")):
             if count := methods.count(method):
                 notices.append(f"{count} {name} tensor(s) were compared with their scales, to within {name}'s rounding")
         if count := len(self.by_projection & self._compared):
             notices.append(
-                f"{count} quantized or merged tensor(s) were compared by random projections, which show a wrong "
+                f"{count} quantized or merged tensor(s) were compared by random projections, which detect a wrong "
                 "layout or scale, but not a few wrong values"
             )
         if keys := self.like_frozen:

@@ -23,7 +23,7 @@ from snapshot.weights.numbers import Array
 
 MOST_REMEMBERED = 8  # calls
 _STALE = Mistake(
-    "stale", "it is unchanged since an earlier call that passed, but its source has changed; did the sync run?"
+    "stale", "the tensor is unchanged since an earlier call that passed, but the trainer's tensor has changed"
 )
 _SURE_CHANGES = 40  # with this many expected, the chance that none happens is 4 in 10 ** 18
 
@@ -111,14 +111,17 @@ def _movement(
 def _notices(result: Result, earlier: Sequence[Passed], too_small: set[str]) -> list[str]:
     if too_small:
         return [
-            f"{len(too_small)} tensor(s), such as {min(too_small)}, have not changed though their sources have. The "
-            "step is so small that a right sync may leave them as they are, and so a stale model passes too"
+            f"{len(too_small)} tensor(s), such as {min(too_small)}, have not changed although the trainer's have. The "
+            "update is below their rounding, so a correct sync and a skipped one look the same"
         ]
     if earlier:
         return []
     if result.projections is None:
-        return ["first call: values were compared exactly, and from the next call on a stale tensor is named as such"]
+        return [
+            "first call: values were compared exactly. Later calls also report a tensor that the sync left unchanged "
+            "as stale"
+        ]
     return [
-        "first call: there is no earlier one to compare with, so a quantized or merged tensor that is stale by less "
-        "than its rounding cannot be seen yet. A wrong layout or a larger step can"
+        "first call: a quantized or merged tensor that is stale by less than its rounding error cannot be detected "
+        "until the next call. A wrong layout or a larger difference can"
     ]

@@ -19,8 +19,8 @@ from snapshot.verify.rounded import add_up, compare_projections
 from snapshot.verify.sums import distinct_shards
 from snapshot.weights.numbers import Array
 
-NOT_THE_TRAINERS = Mistake("values-differ", "the values are not the trainer's")
-_NOT_FINITE = Mistake("values-differ", "there is NaN or infinity, or a value that its dtype cannot hold")
+NOT_THE_TRAINERS = Mistake("values-differ", "the values differ from the trainer's")
+_NOT_FINITE = Mistake("values-differ", "the tensor contains NaN or infinity, or a value that overflows its dtype")
 
 
 class _Totals(NamedTuple):

@@ -27,7 +27,10 @@ def zero_weights(plan: Plan, weights: Weights) -> str | None:
     groups |= {layer: names for layer, names in layers.items() if len(names) > 1}
     for what, names in groups.items():
         if names and all(_is_zero(name, tensors[name]) for name in names):
-            return f"the trainer's weights of {what} are all zeros, such as {names[0]}. Offloaded, or never loaded?"
+            return (
+                f"the trainer's weights of {what} are all zeros, such as {names[0]}. Check that they are loaded, and "
+                "not offloaded"
+            )
     return None
 
 

@@ -17,8 +17,8 @@ def adapter_at(path: Path) -> Path:
     own, others = _own_files(path), _subfolders(path)
     if len(choices := [*own[:1], *others]) > 1:
         raise SnapshotError(
-            f"{path} holds {len(choices)} adapters, and does not say which was trained. Give --adapter the one that "
-            f"you mean, or repeat it for all that are active: {', '.join(map(str, choices))}"
+            f"{path} contains {len(choices)} adapters, and does not say which was trained. Give --adapter the one "
+            f"that you mean, or repeat it for all that are active: {', '.join(map(str, choices))}"
         )
     return others[0] if others else path
 
@@ -27,8 +27,8 @@ def require_no_adapter_in(path: Path, *, reads_own: bool) -> None:
     """The frozen base must not pass for the trained model. `reads_own` when the folder's own adapter was read."""
     if found := [*([] if reads_own else _own_files(path)), *_subfolders(path)]:
         raise SnapshotError(
-            f"{path} also holds the adapter {found[0].name}. Name the base's own file or index as --trainer, and give "
-            "the trained adapter, if any, with --adapter"
+            f"{path} also contains the adapter {found[0].name}. Name the base's own file or index as --trainer, and "
+            "give the trained adapter, if any, with --adapter"
         )
 
 

@@ -42,7 +42,7 @@ def run_accept(
         baseline, manifest = Baseline(root, name), open_source(source, root).manifest
         outcomes = {name: accept_version(baseline, manifest, reason, allow_partial=allow_partial)}
     taken = {name: one for name, one in outcomes.items() if not isinstance(one, SnapshotError)}
-    errors = [f"error: {name} keeps waiting: {one}" for name, one in outcomes.items() if name not in taken]
+    errors = [f"error: {name} was not accepted: {one}" for name, one in outcomes.items() if name not in taken]
     return Answer(acceptance_lines(taken), errors, COULD_NOT_TELL if errors else PASSED)
 
 

@@ -72,7 +72,7 @@ def build(
             "Run this where FastDeploy is installed, or pass --engine predict to compare with a prediction"
         )
     if trainer is not None and not chosen.traces:
-        raise SnapshotError(f"--trainer names what vLLM's loader is fed; the {name} engine has a mapping of its own")
+        raise SnapshotError(f"--trainer applies only to --engine vllm; the {name} engine has its own name mapping")
     fed = _whole_tensors(trainer) if isinstance(trainer, Manifest) else trainer
     deadline = time.monotonic() + seconds
     manifest = chosen.build(Request(name, recipe, folder, seconds, deadline, under_launcher, fed, families))
@@ -83,10 +83,12 @@ def build(
 
 def _whole_tensors(trainer: Manifest) -> dict[str, Parameter]:
     if "shapes" not in trainer.holds:
-        raise SnapshotError("--trainer holds no shapes, and a loader cannot be traced without them; give a checkpoint")
+        raise SnapshotError(
+            "--trainer records no shapes, and a loader cannot be traced without them; give a checkpoint"
+        )
     fed = {}
     for name, part in trainer.parameters.items():
         if not part.global_shape and (len(trainer.views) > 1 or part.placement not in (None, REPLICATED)):
-            raise SnapshotError(f"--trainer holds only a rank's part of {name}, and a loader is fed whole tensors")
+            raise SnapshotError(f"--trainer has only one rank's shard of {name}, but the loader needs full tensors")
         fed[name] = Parameter(part.global_shape or part.shape, part.dtype)
     return fed

@@ -56,6 +56,7 @@ def carried_report(
     report = CheckReport(
         f"rollout model against {contract.source.name}",
         group.gather(outcomes)[0],
+        ranks=len(manifest.views),
         predicted=manifest.predicted,
         notices=manifest.provenance.notes,
         allow_partial=allow_partial,
@@ -91,20 +92,22 @@ def _require_every_process(rollouts: list[Envelope], trainers: list[Envelope], c
         if not envelopes:
             raise SnapshotError(f"there are no checksums of the {side}")
         if len({envelope.call for envelope in envelopes}) < len(envelopes):
-            raise SnapshotError(f"the {side}'s list holds one process's checksums twice")
+            raise SnapshotError(f"the {side}'s list contains one process's checksums twice")
     counts, size = Counter(envelope.rank for envelope in rollouts), len(contract.source.manifest.views)
     if absent := [rank for rank in range(size) if counts[rank] < max(counts.values())]:
         others = f", and {max(counts.values())} of another" if max(counts.values()) > 1 else ""
         raise SnapshotError(
-            f"the rollout model is not whole: there are {counts[absent[0]]} checksums of its {name_ranks(absent)}"
-            f"{others}. Give those of every rank of every replica, and pass `rank` where a process cannot tell its own"
+            f"the rollout model is incomplete: there are {counts[absent[0]]} checksums of its "
+            f"{name_ranks(absent)}{others}. Give those of every rank of every replica, and pass `rank` where a "
+            "process cannot tell its own"
         )
     counts = Counter(envelope.rank for envelope in trainers if envelope.rank is not None)
     size = max((envelope.world_size or (envelope.rank or 0) + 1 for envelope in trainers), default=0) if counts else 0
     if odd := [rank for rank in range(size) if counts[rank] != 1]:
         raise SnapshotError(
-            f"the trainer is not whole: of its {size} processes, {name_ranks(odd)} gave checksums "
-            f"{'twice' if counts[odd[0]] else 'not at all'}. If only some hold the trainer, number those with `rank`"
+            f"the trainer is incomplete: of its {size} processes, {name_ranks(odd)} gave checksums "
+            f"{'twice' if counts[odd[0]] else 'not at all'}. If only some processes run the trainer, number those "
+            "with `rank`"
         )
 
 

@@ -62,10 +62,11 @@ def run_check(
     if trainer is None and trainer_format is not None:
         raise SnapshotError("--trainer_format says how to read the trainer: give --trainer too")
     if trainer is None and adapter is not None:
-        raise SnapshotError("--adapter goes over a base: give that as --trainer")
+        raise SnapshotError("--adapter needs the base weights: give them as --trainer")
     if strategy is not None:
         _require_strategy(strategy, manifest, sent)
     plan = loaded = None
+    ranks = len(manifest.views)
     if trainer is not None:
         opened = open_trainer(trainer, settings, adapter)
         trainer_format = trainer_format or settings.trainer.format or ("auto" if values else None)
@@ -81,7 +82,7 @@ def run_check(
     elif sent is not None:
         kernels: dict[int, KernelFacts] = {}
         delivered = open_sent(sent, len(manifest.views), partial(_read_sent_model, kernels))
-        from_files = isinstance(sent, str | os.PathLike)
+        ranks, from_files = len(delivered), isinstance(sent, str | os.PathLike)
         outcomes["sent tensors"] = check_delivery(manifest, delivered, strategy, from_files=from_files)
         causes = Causes(len(manifest.views))
         for rank, facts in kernels.items():
@@ -95,6 +96,7 @@ def run_check(
     return CheckReport(
         source.name,
         outcomes,
+        ranks=ranks,
         predicted=manifest.predicted or (plan is not None and plan.trainer.origin.predicted),
         notices=[*manifest.provenance.notes, *([f"not checked: {left_out}"] if left_out else [])],
         fail_on=fail_on,

@@ -104,7 +104,7 @@ _trainers: SharedCache[Any, tuple[Plan, TrainerShare, str]] = SharedCache()
 def contract_of(options: ChecksumOptions) -> Contract:
     source = options.source
     if source is None:
-        raise SnapshotError("checksums need a baseline, since it is all that the two sides have in common")
+        raise SnapshotError("checksums need a baseline, so that both sides compute them over the same slices")
     settings = replace(options.settings.for_baseline(source.baseline_name), baselines_dir=Settings.baselines_dir)
     trainer_format = options.trainer_format or settings.trainer.format or "auto"
 
@@ -113,7 +113,9 @@ def contract_of(options: ChecksumOptions) -> Contract:
         manifest = with_whole_lists(source.manifest)
         ranks = manifest.recipe.ranks if manifest.recipe else 1
         if "shapes" not in manifest.holds or len(manifest.views) < ranks:
-            raise SnapshotError(f"checksums need a baseline with the shapes of all its ranks, and {source.name} is not")
+            raise SnapshotError(
+                f"checksums need a baseline with the shapes of all its ranks, and {source.name} lacks some"
+            )
         # An engine's process need not know how the trainer is laid out.
         rollout = _digest(portable_json(manifest), settings.layout, sorted(settings.families.items()))
         made_for: dict[Side, str] = {"rollout": rollout, "trainer": _digest(rollout, settings.trainer, trainer_format)}
@@ -129,7 +131,7 @@ def take_checksums(model: Any, side: str, rank: int | None, options: ChecksumOpt
     checked(side, Side, "side")
     checked(rank, int | None, "rank")
     if model is None or (isinstance(model, list | tuple) and not is_megatrons(model)):
-        raise SnapshotError("checksums are of one process's model or tensors")
+        raise SnapshotError("checksums takes the model or the tensors of one process")
     contract = contract_of(options)
     if side == "rollout":
         envelope = of_rollout(model, rank, contract, options.trainer_degree)
@@ -243,7 +245,7 @@ def unpack(text: str, kind: type[Content]) -> Content:
     try:
         return msgspec.msgpack.decode(zlib.decompress(base64.b64decode(text)), type=kind, dec_hook=_to_array)
     except (ValueError, TypeError, zlib.error, msgspec.MsgspecError) as error:
-        raise SnapshotError(f"a process's checksums were damaged on their way: {error}") from error
+        raise SnapshotError(f"a process's checksums were corrupted in transit: {error}") from error
 
 
 def _from_array(array: Array) -> object:

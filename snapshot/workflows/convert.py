@@ -36,7 +36,7 @@ def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: st
             raise SnapshotError(f"--rank is {rank}, but the manifest has {count} rank(s), counted from 0")
     gpu_of = _gpu_ids(gpus, list(dict.fromkeys(ranks or range(count))), count)
     if plan.manifest.traces and gpus is not None:
-        raise SnapshotError("--gpus names FastDeploy's files, and has no effect on those of this engine")
+        raise SnapshotError("--gpus names FastDeploy's files, and does not apply to this engine")
     name = "rank{rank}.safetensors" if plan.manifest.traces else "model_state.tp{rank}.{gpu}.pdparams"
     names = {rank: name.format(rank=rank, gpu=gpu) for rank, gpu in gpu_of.items()}
     pattern = re.compile(name.replace(".", r"\.").format(rank="[0-9]+", gpu="[0-9]+"))
@@ -46,7 +46,7 @@ def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: st
     with cleanup_on_sigterm(), publishing(folder, names.values(), pattern, _step_id(plan, checkpoint)) as staging:
         _write(reader, {rank: staging / name for rank, name in names.items()})
     if any(folder.samefile(file.path.parent) for file in checkpoint):
-        progress.notice("warning: the trainer's folder now holds two checkpoints, so --trainer must name the file")
+        progress.notice("warning: the trainer's folder now contains two checkpoints, so --trainer must name the file")
     return [folder / name for name in names.values()]
 
 
@@ -72,7 +72,7 @@ def _gpu_ids(text: str | None, ranks: list[int], count: int) -> dict[int, int]:
     if not all(map(_GPU_ID.fullmatch, words)):
         raise SnapshotError(f"--gpus is {text!r}, but must be GPU ids with commas between them, such as 4,5")
     if len(words) == count == len(ranks) and ranks != sorted(ranks):
-        raise SnapshotError("--gpus could follow the ranks' numbers or the order of --rank; give --rank in order")
+        raise SnapshotError("--gpus is ambiguous when --rank is out of order; give --rank in ascending order")
     if len(words) == count:
         return {rank: int(words[rank]) for rank in ranks}
     if len(words) == len(ranks):

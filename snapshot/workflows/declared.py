@@ -52,7 +52,7 @@ def declared_engine(declared: DeclaredBaseline, requested: str) -> str:
     if declared.engine == "predict":
         raise SnapshotError(
             f'{declared.name} is declared with engine = "predict", and a prediction cannot catch a change in '
-            "FastDeploy. Pass --engine predict to compare with one all the same"
+            "FastDeploy. Pass --engine predict to compare with a prediction anyway"
         )
     if requested not in ("auto", declared.engine):
         progress.notice(f"--engine {requested} does not apply to {declared.name}, whose engine is {declared.engine}")

@@ -25,10 +25,12 @@ from snapshot.workflows.capture import build, make_recipe, model_folder
 from snapshot.workflows.declared import declarations, declared_engine, declared_recipe, stored_or_declared
 from snapshot.workflows.sources import Source, open_baseline, open_source, other_baselines, stands_for_several
 
-_NO_RECIPE = "it has no recipe to capture it again, as an imported text file or a table of digests has none"
+_NO_RECIPE = (
+    "it records no config and settings to capture it from (an imported text file or a table of digests never does)"
+)
 _STORED_COPY = (
     "built from the stored copy of the config, so an edit of the model's config.json is not seen. To change that, "
-    "give `snapshot diff` a --model_path inside the project that holds the baseline, and accept the capture"
+    "give `snapshot diff` a --model_path inside the project that stores the baseline, and accept the capture"
 )
 _REAL_CAPTURE_KEPT = "a real capture is waiting for `snapshot accept {}`, and was left as it is"
 
@@ -51,7 +53,7 @@ def refuse_capture_options(because: str, engine: str, model_path: Path | None, t
     other_engine = None if engine in ("auto", "predict") else engine
     for option, value in {"--model_path": model_path, "--timeout": timeout, "--engine": other_engine}.items():
         if value is not None:
-            raise SnapshotError(f"{option} is for capturing again, but {because}; leave one of them out")
+            raise SnapshotError(f"{option} is for capturing the model again, but {because}; leave one of them out")
 
 
 def evaluate(
@@ -209,7 +211,7 @@ class _Gate:
         """vLLM needs an environment of its own, so --engine chooses between its baselines and the others."""
         if self.engine == "auto" or (self.engine == "vllm") == (own_engine == "vllm"):
             return None
-        return "not a vLLM baseline" if self.engine == "vllm" else "a vLLM baseline, which --engine vllm captures"
+        return "not a vLLM baseline" if self.engine == "vllm" else "a vLLM baseline, which only --engine vllm captures"
 
     def _capture_first(self, baseline: Baseline) -> Comparison:
         try:
@@ -272,7 +274,7 @@ def _recorded_recipe(old: Source, config: Path | None) -> Recipe:
         return replace(recorded, config=read_config(config), config_file=config.absolute())
     if config is not None:
         progress.notice(
-            f"{old.name} records no settings, so the defaults apply; `capture --baseline_path` takes others"
+            f"{old.name} records no settings, so the defaults apply; to give others, use `capture --baseline_path`"
         )
         return make_recipe(config, {})
     if recorded is None:

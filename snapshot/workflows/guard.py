@@ -39,7 +39,7 @@ def guard_report(
         terms = on_every_rank(read, group)
         source, settings, fail_on, allow_partial = terms[0]
         if others := [rank for rank, (other, *_) in enumerate(terms) if other.manifest != source.manifest]:
-            raise SnapshotError(f"rank {others[0]} read another baseline than rank 0 did, as {source.name}")
+            raise SnapshotError(f"rank {others[0]} and rank 0 read different baselines for {source.name}")
     expected, name = source.manifest, source.name
     if group is None and len(expected.views) > 1:
         rank = local_rank(model, len(expected.views))

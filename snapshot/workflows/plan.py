@@ -201,6 +201,7 @@ class SyncPlan:
         return CheckReport(
             self._source.name,
             outcomes,
+            ranks=len(plan.manifest.views),
             predicted=plan.manifest.predicted or plan.trainer.origin.predicted,
             notices=plan.manifest.provenance.notes,
             known=self._settings.known,
@@ -211,12 +212,12 @@ class SyncPlan:
         return plan_text(self.plan, self.report) if self.ok else str(self.report)
 
     def __bool__(self) -> bool:
-        raise TypeError("a plan is neither true nor false; use its `ok`")
+        raise TypeError("a plan has no truth value; use plan.ok")
 
 
 def _require_ok(report: CheckReport) -> None:
     if not report.ok:
-        raise SnapshotError(f"the plan is not whole, so it cannot be carried out:\n{report}")
+        raise SnapshotError(f"the plan is incomplete, so it cannot be run:\n{report}")
 
 
 def _like_first(trainer: Trainer, first: Trainer) -> Trainer:

@@ -107,7 +107,7 @@ def _size(models: Sequence[RolloutRank], baseline: Source | None) -> int:
     if not sizes and any(one.is_split for model in models for one in model.manifest.parameters.values()):
         sizes = {size for model in models for found in model.places.values() for _, size in found if size > 1}
         if not sizes:
-            raise SnapshotError(f"the rollout model is not whole: it is one rank of an unknown number; {_BY_RANK}")
+            raise SnapshotError(f"the rollout model is incomplete: it is one rank of an unknown number; {_BY_RANK}")
     if len(sizes) > 1:
         raise SnapshotError(
             f"the rollout model is said to have {' and '.join(map(str, sorted(sizes)))} ranks, by its config or "
@@ -133,12 +133,12 @@ def _ranks(models: Sequence[RolloutRank], size: int, *, one_each: bool) -> tuple
     if answers:
         absent = sorted(set(range(size)) - set([*answers.values()][-1]))
         raise SnapshotError(
-            f"the rollout model is not whole: no rank in this call holds its {name_ranks(absent)}, of {size}. "
+            f"the rollout model is incomplete: no rank in this call holds its {name_ranks(absent)}, of {size}. "
             f"Give the group of all its ranks. Where a process has another rank than in fleet, {_BY_RANK}"
         )
     if len(models) < size:
         raise SnapshotError(
-            f"the rollout model is not whole: this call has {len(models)} of its {size} ranks. Give the group of all"
+            f"the rollout model is incomplete: this call has {len(models)} of its {size} ranks. Give the group of all"
         )
     raise SnapshotError(f"nothing says which of the rollout model's {size} ranks each process holds; {_BY_RANK}")
 

@@ -100,8 +100,8 @@ def _locate(source: str | os.PathLike[str], baselines_dir: Path) -> Path | tuple
             return Baseline(path.parent, path.name), None
         if not path.exists() and is_pattern(source):
             raise SnapshotError(
-                f"{word}: no such file or folder, and a pattern of names cannot stand here: name one baseline. "
-                "`check`, `baselines`, and `diff` without NEW take a pattern"
+                f"{word}: no such file or folder, and a pattern is not allowed here: name one baseline. `check`, "
+                "`baselines`, and `diff` without NEW take a pattern"
             )
         if not path.exists():
             raise SnapshotError(_not_found(word, baselines_dir if stored else None))

@@ -110,7 +110,9 @@ def _step(sample: Any) -> int:
     if sample is None:
         return 1
     if isinstance(sample, bool) or not isinstance(sample, Real) or not 0 < float(sample) <= 1:
-        raise SnapshotError(f"sample is the share of rows to compare, above 0 and at most 1; found {sample!r}")
+        raise SnapshotError(
+            f"sample is the fraction of rows to compare, and must be above 0 and at most 1; found {sample!r}"
+        )
     return int(min(1 / float(sample) + 1e-6, 2**31))
 
 
@@ -118,7 +120,7 @@ def _require_same(what: str, of_ranks: Sequence[Any]) -> None:
     given = {rank: value for rank, value in enumerate(of_ranks) if value is not None}
     first = next(iter(given), 0)
     if others := [rank for rank, value in given.items() if value != given[first]]:
-        raise SnapshotError(f"rank {others[0]} was given another {what} than rank {first}")
+        raise SnapshotError(f"rank {others[0]} was given a different {what} from rank {first}")
 
 
 def _gather(own: _Layouts, group: Group) -> list[_Layouts]:
@@ -177,9 +179,9 @@ def _layout_outcomes(prepared: _Prepared, equal_by_value: Any, group: Group) -> 
         # Nothing in a pipeline stage's or an expert rank's tensors shows that there are others.
         if prepared.absent_ranks and any(finding.rule == "missing-in-trainer" for finding in report.findings):
             raise SnapshotError(
-                f"the trainer may not be whole: this call spans {group.size} of the job's "
-                f"{group.size + prepared.absent_ranks} ranks, and the others may hold what these lack. "
-                f"Give the group of all the trainer's ranks\n\n{report}"
+                f"the trainer may be incomplete: this call spans {group.size} of the job's "
+                f"{group.size + prepared.absent_ranks} ranks, and the others may have the missing tensors. Give the "
+                f"group of all the trainer's ranks\n\n{report}"
             )
         prepared.outcomes[ties] = outcomes
     return prepared.outcomes[ties]
@@ -199,6 +201,7 @@ def _report(prepared: _Prepared, outcomes: dict[str, Outcome], *, allow_partial:
     return CheckReport(
         prepared.name,
         outcomes,
+        ranks=len(prepared.rollout.manifest.views),
         predicted=prepared.predicted_baseline,
         notices=prepared.rollout.manifest.provenance.notes,
         allow_partial=allow_partial,

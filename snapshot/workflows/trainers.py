@@ -58,7 +58,7 @@ def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> OpenTra
     base, weights = opened
     halves = list(filter(adapters.is_adapter_name, base.tensors))
     if halves and len(halves) == len(base.tensors):
-        raise SnapshotError("the trainer holds only LoRA adapters: give it as --adapter, and its base as --trainer")
+        raise SnapshotError("the trainer has only LoRA adapters: give it as --adapter, and its base as --trainer")
     if adapter is None:
         has_pefts_file = any(map(adapters.is_in_pefts_file, halves))
         if base.origin.in_files and (has_pefts_file or not halves):
@@ -69,7 +69,7 @@ def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> OpenTra
             opened = _over(_only(opened, others), _only(opened, own))
         return OpenTrainer(*opened)
     if halves:
-        raise SnapshotError("the trainer holds LoRA adapters of its own, so --adapter cannot go over it")
+        raise SnapshotError("the trainer has LoRA adapters of its own, so --adapter cannot be added")
     if settings.trainer.lora_merged:
         raise SnapshotError("lora_merged = true says that the trainer is already merged, so it takes no --adapter")
     if not (several := listed(adapter)):
@@ -157,7 +157,9 @@ def _lora_configs(path: Path) -> dict[str | None, tuple[str, Any]]:
     folder = folder / "lora_adapter" if os.path.isdir(folder / "lora_adapter") else folder  # where verl keeps it
     configs = {name: found for name in _LORA_CONFIGS if (found := _json_in(folder, name)) is not None}
     if len(configs) > 1:
-        raise SnapshotError(f"{folder} holds both {' and '.join(configs)}, and only one can be the adapter's")
+        raise SnapshotError(
+            f"{folder} contains both {' and '.join(configs)}, and it is not known which is the adapter's config"
+        )
     return next(({None: (f"{folder}/{name}", config)} for name, config in configs.items()), {})
 
 
@@ -194,12 +196,12 @@ def _open_adapter(given: Any, name: str | None) -> _Opened:
     require_plain_tensors(own.tensors)
     pairs, lone = adapters.pair_halves(own.tensors)
     if not pairs:
-        raise SnapshotError("--adapter holds no LoRA adapter: no tensors are called lora_A and lora_B")
+        raise SnapshotError("--adapter contains no LoRA adapter: no tensors are called lora_A and lora_B")
     # peft's full tensors replace the base's. Paddle's may be laid out in any way.
     if others := lone or [one for one in own.tensors if not (pairs[0].out_in or adapters.is_adapter_name(one))]:
         raise SnapshotError(
-            f"--adapter holds {len(others)} tensor(s) that are no whole LoRA adapter, such as {min(others)}. "
-            "Merge it with its own library, and give the merged weights"
+            f"--adapter contains {len(others)} tensor(s) that are not part of a complete LoRA adapter, such as "
+            f"{min(others)}. Merge it with its own library, and give the merged weights"
         )
     if len(names := {pair.name for pair in pairs}) > 1 and not own.scalings:
         raise several_adapters(len(names))
@@ -250,6 +252,6 @@ def _require_known_order(trainer: Trainer, config: Mapping[str, Any]) -> None:
         for adapter in trainer.adapters:
             if len(trainer.stored(adapter.b).shards) == 1 and plain_name(adapter.module).endswith("up_gate_proj"):
                 raise SnapshotError(
-                    f"{adapter.b} was joined from tensor-parallel ranks, so the order of gate and up in it is not "
+                    f"{adapter.b} was gathered from tensor-parallel ranks, so the order of gate and up in it is not "
                     "known. Give the adapter as a file for each rank"
                 )

@@ -167,7 +167,10 @@ class Verification:
             for (replica, key), faults in post.items():
                 result.add_faults(replica, key, faults)
         if len(keys) < len(sizes):
-            result.notices.append(f"only {len(keys)} wrong tensor(s) of a moderate size were examined, to say why")
+            result.notices.append(
+                f"only {len(keys)} wrong tensor(s) of a moderate size were examined for a cause; `snapshot check "
+                "--values` examines all"
+            )
 
 
 def _few(keys: Iterable[str]) -> list[str]:

@@ -57,7 +57,7 @@ def test_upstreams_flags_and_baselines(tmp_path, baseline, exit_code):
         ([*QWEN, "--set", "colour=red"], "colour"),
         ([*QWEN, "--set", "dtype"], "KEY=VALUE"),
         ([*QWEN, "--set", "colour=null"], "cannot be null"),
-        (["--checkpoint", "dense", "--digests", "-o", "a.txt"], "cannot hold digests"),
+        (["--checkpoint", "dense", "--digests", "-o", "a.txt"], "cannot store digests"),
         ([*QWEN, "--digests"], "--checkpoint"),
         ([*QWEN, "--baseline_path", "absent.txt"], "absent.txt"),
         (["--model_path", "dense"], "Ernie4_5_ForCausalLM"),
@@ -145,7 +145,7 @@ def test_a_manifest_in_the_checkpoints_folder_is_written_again(command):
 )
 def test_an_option_that_would_have_no_effect_is_refused(command, words, option):
     assert command(words) == 0
-    with pytest.raises(snapshot.SnapshotError, match=f"^{option.split()[0]} is for"):
+    with pytest.raises(snapshot.SnapshotError, match=f"^{option.split()[0]} (applies only|is for)"):
         command(f"{words} {option}")
 
 

@@ -87,7 +87,7 @@ def test_every_format_shows_it_as_a_failure(call):
     command = found["one"]["accept_command"]
     reports = {name: call("diff", *PREDICT, "--format", name)[1] for name in ("markdown", "github", "junit")}
     assert all(command in text for text in reports.values())
-    assert "**Failed** ` one: declared, but never accepted `" in reports["markdown"]
+    assert "### FAIL: ` one: declared, but never accepted `" in reports["markdown"]
     assert "::error::one: declared, but never accepted" in reports["github"]
     assert ElementTree.fromstring(reports["junit"]).get("failures") == "1"
 
@@ -199,7 +199,7 @@ def test_a_capture_that_accept_would_refuse_is_exit_2(call, accepted):
         snapshot.accept(name, snapshot.capture_path("model", "predict", 4), "from another branch")
     code, found = comparisons(call, "--pending")
     assert code == 2
-    assert all("has moved" in found[name]["errors"][0] for name in ("one", "new"))
+    assert all("has changed since" in found[name]["errors"][0] for name in ("one", "new"))
     assert call("accept", "--all", "--reason", "late")[0] == 2
 
 

@@ -67,7 +67,7 @@ def test_a_capture_is_refused_once_the_baseline_has_moved(tmp_path):
     snapshot.accept("qwen", snapshot.capture_path(example("qwen3-8b"), "predict"), reason="meanwhile")
     result = run("accept", "qwen", "--reason", "late")
     assert result.returncode == 2
-    assert "has moved" in result.stderr
+    assert "has changed since" in result.stderr
 
 
 def test_a_capture_that_no_longer_differs_leaves_nothing_to_accept(tmp_path):

@@ -40,11 +40,11 @@ def declare(folder, kind, keys, more=""):
 def test_check_has_a_section_for_each_baseline_that_matches(call):
     code, text, _ = call("check", "glm-*")
     assert code == 1
-    assert "glm-air@1: no finding" in text
-    assert "glm-mtp@1: errors on 1 key(s)" in text
+    assert "PASS: glm-air@1: the name mapping of" in text
+    assert "FAIL: glm-mtp@1: errors in 1 key," in text
     assert "qwen" not in text
     assert text.count("not checked: the trainer") == 1
-    assert text.endswith("Failed: 1 failed, 1 passed\n")
+    assert text.startswith("FAIL: 2 baselines: 1 failed, 1 passed\n")
     assert call("check", "q*")[0] == 0
 
 
@@ -78,7 +78,7 @@ def test_a_pattern_that_matches_nothing_is_refused(call, command):
 @pytest.mark.parametrize("rest", ["plan --trainer t", "convert --trainer t -o out", "show", "diff qwen"])
 def test_a_pattern_is_refused_where_one_baseline_is_needed(call, rest):
     command, *options = rest.split()
-    with pytest.raises(snapshot.SnapshotError, match="a pattern of names cannot stand here"):
+    with pytest.raises(snapshot.SnapshotError, match="a pattern is not allowed here"):
         call(command, "glm-*", *options)
 
 
@@ -109,18 +109,19 @@ def test_accept_all_is_not_offered_while_a_capture_waits_that_the_report_does_no
     assert ("--all" in text, "snapshot accept new-1 " in text, "snapshot accept new-2 " in text) == (False, True, True)
 
 
-def test_the_last_line_names_the_cause_before_the_prediction(call):
+def test_the_first_line_names_the_changes_and_the_last_the_prediction(call):
     for name, size in (("one.json", "1"), ("two.json", "2")):
         call("capture", "--model_path", example("qwen3-8b"), *PREDICT, "--tensor_parallel_size", size, "-o", name)
     first, *_, last = call("diff", "one.json", "two.json")[1].splitlines()
-    assert last.startswith(f"Failed: {first.rpartition(': ')[2]}; compared with a predicted layout")
+    assert first.startswith("FAIL: one.json (predicted) -> two.json (predicted): ") and "reshaped" in first
+    assert "the layout is predicted" in last
 
 
 def test_one_notice_says_that_it_is_a_prediction(call):
     call("capture", "--model_path", example("qwen3-8b"), *PREDICT, "-o", "p.json")
     for command in (["check", "p.json"], ["diff", "p.json", "p.json"]):
         text = call(*command)[1]
-        assert (text.count("predicted layout"), text.count("unconfirmed")) == (1, 0)
+        assert (text.count("the layout is predicted"), text.count("unconfirmed")) == (1, 0)
     assert call("capture", "--model_path", example("qwen3-8b"), "-o", "p.json")[2].count("note: ") <= 1
 
 
@@ -131,7 +132,7 @@ def test_a_job_summary_that_cannot_be_written_goes_to_the_log(call, tmp_path, mo
 
 
 def test_an_empty_format_is_refused(call, tmp_path):
-    with pytest.raises(snapshot.SnapshotError, match="--trainer_format is an empty word"):
+    with pytest.raises(snapshot.SnapshotError, match="--trainer_format is empty"):
         call("check", "qwen", "--trainer", "glm-air", "--trainer_format", "")
     (tmp_path / "pyproject.toml").write_text('[tool.snapshot.trainer]\nformat = ""')
     with pytest.raises(snapshot.SnapshotError, match="format"):
@@ -142,6 +143,6 @@ def test_the_accept_commands_succeed_in_the_order_given(call, tmp_path):
     recipe = snapshot.capture_path(edited_example("qwen3-8b", tmp_path / "m", num_hidden_layers=1), "predict").recipe
     for name, engine in (("new-1", "predict"), ("new-2", "predict"), ("new-3", "fastdeploy")):
         snapshot.accept(name, manifest_of(view({"gone": [1]}), engine=engine, recipe=recipe), "first")
-    commands = call("diff", "new-*", *PREDICT)[1].partition("Accept it:\n")[2].splitlines()
+    commands = call("diff", "new-*", *PREDICT)[1].partition("accept it:\n")[2].splitlines()
     assert [call(*shlex.split(command)[1:])[0] for command in commands] == [0, 0]
     assert call("diff", "new-*", *PREDICT)[0] == 0

@@ -65,7 +65,8 @@ def turned(manifest):
 
 def said(old, new, **options):
     lines = str(snapshot.diff(old, new, **options)).splitlines()
-    return [line.removeprefix("sender").strip() for line in lines if line.startswith("sender")]
+    to_do = [line.removeprefix("to do").strip() for line in lines if line.startswith("to do")]
+    return [line for line in to_do if not line[0].isupper()]  # without the general remedy for a kind of change
 
 
 def steps(old, new, **options):
@@ -156,7 +157,7 @@ def tied(**mapping):
 PARTS = plain({"l.gate_proj.w": [2, 2], "l.up_proj.w": [2, 2]})
 FUSED = plain({"l.up_gate_proj.w": [2, 4]})
 ONE, TWO = plain({"a": [2]}), plain({"a": [2], "b": [2]})
-UNDESCRIBED = "no family and no [[tool.snapshot.layout]] entry describes the tensor"
+UNDESCRIBED = "the architecture is unknown, and no [[tool.snapshot.layout]] entry describes the tensor"
 
 
 @pytest.mark.parametrize(
@@ -181,7 +182,7 @@ UNDESCRIBED = "no family and no [[tool.snapshot.layout]] entry describes the ten
         (
             plain({"a": [2, 3]}),
             plain({"a": [3, 2]}),
-            [f"cannot say whether to transpose a, whose last axes changed places: {UNDESCRIBED}"],
+            [f"cannot say whether to transpose a, whose last two axes were swapped: {UNDESCRIBED}"],
         ),
         (tied(), TWO, ["send {a,b} separately: no other key fills the tensor any more"]),
         (TWO, tied(), [f"send {x} the same values as {y}: they are one tensor" for x, y in ("ab", "ba")]),
@@ -196,7 +197,7 @@ UNDESCRIBED = "no family and no [[tool.snapshot.layout]] entry describes the ten
             plain({"a": [2], "b": [2]}, holds=["mapping"]),
             [
                 "send b from the same name in the trainer",
-                "cannot say whether b needs converting: one side holds no shapes",
+                "cannot say whether b needs converting: one side records no shapes",
             ],
         ),
         (plain({"a": [2]}, {}, holds=["shapes"]), plain({"a": [3]}, {}, holds=["shapes"]), []),
@@ -300,7 +301,7 @@ def test_baselines_that_share_a_block_share_its_advice(tmp_path, monkeypatch):
     for name in ("one", "two"):
         snapshot.accept(name, TWO, "first")
         comparisons.append(compare_capture(open_source(name, root), ONE, root))
-    assert str(DiffReport(comparisons)).count("sender    stop sending b\n") == 1
+    assert str(DiffReport(comparisons)).count("to do     stop sending b\n") == 1
 
 
 def test_a_long_list_is_cut_in_text_and_whole_in_json():

@@ -23,7 +23,7 @@ def test_quantization_switched_on_and_off():
 
 def test_another_tensor_parallel_size():
     report = snapshot.diff(glm(size=4), glm(size=2))
-    assert "another tensor-parallel size (tensor_parallel_size 4 -> 2)" in str(report)
+    assert "the tensor-parallel size changed (tensor_parallel_size 4 -> 2)" in str(report)
     assert report.exit_code == 1
 
 

@@ -122,7 +122,7 @@ def test_a_key_that_one_rank_lacks_is_found_against_another_number_of_ranks(old_
     whole, lacking = view(tensors), view({key: [1] for key in tensors if key != lost})
     report = snapshot.diff(manifest_of(*[whole] * old_ranks), manifest_of(whole, lacking))
     assert changes_of(report) == {("resharded", lost, lost)}
-    assert "held by every rank -> rank 0" in str(report)
+    assert "on every rank -> rank 0" in str(report)
 
 
 def test_experts_that_are_dealt_out_match_a_baseline_of_all_of_them():

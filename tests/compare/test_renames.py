@@ -129,7 +129,7 @@ def test_two_keys_that_share_a_training_name_and_nothing_else_stay_apart_with_a_
     report = diff(view({"a": [1], "b": [1]}, {"a": "t", "b": "t"}), view({"c": [1], "d": [1]}, {"c": "t", "d": "t"}))
     assert kinds(report) == {"removed": 2, "added": 2}
     assert report.changes[0].candidates == ("c", "d")
-    assert "may have become: {c,d}" in str(report)
+    assert "possibly renamed to: {c,d}" in str(report)
 
 
 @pytest.mark.parametrize(

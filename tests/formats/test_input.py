@@ -239,6 +239,6 @@ def test_a_tilde_is_the_home_folder_and_an_empty_path_is_refused(tmp_path, monke
         lambda: snapshot.diff(manifest, manifest, settings=""),
         lambda: snapshot.capture_path("", "predict"),
     ):
-        with pytest.raises(snapshot.SnapshotError, match="empty word"):
+        with pytest.raises(snapshot.SnapshotError, match="is empty"):
             call()
     assert [path.name for path in tmp_path.iterdir()] == ["home"]

@@ -73,7 +73,7 @@ def test_the_bytes_do_not_depend_on_the_folder_or_on_secrets(tmp_path, monkeypat
 
 
 def test_a_prediction_is_written_as_text_only_when_asked_for_by_name(tmp_path):
-    with pytest.raises(snapshot.SnapshotError, match="cannot say that this manifest is predicted"):
+    with pytest.raises(snapshot.SnapshotError, match="cannot mark this manifest as predicted"):
         manifest_of(view({"a": [1]}), engine="predict").save(tmp_path / "m.txt")
     snapshot.capture_path(example("qwen3-8b"), "predict").save(tmp_path / "m.txt")
     assert "lm_head.linear.weight:lm_head.weight\n" in (tmp_path / "m.txt").read_text()

@@ -17,8 +17,8 @@ def test_the_demo_fails_on_an_edited_model_and_ends_with_a_passing_check(tmp_pat
     result = subprocess.run([tmp_path / "scripts/demo.sh"], capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "layers 2..3 are new (num_hidden_layers 2 -> 4)" in result.stdout
-    assert re.findall(r"^(Passed|Failed)", result.stdout, re.MULTILINE)[:3] == ["Passed", "Failed", "Passed"]
+    assert re.findall(r"^(PASS|FAIL)", result.stdout, re.MULTILINE)[:3] == ["PASS", "FAIL", "PASS"]
     last_step = result.stdout.rpartition("\n$ ")[2]
     assert "--values" in last_step
-    assert "\nPassed" in last_step
+    assert "\nPASS" in last_step
     assert "warning" not in last_step

@@ -115,7 +115,7 @@ def test_annotations_point_at_the_baselines_lines(files, name):
 
 def test_the_github_format_writes_the_job_summary(files):
     run("diff", "old.json", "new.json", "--format", "github", cwd=files, env={"GITHUB_STEP_SUMMARY": "summary.md"})
-    assert (files / "summary.md").read_text().startswith("### snapshot diff: failed")
+    assert (files / "summary.md").read_text().startswith("### FAIL: ` old.json -> new.json: ")
 
 
 def test_junit_parses_and_counts_its_failures(hostile_report):

@@ -54,7 +54,7 @@ def test_a_capture_that_holds_less_is_accepted_by_name_and_holds_up_no_other():
     assert text.count("lacks them: the name mapping") == 1
     answer = run_accept(ROOT, None, None, "upgrade", every=True, allow_partial=False)
     assert re.findall(r"accepted (\S+)", "\n".join(map(str, answer.lines))) == ["glm-a@2", "qwen-a@2", "qwen-b@2"]
-    assert (answer.exit_code, "glm-b keeps waiting" in answer.notices[0]) == (2, True)
+    assert (answer.exit_code, "glm-b was not accepted" in answer.notices[0]) == (2, True)
     assert [snapshot.load(name) for name in CAPTURES] == [GATE, HEAD, OLD, HEAD]
 
 
@@ -78,7 +78,8 @@ def test_annotations_start_with_the_verdict_and_count_what_github_would_drop():
     snapshot.accept("wide", manifest_of(view({f"w{n}": [1] for n in range(25)})), "first")
     report = upgrade({"wide": manifest_of(view({f"w{n}": [n + 2] for n in range(25)}))})
     lines = render(report, "github").split("\n")
-    assert lines[0].startswith("::error title=snapshot diff::Failed%0AIntended? snapshot accept wide")
+    assert lines[0].startswith("::error title=snapshot diff::FAIL: wide@1 -> capture: 25 reshaped")
+    assert "accept it: snapshot accept wide" in lines[0]
     assert sum(line.startswith("::error") for line in lines) == 10
     assert "16 more annotations are left out" in lines[0]
 

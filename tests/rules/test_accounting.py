@@ -130,7 +130,7 @@ def test_an_untied_head_that_holds_the_embedding_is_named(glm):
     glm.export["lm_head.weight"] = glm.export[EMBEDDING]
     finding = only_finding(check_values(glm.predict(2), glm.trainer, sync(glm, 2)))
     assert (finding.rule, finding.keys) == ("values-differ", (HEAD,))
-    assert f"ranks 0..1 hold {EMBEDDING}" in finding.message
+    assert f"ranks 0..1 have {EMBEDDING}" in finding.message
 
 
 def test_a_norm_that_holds_its_neighbour_is_named(glm):
@@ -173,7 +173,7 @@ def test_a_trainer_that_is_not_whole_is_never_excused(glm):
     for options in ({}, {"sent": {0: sent}, "values": True}):
         report = snapshot.check(glm.predict(2), trainer, allow_partial=True, **options)
         assert report.exit_code == 2
-        assert "the trainer is not whole" in str(report)
+        assert "the trainer is incomplete" in str(report)
 
 
 def test_a_rank_of_unknown_number_must_hold_some_ranks_part(glm):

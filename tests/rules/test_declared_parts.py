@@ -82,7 +82,7 @@ def test_the_plan_gives_each_rank_its_heads(name, size):
     [
         (synced(4, owner=lambda part, rank: rank % 2 * 2 if part in "kv" else rank), "wrong-shard", "of a KV head"),
         (synced(4, owner=lambda part, rank: 0 if part == "gate" else rank), "wrong-shard", "rank 0's slice of"),
-        (synced(4)[::-1], "wrong-shard", "another rank's part"),
+        (synced(4)[::-1], "wrong-shard", "the wrong shard"),
         (synced(4, order=("q", "gate", "k", "v")), "qkv-order", "the blocks come as"),
     ],
 )

@@ -48,7 +48,7 @@ def test_which_files_the_receiver_opens(tmp_path, file, safetensors, without_str
 )
 def test_a_notice_says_when_the_receiver_of_2025_cannot_open_the_files(tmp_path, name, safetensors, opens):
     paddle.save({"w": paddle.ones([2])}, str(tmp_path / f"model_state.{name}.pdparams"), safetensors=safetensors)
-    assert ("2025's ipc_snapshot cannot open" not in str(snapshot.check(ROLLOUT, sent=tmp_path))) == opens
+    assert ("2025 releases cannot open" not in str(snapshot.check(ROLLOUT, sent=tmp_path))) == opens
     assert "2025" not in str(snapshot.check(ROLLOUT, sent=tmp_path, strategy="ipc"))
 
 

@@ -114,7 +114,7 @@ def test_nested_keys_are_not_joined_into_a_pass(tmp_path):
         ([state(0), 3], "rank 1's sent model must have a state_dict"),
         ([state(0), {"w": 3}], "rank 1's sent model's tensor 'w': not a tensor"),
         ("no/such/folder", "no such file"),
-        ("", "empty word"),
+        ("", "is empty"),
     ],
 )
 def test_library_input_that_cannot_be_told(sent, cause):
@@ -135,10 +135,10 @@ def test_findings_by_rank():
 @pytest.mark.parametrize(
     ("wrong", "words"),
     [
-        (tensor(3, 2), "[3, 2] where it has [2, 3] (transposed)"),
-        (tensor(2, 6), "the whole tensor"),
-        (tensor(1, 2, 3), "[1, 2, 3] where it has [2, 3]"),
-        (tensor(dtype="float16"), "float16 where it has bfloat16"),
+        (tensor(3, 2), "[3, 2] instead of [2, 3] (transposed)"),
+        (tensor(2, 6), "the full tensor"),
+        (tensor(1, 2, 3), "[1, 2, 3] instead of [2, 3]"),
+        (tensor(dtype="float16"), "float16 instead of bfloat16"),
     ],
 )
 def test_shape_and_dtype_must_match_exactly(wrong, words):
@@ -164,7 +164,7 @@ def test_storage_dtypes_are_allowed_only_where_the_real_ones_cannot_be_written(t
         assert ("sent-mismatch", ("q",), (0,)) in found(manifest, sent)
         assert found(manifest, sent, "ipc") == []
     assert paddle.load(str(tmp_path / "by_numpy"), safetensors=True)["q"].dtype == paddle.int8
-    assert "int8 was taken for float8" in check(manifest, as_numpy).notices[0]
+    assert "int8 was treated as float8" in check(manifest, as_numpy).notices[0]
     really_int8 = right | {"q": tensor(dtype="int8")}
     other_float8 = right | {"q": tensor(dtype="float8_e5m2")}
     for sent in (really_int8, other_float8, save(tmp_path, {"tp00": really_int8}, safetensors=True)):

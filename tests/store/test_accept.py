@@ -73,7 +73,7 @@ def test_the_command_shows_what_it_changes():
     result = run("accept", "m", "new.json", "--reason", "wider")
     assert result.returncode == 0
     assert "[1] -> [2]" in result.stdout
-    assert "Failed" not in result.stdout
+    assert "FAIL" not in result.stdout
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_link_cannot_leave_the_folder(tmp_path):
     for folder in ("outside", "baselines"):
         (tmp_path / folder).mkdir()
     (tmp_path / "baselines" / "m").symlink_to(tmp_path / "outside")
-    with pytest.raises(snapshot.SnapshotError, match="leaves"):
+    with pytest.raises(snapshot.SnapshotError, match="outside"):
         snapshot.accept("m", model(1), reason="why")
 
 

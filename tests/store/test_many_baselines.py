@@ -37,7 +37,7 @@ def test_a_refused_capture_keeps_waiting_and_holds_up_no_other(root):
         leave_pending(baseline, NEW, baseline.read().entry.sha256)
     snapshot.accept("glm-air", OTHER, "meanwhile", baselines_dir=root)
     outcomes = accept_all(root, "upgrade")
-    assert "has moved" in str(outcomes.pop("glm-air"))
+    assert "has changed since" in str(outcomes.pop("glm-air"))
     assert {name: outcome.entry.version for name, outcome in outcomes.items()} == {"ernie": 2, "glm-mtp": 2}
     assert [snapshot.load(name, baselines_dir=root) for name in NAMES] == [NEW, OTHER, NEW]
     assert [baseline.name for baseline in waiting(root)] == ["glm-air"]

@@ -49,7 +49,9 @@ def resave(tiny, tensors):
 @pytest.mark.parametrize("size", [1, 2, 8])
 def test_the_files_hold_what_the_independent_sender_sends(tiny, convert, size):
     code, output, notices = convert(size=size)
-    assert (code, len(output.splitlines())) == (0, size)
+    verdict, *paths = output.splitlines()
+    assert (code, len(paths)) == (0, size)
+    assert verdict.startswith("PASS: ") and "(predicted): converted " in verdict
     assert "the layout is predicted" in notices
     assert list(map(exactly, loaded(tiny, size))) == list(map(exactly, sync(tiny, size)))
 
@@ -178,7 +180,7 @@ def test_ranks_and_gpus_name_the_files(tiny, convert, options, names):
         (["--rank", 2], "--rank is 2, but the manifest has 2"),
         (["--rank", -1], "--rank is -1"),
         (["--gpus", "0"], "one for each of the 2"),
-        (["--rank", 1, "--rank", 0, "--gpus", "4,5"], "give --rank in order"),
+        (["--rank", 1, "--rank", 0, "--gpus", "4,5"], "give --rank in ascending order"),
         (["--gpus", "0,../1"], "must be GPU ids"),
         (["--trainer_format", "other"], "unknown trainer format"),
     ],
@@ -225,7 +227,7 @@ def test_the_input_is_never_overwritten(tiny, convert):
 
 
 def test_the_trainers_own_folder_takes_the_files_with_a_warning(tiny, convert):
-    assert "now holds two checkpoints" in convert(output=tiny.checkpoint)[2]
+    assert "now contains two checkpoints" in convert(output=tiny.checkpoint)[2]
     assert convert(output=tiny.checkpoint, trainer=tiny.checkpoint / "model.safetensors")[0] == 0
     assert exactly(paddle_loaded(tiny.checkpoint / FILES[1])) == exactly(sync(tiny, 2)[1])
 

@@ -218,7 +218,7 @@ def test_no_rank_writes_if_the_trainer_has_gone_wrong_since_the_plan(moe, spoil,
 
 def test_a_missing_shard_or_no_rollout_model_is_an_error(moe):
     baseline, shards = moe.predict(2), by_rows(moe.export, 3)
-    assert "not whole" in the_error(load_from_three(baseline, [*shards[:2], None], list(map(stale, sync(moe, 2)))))
+    assert "is incomplete" in the_error(load_from_three(baseline, [*shards[:2], None], list(map(stale, sync(moe, 2)))))
 
     def load_nothing(rank, group):
         snapshot.plan(baseline, shards[rank], group).load(None, shards[rank], None, group)

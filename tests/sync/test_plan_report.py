@@ -38,7 +38,7 @@ def test_glm_at_size_8_fits_one_screen():
     assert len(text.splitlines()) <= 44
     assert max(map(len, text.splitlines())) <= 100
     for part in [
-        "(predicted): 550 keys on 8 rank(s)",
+        "(predicted): planned 550 tensors on 8 ranks from the trainer",
         "lm_head.linear.weight [4096, 18944] <- lm_head.weight[18944r:+18944, :].T",
         "model.layers.{0..45} .input_layernorm.weight [4096] <- ~",
         ".self_attn.o_proj.weight [1536, 4096] <- ~[:, 1536r:+1536].T",

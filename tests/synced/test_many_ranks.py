@@ -78,7 +78,7 @@ def test_replicas_must_say_which_rank_they_are(ranks, moe):
     assert "taken from fd_config" in str(report)
     assert report.ok
     unset = ranks.call([configured(sent[rank], 0) for rank in (0, 1)], trainers[:2], baseline)
-    assert "the rollout model is not whole" in str(unset)
+    assert "the rollout model is incomplete" in str(unset)
 
 
 def test_a_replica_with_another_layout(ranks, moe):
@@ -90,17 +90,17 @@ def test_a_replica_with_another_layout(ranks, moe):
 def test_trainers_that_do_not_join(ranks, moe):
     rollouts, baseline = [sync(moe, 1)[0], None, None], moe.predict(1)
     halves = [sharded(moe, 2, rank) for rank in (0, 1)]
-    assert "parts overlap" in str(ranks.call(rollouts, [*halves, sharded(moe, 1, 0)], baseline))
-    assert "not whole" in str(ranks.call(rollouts, [halves[0], halves[0], None], baseline, allow_partial=True))
+    assert "shards overlap" in str(ranks.call(rollouts, [*halves, sharded(moe, 1, 0)], baseline))
+    assert "is incomplete" in str(ranks.call(rollouts, [halves[0], halves[0], None], baseline, allow_partial=True))
     wider = moe.export | {NORM: moe.export[NORM].astype(np.float32)}
-    assert f"disagree on what {NORM} is" in str(ranks.call(rollouts, [moe.export, wider, None], baseline))
+    assert f"disagree on the dtype or shape of {NORM}" in str(ranks.call(rollouts, [moe.export, wider, None], baseline))
 
 
 def test_a_change_on_one_rank_is_not_served_the_old_plan(ranks, moe):
     sent, trainers, baseline = sync(moe, 2), [sharded(moe, 2, rank) for rank in (0, 1)], moe.predict(2)
     assert ranks.call(sent, trainers, baseline).ok
     trainers[1][QKV].global_offset = [0, 0]
-    assert "not whole" in str(ranks.call(sent, trainers, baseline))
+    assert "is incomplete" in str(ranks.call(sent, trainers, baseline))
 
 
 def test_a_right_sync_sends_digests_and_no_values(ranks, moe):

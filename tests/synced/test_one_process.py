@@ -142,7 +142,7 @@ def test_sampling_leaves_the_random_states_alone(moe):
 
 @pytest.mark.parametrize("sample", [0, -0.1, 1.5, float("nan"), "0.1", True])
 def test_a_sample_that_is_no_share(moe, sample):
-    with cannot_tell("sample is the share"):
+    with cannot_tell("sample is the fraction"):
         snapshot.assert_synced(sync(moe, 1)[0], moe.export, moe.predict(1), sample=sample)
 
 
@@ -170,7 +170,7 @@ def test_a_float32_trainer_is_rounded_and_not_cut(moe):
     sent = sync(moe, 1)[0]
     assert not snapshot.assert_synced(as_bits(sent), wide, moe.predict(1)).findings
     sent[NORM] = (wide[NORM].view(np.uint32) >> 16).astype(np.uint16)
-    assert "cut off the low bits" in str(mismatch(sent, wide, moe.predict(1)))
+    assert "truncated the low bits" in str(mismatch(sent, wide, moe.predict(1)))
 
 
 def test_a_trainer_that_pads_the_vocabulary_may_send_its_padding(moe):
@@ -268,9 +268,9 @@ def test_what_is_not_compared_needs_allow_partial():
 @pytest.mark.parametrize(
     ("choose", "words"),
     [
-        (lambda sent: sent[0], "not whole: this call has 1 of its 2 ranks"),
+        (lambda sent: sent[0], "incomplete: this call has 1 of its 2 ranks"),
         (lambda sent: dict(enumerate(sent)), "giving a list by rank"),
-        (lambda sent: [None, sent[1]], "not whole: no rank in this call holds its rank 0"),
+        (lambda sent: [None, sent[1]], "incomplete: no rank in this call holds its rank 0"),
         (lambda sent: [*sent, sent[0]], "said to have 2 and 3 ranks"),
         (lambda sent: None, "no rank was given a rollout model"),
     ],

@@ -40,8 +40,8 @@ def agreed(results, case, verdict):
 )
 def test_a_right_sync_passes_with_every_key_compared(results, case):
     text, _ = agreed(results, case, "passed")
-    assert "no finding" in text
-    assert "values 22" in " ".join(text.split())
+    assert text.startswith("PASS: ") and "warning" not in text
+    assert "the values of 22 tensors" in " ".join(text.split())
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,13 @@ def test_a_stale_step(results, sample):
         ("wint4, halves swapped", "halves-swapped", {UP_GATE}, "up comes before gate"),
         ("pipeline, halves swapped", "halves-swapped", {UP_GATE}, "up comes before gate"),
         ("lora not merged", "values-differ", {UP_GATE, OUTPUT, OUTPUT.replace(".0.", ".1.")}, "adapter"),
-        ("replicas disagree", "values-differ", {DOWNS}, "replicas on the group's ranks 0..1 disagree"),
-        ("replicas disagree, quantized", "values-differ", {DOWNS}, "replicas on the group's ranks 0..1 disagree"),
+        ("replicas disagree", "values-differ", {DOWNS}, "ranks 0..1 have different values"),
+        (
+            "replicas disagree, quantized",
+            "values-differ",
+            {DOWNS},
+            "ranks 0..1 have different values",
+        ),
     ],
 )
 def test_other_mismatches(results, case, rule, keys, words):
@@ -100,13 +105,13 @@ def test_other_mismatches(results, case, rule, keys, words):
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        ("plain state_dict", "the trainer is not whole"),
-        ("half a rollout", "the rollout model is not whole"),
-        ("another sample", "rank 1 was given another sample"),
+        ("plain state_dict", "the trainer is incomplete"),
+        ("half a rollout", "the rollout model is incomplete"),
+        ("another sample", "rank 1 was given a different sample"),
         ("no baseline", "rank 1: missing.json"),
         ("a lazy tensor", f"rank 1: the rollout model's {NORM}: the tensor has no values"),
         ("lora of unknown scaling", "scaling"),
-        ("send plain state_dict", "not whole"),
+        ("send plain state_dict", "is incomplete"),
         ("send without views", "FLAGS_use_stride_kernel is off"),
         ("send Partial", "the placement Partial"),
         *(
@@ -126,7 +131,7 @@ def test_what_cannot_be_told_is_the_same_error_on_both(results, case, words):
 def test_a_local_call_cannot_tell_from_a_part_of_either_side(results, case):
     for verdict, text, _ in results[case]:
         assert verdict == "could not tell"
-        assert "whole" in text
+        assert "incomplete" in text
 
 
 def test_the_example_trains_syncs_and_stops_at_a_sync_that_was_skipped(site):

@@ -79,7 +79,7 @@ class LoraJob:
 def test_lora_steps_below_the_quantizers_tolerance(moe, method, call):
     job, step = LoraJob(moe, method), 2e-4 if method == "wint4" else 1e-4
     first = job.synced(0)
-    assert "cannot be seen yet" in text(as_checksums(first, job.trainer(5 * step), job.baseline, **LORA))
+    assert "until the next call" in text(as_checksums(first, job.trainer(5 * step), job.baseline, **LORA))
     History._passed.clear()
 
     assert call(first, job.trainer(0), job.baseline, **LORA).ok
@@ -96,7 +96,7 @@ def test_steps_that_are_too_small_to_tell_add_up(moe):
     first = job.synced(0)
     reports = [as_checksums(first, job.trainer(number * 1e-5), job.baseline, **LORA) for number in range(40)]
     assert reports[1].ok
-    assert "a stale model passes too" in text(reports[1])
+    assert "a correct sync and a skipped one look the same" in text(reports[1])
     assert set(keys_by_rule(reports[-1])) == {"stale"}
 
 

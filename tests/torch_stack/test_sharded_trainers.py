@@ -87,7 +87,7 @@ def test_a_capture_has_each_shard_and_plans_as_the_full_model_does(results):
 def test_a_shard_is_never_taken_for_the_full_tensor(results, case):
     for ending, message in results[case]:
         assert ending == "SnapshotError"
-        assert "the trainer is not whole" in message
+        assert "the trainer is incomplete" in message
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_a_vllm_that_cannot_be_used(monkeypatch, tmp_path, version, message):
 
 def test_only_a_traced_engine_takes_a_trainer(tmp_path):
     weights = random_weights({"a": Parameter((2,), "float32")})
-    with pytest.raises(snapshot.SnapshotError, match="has a mapping of its own"):
+    with pytest.raises(snapshot.SnapshotError, match="has its own name mapping"):
         snapshot.capture_path(tiny.model_folder(tmp_path, tiny.QWEN3), "predict", trainer=weights)
 
 

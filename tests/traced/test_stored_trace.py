@@ -64,7 +64,7 @@ def test_the_commands_plan_convert_and_check(tmp_path):
     for result in results:
         said = " ".join((result.stdout + result.stderr).split())
         assert result.returncode == 0 and "vLLM's CPU platform" in said and "FastDeploy" not in said, said
-    assert "no finding" in results[-1].stdout
+    assert results[-1].stdout.startswith("PASS: ") and "warning" not in results[-1].stdout
 
 
 def test_one_ranks_file_is_checked_as_that_rank(tmp_path):
@@ -268,7 +268,7 @@ def test_a_second_name_that_goes_is_not_just_dropped():
     old, lost = snapshot.load(GLM), "model.layers.1.mlp.experts.router.e_score_correction_bias"
     views = (view._replace(parameters={k: v for k, v in view.parameters.items() if k != lost}) for view in old.views)
 
-    assert "see that its tensor is sent as" in str(snapshot.diff(old, manifest_of(*views, holds=old.holds)))
+    assert "make sure that its tensor is sent as" in str(snapshot.diff(old, manifest_of(*views, holds=old.holds)))
 
 
 def test_a_full_size_plan_is_folded():
@@ -398,12 +398,12 @@ def test_a_predicting_gate_says_that_it_skips_a_vllm_baseline(tmp_path):
     ("old", "new", "message"),
     [
         ('"format_version": 2', '"format_version": 1', 'a "trace" exactly when'),
-        ('"source": "128:200, 0:128"', '"source": "130:202, 0:128"', "is no part of lm_head.weight"),
+        ('"source": "128:200, 0:128"', '"source": "130:202, 0:128"', "is outside lm_head.weight"),
         ('"source": "128:200, 0:128"', '"source": "129:200, 0:128"', "does not fill"),
         ('"source": "128:200, 0:128"', '"source": "all"', "is not a box"),
         ('"target": "48:96, 0:128"', '"target": "47:95, 0:128"', "two copies write the same part"),
-        ('{"name": "model.norm.weight"', '{"name": "lm_head.weight"', "fed twice"),
-        ('{"name": "model.norm.weight"', '{"name": "other"', "model.norm.weight, which the manifest does not hold"),
+        ('{"name": "model.norm.weight"', '{"name": "lm_head.weight"', "listed twice"),
+        ('{"name": "model.norm.weight"', '{"name": "other"', "model.norm.weight, which is not in the manifest"),
         ('"ranks": "1", "target"', '"ranks": "2", "target"', "on ranks 2"),
         ("{0..3}", "{0..999999999}", "past the limit"),
         ('self_attn.attn._k_scale"}', 'self_attn.qkv_proj.weight"}', "says that it is never loaded"),

@@ -49,7 +49,7 @@ def test_codes_that_came_through_numpy_as_int8(tmp_path):
     assert exactly(converted(make_plan(model.manifest(), declared), declared)) == exactly(sent)
     report = snapshot.check(model.manifest(), declared, sent, values=True, trainer_format="auto")
     assert report.ok
-    assert "taken for float8" in " ".join(report.notices)
+    assert "treated as float8" in " ".join(report.notices)
 
 
 def test_true_int8_codes_are_not_taken_for_fp8(tmp_path):

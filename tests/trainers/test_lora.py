@@ -290,13 +290,13 @@ ONES = np.ones((4, 32), "float32")
         (PEFT | {"modules_to_save": ["lm_head"]}, {}, "modules_to_save"),
         (PEFT | {"peft_type": "ADALORA"}, {}, "ADALORA"),
         (PEFT, {f"{Q}.lora_magnitude_vector": ONES[0]}, "DoRA"),
-        (PEFT, {"base_model.model.model.embed_tokens.lora_embedding_A": ONES}, "no whole LoRA adapter"),
+        (PEFT, {"base_model.model.model.embed_tokens.lora_embedding_A": ONES}, "not part of a complete LoRA adapter"),
         (PEFT, {f"{Q}2.weight": ONES}, "no such tensor for it to replace"),
         (PEFT | {"kasa_config": {"beta": 1}}, {}, "kasa_config"),
         (PEFT | {"target_parameters": ["conv1d.kernel"]}, {}, "LoRA on the parameter kernel"),
         (PEFT | {"target_parameters": ["experts.down_proj"], "peft_version": "0.18.1"}, {}, "before 0.19.1"),
         (PEFT | {"target_parameters": ["gate.weight"]}, {}, r"no adapter, such as model.layers.0.mlp.gate.weight"),
-        (PEFT, {f"{Q}2.lora_A.weight": ONES}, "no whole LoRA adapter"),
+        (PEFT, {f"{Q}2.lora_A.weight": ONES}, "not part of a complete LoRA adapter"),
         (PEFT, {f"{Q}2.lora_A.weight": ONES, f"{Q}2.lora_B.weight": ONES.T}, "fits no base tensor"),
         (PEFT, {f"{Q}.lora_B.weight": ONES.T[:16]}, "fits no base tensor"),
         (PEFT, {f"{Q}.lora_B.weight": ONES}, "not the halves of one adapter"),
@@ -336,10 +336,10 @@ def test_an_adapter_that_is_given_wrongly_is_not_passed_over(glm, save_of, tmp_p
     shutil.copy(adapter / "lora_model_state.pdparams", beside_an_index)
     for trainer, given, cause in (
         (adapter, None, "only LoRA adapters"),
-        (beside_an_index, None, "also holds the adapter"),
+        (beside_an_index, None, "also contains the adapter"),
         (save_of("fused-lora-both"), adapter, "of its own"),
-        (glm.trainer, save_of("fused-native"), "holds no LoRA adapter"),
-        (None, adapter, "give that as --trainer"),
+        (glm.trainer, save_of("fused-native"), "contains no LoRA adapter"),
+        (None, adapter, "give them as --trainer"),
     ):
         with pytest.raises(snapshot.SnapshotError, match=cause):
             snapshot.check(manifest, trainer, adapter=given)

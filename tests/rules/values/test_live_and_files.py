@@ -98,14 +98,14 @@ def test_files_through_the_command(glm, paddle, tmp_path):
     sent = sync(glm, 2)
     passed = check(sent)
     assert passed.returncode == 0, passed.stdout + passed.stderr
-    assert f"values {len(sent[0])}" in passed.stdout
+    assert f"the values of {len(sent[0])} tensors" in passed.stdout
 
     sent[1][UP_GATES][[2, 10]] = sent[1][UP_GATES][[10, 2]]
     failed = check(sent, "--format", "json")
     assert failed.returncode == 1, failed.stderr
     (finding,) = json.loads(failed.stdout)["findings"]
     assert (finding["rule"], finding["level"], finding["keys"]) == ("experts-permuted", "error", [UP_GATES])
-    assert "expert 2 on rank 1 holds expert 10" in finding["message"]
+    assert "expert 2 on rank 1 has expert 10" in finding["message"]
 
 
 def test_each_shard_of_a_distributed_checkpoint_holds_its_own_gate_and_up(glm, paddle, tmp_path):

@@ -82,13 +82,13 @@ def test_kv_heads_dealt_out_in_turn(qwen2):
     key = "qwen2.layers.0.self_attn.qkv_proj.weight"
     sent = sync(qwen2, 4)
     sent[1][key][:, 8:], sent[2][key][:, 8:] = sent[3][key][:, 8:], sent[0][key][:, 8:]
-    assert_only(qwen2, sent, "wrong-shard", key, (1, 2), "rank 1 holds KV head 1", "rank 2 holds KV head 0")
+    assert_only(qwen2, sent, "wrong-shard", key, (1, 2), "rank 1 has KV head 1", "rank 2 has KV head 0")
 
 
 def test_two_experts_exchanged(glm):
     sent = sync(glm, 2)
     sent[1][DOWNS][[3, 11]] = sent[1][DOWNS][[11, 3]]
-    places = "expert 3 on rank 1 holds expert 11", "expert 11 on rank 1 holds expert 3"
+    places = "expert 3 on rank 1 has expert 11", "expert 11 on rank 1 has expert 3"
     assert_only(glm, sent, "experts-permuted", DOWNS, (1,), *places)
 
 
@@ -96,21 +96,21 @@ def test_experts_sorted_as_text(glm):
     sent = sync(glm, 2)
     for tensors in sent:
         tensors[UP_GATES] = tensors[UP_GATES][[0, 1, 10, 11, 2, 3, 4, 5, 6, 7, 8, 9]]
-    assert_only(glm, sent, "experts-permuted", UP_GATES, (0, 1), "as text", "expert 2 on ranks 0..1 holds expert 10")
+    assert_only(glm, sent, "experts-permuted", UP_GATES, (0, 1), "as text", "expert 2 on ranks 0..1 has expert 10")
 
 
 def test_an_expert_is_named_by_its_global_id_under_expert_parallelism(glm):
     sent = sync(glm, 2, expert_ranks=2)
     sent[1][DOWNS][1] = sent[0][DOWNS][1]
     manifest = glm.predict(2, enable_expert_parallel=True)
-    assert_only(glm, sent, "experts-permuted", DOWNS, (1,), "expert 7 on rank 1 holds expert 1", manifest=manifest)
+    assert_only(glm, sent, "experts-permuted", DOWNS, (1,), "expert 7 on rank 1 has expert 1", manifest=manifest)
 
 
 def test_every_rank_gets_the_first_experts(glm):
     sent = sync(glm, 2, expert_ranks=2)
     sent[1][DOWNS] = sent[0][DOWNS]
     manifest = glm.predict(2, enable_expert_parallel=True)
-    assert_only(glm, sent, "wrong-shard", DOWNS, (1,), "rank 1 holds rank 0's experts", manifest=manifest)
+    assert_only(glm, sent, "wrong-shard", DOWNS, (1,), "rank 1 has rank 0's experts", manifest=manifest)
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -141,7 +141,7 @@ def test_reshaped_and_then_transposed_to_fit(glm):
 def test_two_ranks_exchange_their_parts(glm, key):
     sent = sync(glm, 4)
     sent[0][key], sent[3][key] = sent[3][key], sent[0][key]
-    said = "experts 0..11 on rank {} hold rank {}'s part" if key == DOWNS else "rank {} holds rank {}'s part"
+    said = "experts 0..11 on rank {} have rank {}'s shard" if key == DOWNS else "rank {} has rank {}'s shard"
     assert_only(glm, sent, "wrong-shard", key, (0, 3), said.format(0, 3), said.format(3, 0))
 
 
@@ -214,4 +214,4 @@ def test_two_mistakes_at_once_are_not_named_as_one(glm):
     sent = sync(glm, 2)
     sent[0][UP_GATE] = swapped(sent[0][UP_GATE])
     sent[0][UP_GATE][-1, -1] = 1
-    assert_only(glm, sent, "values-differ", UP_GATE, (0,), "no known mistake")
+    assert_only(glm, sent, "values-differ", UP_GATE, (0,), "no common mistake")

@@ -122,5 +122,5 @@ def test_ernie_vl_takes_its_text_and_image_experts_in_turns(tmp_path):
     report = check_values(manifest, trainer, [sent])
     about_the_stacks = [finding for finding in report.findings if not sent.keys().isdisjoint(finding.keys)]
     assert [(finding.rule, finding.keys) for finding in about_the_stacks] == [("experts-permuted", (key("image"),))]
-    assert f"expert 1 on rank 0 holds expert {image.index(6)}" in about_the_stacks[0].message
+    assert f"expert 1 on rank 0 has expert {image.index(6)}" in about_the_stacks[0].message
     assert compared(report) == 2
