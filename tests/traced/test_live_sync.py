@@ -93,7 +93,7 @@ def test_a_tied_head_and_one_that_the_trainer_has_untied(trace, tmp_path, stages
         assert "left-behind" in keys_by_rule(snapshot.check(baseline, untied))
         return verdict(model, trainer if rank == 0 else None, baseline), verdict(model, untied, baseline)
 
-    untied = {"values-differ": {"lm_head.weight"}, "left-behind": {"lm_head.weight", "model.embed_tokens.weight"}}
+    untied = {"stale": {"lm_head.weight"}, "left-behind": {"lm_head.weight", "model.embed_tokens.weight"}}
     assert on_live_ranks(baseline.recipe, sync) == [({}, untied)] * 2 * stages
 
 
