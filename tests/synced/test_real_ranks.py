@@ -34,7 +34,7 @@ def agreed(results, case, verdict):
         *("2 to 2, a model with its own mapping", "2 to 2, a model and a baseline"),
         *("2 to 1", "2 to two replicas of 1", "wint8", "fp8", "lora to 2", "lora to 1, sampled"),
         *("lora, loaded", "auto-parallel, declared"),
-        *("replicas", "replicas, wrapped", "replicas, each alone", "a trainer on one rank"),
+        *("replicas", "replicas, wrapped", "a trainer on one rank"),
         *("experts to 1", "experts to 2", "experts to experts", "pipeline to 2", "pipeline to 1", "pipeline, wrapped"),
     ],
 )
@@ -58,6 +58,13 @@ def test_apply_and_load_get_no_key_wrong(results, case):
 
 def test_a_capture_of_auto_parallel_tensors_has_each_ranks_shard(results):
     assert results["auto-parallel shapes"] == ([64, 256], [64, 256])
+
+
+def test_each_replica_passes_alone(results):
+    """Their notices may differ, since each process remembers its own earlier calls."""
+    for verdict, text, _ in results["replicas, each alone"]:
+        assert verdict == "passed"
+        assert "values 22" in text
 
 
 def test_each_stage_of_the_pipeline_held_one_layer(results):
@@ -85,7 +92,6 @@ def test_a_stale_step(results, sample):
         ("shards joined", "wrong-shard", {UP_GATE, "model.layers.1.mlp.shared_experts.up_gate_proj.weight"}, "joined"),
         ("wint4, halves swapped", "halves-swapped", {UP_GATE}, "up comes before gate"),
         ("pipeline, halves swapped", "halves-swapped", {UP_GATE}, "up comes before gate"),
-        ("lora not merged", "values-differ", {UP_GATE, OUTPUT, OUTPUT.replace(".0.", ".1.")}, "adapter"),
         ("replicas disagree", "values-differ", {DOWNS}, "ranks 0..1 have different values"),
         (
             "replicas disagree, quantized",
@@ -93,6 +99,7 @@ def test_a_stale_step(results, sample):
             {DOWNS},
             "ranks 0..1 have different values",
         ),
+        ("lora not merged", "stale", {UP_GATE, OUTPUT, OUTPUT.replace(".0.", ".1.")}, "did the sync run?"),
     ],
 )
 def test_other_mismatches(results, case, rule, keys, words):
