@@ -19,7 +19,7 @@ from snapshot.report.text import print_lines, terminal_width
 from snapshot.workflows import gate
 from snapshot.workflows.baselines import Answer, run_accept, run_baselines
 from snapshot.workflows.pending import run_pending
-from snapshot.workflows.sources import open_source
+from snapshot.workflows.sources import open_source, settings_for
 
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=options.SOURCE_HELP)]
 
@@ -125,7 +125,7 @@ def check(
     """
     from snapshot.workflows.check import check_sources, run_check
 
-    settings = find_settings(baselines_dir)
+    settings = settings_for(source, baselines_dir)
     check_one = partial(
         run_check,
         trainer=trainer,

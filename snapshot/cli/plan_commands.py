@@ -12,8 +12,7 @@ from snapshot.cli import options
 from snapshot.cli.options import print_report
 from snapshot.core import progress
 from snapshot.core.errors import PASSED
-from snapshot.core.settings import find_settings
-from snapshot.workflows.sources import open_source
+from snapshot.workflows.sources import open_source, settings_for
 
 if TYPE_CHECKING:
     from snapshot.workflows.plan import SyncPlan
@@ -91,5 +90,5 @@ def _plan(
     from snapshot.distributed.group import Group
     from snapshot.workflows.plan import SyncPlan
 
-    settings = find_settings(baselines_dir)
+    settings = settings_for(source, baselines_dir)
     return SyncPlan(open_source(source, settings.baselines_dir), trainer, settings, trainer_format, adapter, Group())

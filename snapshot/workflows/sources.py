@@ -47,18 +47,34 @@ def as_source(value: Any, baselines_dir: Path, name: str) -> Source:
 
 
 def library_settings(settings: SettingsSource, baselines_dir: Any, *sources: Any) -> Settings:
-    """The settings of a library call. A baseline that it takes by name brings the project's, as in the commands."""
+    """The settings of a library call. A stored baseline brings its project's, as in the commands."""
     given = read_settings(settings)
     store = None if baselines_dir is None else user_path(baselines_dir, "baselines_dir")
     if store is None and isinstance(settings, Mapping) and settings.get("baselines_dir"):
         store = given.baselines_dir
     words = [word for word in sources if isinstance(word, str) and _STORED.fullmatch(word) and not os.path.isfile(word)]
-    if words and (settings is None or isinstance(settings, Mapping)):
-        project = find_settings(store)
+    if settings is None or isinstance(settings, Mapping):
         for word in words:
+            project = find_settings(store)
             if not os.path.exists(word) or Baseline(project.baselines_dir, word.partition("@")[0]).exists():
                 return project.extended(given)
+        if folder := next(filter(_baseline_in_folder, sources), None):
+            return settings_for(folder, store).extended(given)
     return given if store is None else replace(given, baselines_dir=store)
+
+
+def settings_for(source: Any, baselines_dir: Path | None) -> Settings:
+    """A baseline that is given as its folder has the settings that it would have by name."""
+    settings, baseline = find_settings(baselines_dir), _baseline_in_folder(source)
+    return replace(find_settings(baseline.root), baselines_dir=settings.baselines_dir) if baseline else settings
+
+
+def _baseline_in_folder(source: Any) -> Baseline | None:
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.path.expanduser(source))
+        if NAME.fullmatch(path.name) and all(os.path.isfile(path / name) for name in (LOG_FILE, "manifest.json")):
+            return Baseline(path.parent, path.name)
+    return None
 
 
 def open_source(source: str | os.PathLike[str], baselines_dir: Path) -> Source:
@@ -96,8 +112,8 @@ def _locate(source: str | os.PathLike[str], baselines_dir: Path) -> Path | tuple
                     f"Write ./{word} for the path, or {baseline.folder} for the baseline"
                 )
             return baseline, int(stored["version"]) if stored["version"] else None
-        if (path / LOG_FILE).is_file() and (path / "manifest.json").is_file() and NAME.fullmatch(path.name):
-            return Baseline(path.parent, path.name), None
+        if in_folder := _baseline_in_folder(path):
+            return in_folder, None
         if not path.exists() and is_pattern(source):
             raise SnapshotError(
                 f"{word}: no such file or folder, and a pattern is not allowed here: name one baseline. `check`, "

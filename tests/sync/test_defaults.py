@@ -142,3 +142,19 @@ def test_a_baseline_by_name_brings_its_projects_settings(qwen, tmp_path, tmp_pat
     assert not snapshot.check(manifest, trainer, sent, True).ok  # a manifest belongs to no project
     monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
     assert_obeyed(baselines_dir=tmp_path / "store")
+
+
+@pytest.mark.parametrize("from_elsewhere", [False, True])
+def test_a_baselines_folder_brings_its_projects_settings(qwen, tmp_path_factory, monkeypatch, capsys, from_elsewhere):
+    manifest, trainer = qwen.manifest(), fused(in_out(qwen.tensors), 1)
+    sent, folder = qwen.sync(manifest), qwen.folder / "baselines" / "tiny"
+    (qwen.folder / "pyproject.toml").write_text('[tool.snapshot.trainer]\nqkv_order = "blocks"\nbaselines = "tiny"')
+    snapshot.accept("tiny", manifest, "first", baselines_dir=folder.parent)
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere") if from_elsewhere else qwen.folder)
+    for source in (folder, str(folder)):
+        plan = snapshot.plan(source, trainer)
+        assert exactly([dict(plan.apply(trainer, rank)) for rank in (0, 1)]) == exactly(sent)
+    arguments = folder, "--trainer", qwen.save(trainer, metadata="np")
+    assert command(monkeypatch, capsys, "convert", *arguments, "-o", "sent")[0] == 0
+    assert snapshot.check(manifest, qwen.tensors, "sent", values=True).ok
+    assert command(monkeypatch, capsys, "check", *arguments, "--sent", "sent", "--values")[0] == 0
