@@ -13,6 +13,7 @@ from snapshot.checkpoints.rank_folder import files_matching, publishing
 from snapshot.checkpoints.safetensors_writer import writing_safetensors
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
+from snapshot.core.settings import Settings
 from snapshot.distributed.group import Group
 from snapshot.formats.manifest_writer import portable_json
 from snapshot.launch.processes import cleanup_on_sigterm
@@ -43,7 +44,8 @@ def convert(checked: SyncPlan, folder: Path, ranks: Sequence[int] = (), gpus: st
     checkpoint = {file for tensor in reader.weights.values() for file in tensor.files}
     _refuse_inputs(files_matching(folder, pattern), {checked.report.source_file, *(file.path for file in checkpoint)})
     _refuse_other_senders_files(folder)
-    with cleanup_on_sigterm(), publishing(folder, names.values(), pattern, _step_id(plan, checkpoint)) as staging:
+    step = _step_id(plan, checked.settings, checkpoint)
+    with cleanup_on_sigterm(), publishing(folder, names.values(), pattern, step) as staging:
         _write(reader, {rank: staging / name for rank, name in names.items()})
     if any(folder.samefile(file.path.parent) for file in checkpoint):
         progress.notice("warning: the trainer's folder now contains two checkpoints, so --trainer must name the file")
@@ -58,10 +60,11 @@ def _write(reader: TrainerReader, paths: dict[int, Path]) -> None:
             writer_of[rank].write(key, array if position is None else array[None])
 
 
-def _step_id(plan: Plan, checkpoint: Iterable[StoredFile]) -> str:
+def _step_id(plan: Plan, settings: Settings, checkpoint: Iterable[StoredFile]) -> str:
     """Equal for two runs that convert the same, unchanged files in the same way, whichever ranks they write."""
     versions = sorted(file.version[1:] for file in checkpoint)  # without the device, which each node numbers itself
-    inputs = (versions, portable_json(plan.manifest), plan.format.name, plan.derived)
+    layouts = (plan.format.name, settings.trainer, settings.layout, settings.families)
+    inputs = (versions, portable_json(plan.manifest), layouts, plan.derived)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 

@@ -52,11 +52,11 @@ class SyncPlan:
         self, source: Source, trainer: Any, settings: Settings, trainer_format: str | None, adapter: Any, group: Group
     ) -> None:
         require_mapping(source)
-        self._source, self._settings, self._adapter = source, settings.for_baseline(source.baseline_name), adapter
-        self._format = trainer_format or self._settings.trainer.format or "auto"
+        self._source, self.settings, self._adapter = source, settings.for_baseline(source.baseline_name), adapter
+        self._format = trainer_format or self.settings.trainer.format or "auto"
         self._cache: SharedCache[Trainer | None, _Planned] = SharedCache()
         group.gather(None)  # FSDP1's `state_dict()` is a collective, which a rank that has failed would never join
-        opened = open_trainer(trainer, self._settings, adapter)
+        opened = open_trainer(trainer, self.settings, adapter)
         planned, self.report = self._planned(opened, group, None)
         self.plan = planned.plan
         # A checkpoint's tensors hold no memory. A live model is not kept, so that it can be freed or offloaded.
@@ -115,7 +115,7 @@ class SyncPlan:
         from snapshot.sending.converting import convert_tensors  # it needs numpy
 
         with ranks.together():
-            reader = self.reader(open_trainer(trainer, self._settings, self._adapter), rank, ranks, "apply")[1]
+            reader = self.reader(open_trainer(trainer, self.settings, self._adapter), rank, ranks, "apply")[1]
             ranks.gather(None)  # no rank hands out a tensor until all have found no fault
             if rank is not None:
                 yield None
@@ -141,7 +141,7 @@ class SyncPlan:
 
         ranks = Group(group)
         with ranks.together():
-            opened = open_trainer(trainer, self._settings, self._adapter)  # first, since FSDP1 makes it a collective
+            opened = open_trainer(trainer, self.settings, self._adapter)  # first, since FSDP1 makes it a collective
             if (rollout_model is None) != (rank is None):
                 raise SnapshotError("give both rollout_model and rank, or None for both")
             planned, reader = self.reader(opened, rank, ranks, "load")
@@ -192,10 +192,10 @@ class SyncPlan:
         if first is not None:
             of_ranks = [trainer and _like_first(trainer, first) for trainer in of_ranks]
         adapters = first.adapters if first else ()
-        return _Planned(plan_for(self._source.manifest, of_ranks, self._settings, self._format, adapters))
+        return _Planned(plan_for(self._source.manifest, of_ranks, self.settings, self._format, adapters))
 
     def _report(self, plan: Plan) -> CheckReport:
-        outcomes = check_layouts(plan, self._settings, warns_of_casts=False)
+        outcomes = check_layouts(plan, self.settings, warns_of_casts=False)
         outcomes["trainer shapes"].partial.clear()  # no option excuses an unresolved key in a plan
         outcomes["planned keys"] = _unresolved_keys(plan, outcomes["trainer shapes"])
         return CheckReport(
@@ -204,7 +204,7 @@ class SyncPlan:
             ranks=len(plan.manifest.views),
             predicted=plan.manifest.predicted or plan.trainer.origin.predicted,
             notices=plan.manifest.provenance.notes,
-            known=self._settings.known,
+            known=self.settings.known,
             source_file=self._source.file,
         )
 

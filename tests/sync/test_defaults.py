@@ -158,3 +158,13 @@ def test_a_baselines_folder_brings_its_projects_settings(qwen, tmp_path_factory,
     assert command(monkeypatch, capsys, "convert", *arguments, "-o", "sent")[0] == 0
     assert snapshot.check(manifest, qwen.tensors, "sent", values=True).ok
     assert command(monkeypatch, capsys, "check", *arguments, "--sent", "sent", "--values")[0] == 0
+
+
+def test_a_rank_that_was_converted_under_other_settings_does_not_stay(qwen, monkeypatch, capsys):
+    monkeypatch.chdir(qwen.folder)
+    qwen.manifest().save("rollout.json")
+    convert = "convert", "rollout.json", "--trainer", qwen.save(fused(in_out(qwen.tensors), 1), metadata="np")
+    for rank, order in enumerate(("grouped", "blocks")):
+        (qwen.folder / "pyproject.toml").write_text(f'[tool.snapshot.trainer]\nqkv_order = "{order}"')
+        assert command(monkeypatch, capsys, *convert, "-o", "sent", "--rank", rank)[0] == 0
+    assert [path.name for path in qwen.folder.glob("sent/model_state*")] == ["model_state.tp1.1.pdparams"]
