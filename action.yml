@@ -15,8 +15,8 @@ inputs:
     description: true to succeed even though part of a baseline could not be compared.
     default: "false"
   baselines_dir:
-    description: Where the baselines are stored, from the repository's root.
-    default: baselines
+    description: Where the baselines are stored, from the repository's root. If empty, as in [tool.snapshot], or baselines.
+    default: ""
   python:
     description: The Python that has FastDeploy.
     default: python3
@@ -57,10 +57,13 @@ runs:
         ALLOW_PARTIAL: ${{ inputs.allow_partial }}
         BASELINES_DIR: ${{ inputs.baselines_dir }}
       run: |
-        arguments=(--format github --engine "$ENGINE" --fail_on "$FAIL_ON" --baselines_dir "$BASELINES_DIR")
+        arguments=(--format github --engine "$ENGINE" --fail_on "$FAIL_ON")
+        if [ -n "$BASELINES_DIR" ]; then arguments+=(--baselines_dir "$BASELINES_DIR"); fi
         if [ "$ALLOW_PARTIAL" = true ]; then arguments+=(--allow_partial); fi
         if [ -n "$NAME" ]; then arguments+=(-- "$NAME"); fi
-        snapshot='import sys; sys.path[:] = filter(None, sys.path); from snapshot.cli import main; main()'
+        isolated='import sys; sys.path[:] = filter(None, sys.path)'
+        snapshot="$isolated; from snapshot.cli import main; main()"
+        store="$isolated; from snapshot.core.settings import find_settings; print(find_settings().baselines_dir)"
         status=0
         if [[ $("$PYTHON" -c "$snapshot" --version) == "rollout-snapshot "* ]]; then
           "$PYTHON" -c "$snapshot" diff "${arguments[@]}" || status=$?
@@ -68,10 +71,11 @@ runs:
           echo "::error::This Python cannot run rollout-snapshot: it is not installed, or PYTHONPATH hides it."
           status=2
         fi
-        {
-          echo "exit_code=$status"
-          echo "pending=${BASELINES_DIR%/}-pending"
-        } >> "$GITHUB_OUTPUT"
+        echo "exit_code=$status" >> "$GITHUB_OUTPUT"
+        # If the settings cannot be read, diff has said why, and has left nothing to upload.
+        if folder=${BASELINES_DIR:-$("$PYTHON" -c "$store" 2> /dev/null)}; then
+          echo "pending=${folder%/}-pending" >> "$GITHUB_OUTPUT"
+        fi
         exit "$status"
 
     - name: Upload the captures that differ

@@ -65,6 +65,16 @@ def test_the_step_sees_an_edit_of_the_models_config(tmp_path):
     assert run_step("Compare", tmp_path, engine="predict")[1]["exit_code"] == "1"
 
 
+def test_the_step_uses_the_store_that_the_project_names(project):
+    (project / "pyproject.toml").write_text('[tool.snapshot]\nbaselines_dir = "my baselines"')
+    shutil.copytree(project / "my baselines" / "same", project / "baselines" / "same")  # a former store, which passes
+    result, outputs = run_step("Compare", project, engine="predict")
+    assert (result.returncode, outputs) == (1, {"exit_code": "1", "pending": "my baselines-pending"})
+    (project / "pyproject.toml").write_text("[tool.snapshot")
+    result, outputs = run_step("Compare", project, engine="predict")
+    assert (result.returncode, outputs) == (2, {"exit_code": "2"})
+
+
 def test_a_pattern_names_several_baselines(project):
     result, _ = run_step("Compare", project, name="[ds]*", engine="predict", baselines_dir="my baselines")
     assert result.returncode == 1
