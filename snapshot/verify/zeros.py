@@ -12,7 +12,7 @@ from snapshot.weights.tensor import Tensor, Weights, naming
 
 
 def zero_weights(plan: Plan, weights: Weights) -> str | None:
-    """One tensor may rightly be zero, but not all matrices of the model or of a layer. `weights` may be one rank's."""
+    """One tensor may be zero, but not all matrices of the model, a layer or its experts. It may be one rank's."""
     used = dict.fromkeys(name for target in plan for name in target.sources)
     tensors = {name: weights[name].local for name in used if name in weights and plan.trainer.stored(name).shape}
     shapes = {name: tensor.shape for name, tensor in tensors.items() if 0 not in tensor.shape}
@@ -22,6 +22,8 @@ def zero_weights(plan: Plan, weights: Weights) -> str | None:
         template, indices = split_indices(name)
         if indices and template[0].endswith(("layers.", "blocks.")):
             layers[f"{template[0]}{indices[0]}"].append(name)
+        if ".experts." in name:  # trainers keep them in a buffer of their own, which is offloaded separately
+            layers[name.partition(".experts.")[0] + ".experts"].append(name)
     holds_everything = len(shapes) == len(used)
     groups = {"the model": list(shapes) if holds_everything and not matrices else matrices}
     groups |= {layer: names for layer, names in layers.items() if len(names) > 1}

@@ -168,3 +168,12 @@ def test_a_rank_that_was_converted_under_other_settings_does_not_stay(qwen, monk
         (qwen.folder / "pyproject.toml").write_text(f'[tool.snapshot.trainer]\nqkv_order = "{order}"')
         assert command(monkeypatch, capsys, *convert, "-o", "sent", "--rank", rank)[0] == 0
     assert [path.name for path in qwen.folder.glob("sent/model_state*")] == ["model_state.tp1.1.pdparams"]
+
+
+@pytest.mark.parametrize(("zeroed", "code"), [(".experts.", 2), (".experts.0.", 0)])
+def test_all_experts_of_a_layer_may_not_be_zeros(tmp_path, zeroed, code):
+    moe = Published("qwen3_moe", tmp_path)
+    trainer = {name: np.zeros_like(array) if zeroed in name else array for name, array in moe.tensors.items()}
+    manifest = moe.manifest()
+    assert exit_code(lambda: snapshot.assert_synced(moe.sync(manifest, trainer), trainer, manifest)) == code
+    assert exit_code(lambda: dict(snapshot.plan(manifest, trainer).apply(trainer, 0))) == code
