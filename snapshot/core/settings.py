@@ -247,6 +247,8 @@ def _read_table(path: Path) -> Any:
         tool = tomllib.loads(text).get("tool")
     except tomllib.TOMLDecodeError as error:
         raise SnapshotError(f"{path}: not valid TOML: {error}") from error
+    if isinstance(tool, dict) and tool.keys() & {"rollout-snapshot", "rollout_snapshot"}:
+        raise SnapshotError(f"{path}: the settings belong under [tool.snapshot], not under the distribution's name")
     return tool.get("snapshot", {}) if isinstance(tool, dict) else {}
 
 

@@ -177,3 +177,9 @@ def test_all_experts_of_a_layer_may_not_be_zeros(tmp_path, zeroed, code):
     manifest = moe.manifest()
     assert exit_code(lambda: snapshot.assert_synced(moe.sync(manifest, trainer), trainer, manifest)) == code
     assert exit_code(lambda: dict(snapshot.plan(manifest, trainer).apply(trainer, 0))) == code
+
+
+def test_settings_under_the_distributions_name_are_not_ignored(qwen):
+    (settings := qwen.folder / "pyproject.toml").write_text('[tool.rollout-snapshot.trainer]\nqkv_order = "blocks"')
+    with pytest.raises(snapshot.SnapshotError, match=r"\[tool\.snapshot\]"):
+        snapshot.plan(qwen.manifest(), qwen.tensors, settings=settings)
