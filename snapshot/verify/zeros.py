@@ -12,7 +12,7 @@ from snapshot.weights.tensor import Tensor, Weights, naming
 
 
 def zero_weights(plan: Plan, weights: Weights) -> str | None:
-    """One tensor may be zero, but not all matrices of the model, a layer or its experts. It may be one rank's."""
+    """One tensor may be zero, but not all matrices of the model, a layer or its experts. `weights` may be a rank's."""
     used = dict.fromkeys(name for target in plan for name in target.sources)
     tensors = {name: weights[name].local for name in used if name in weights and plan.trainer.stored(name).shape}
     shapes = {name: tensor.shape for name, tensor in tensors.items() if 0 not in tensor.shape}

@@ -148,7 +148,7 @@ def test_a_baseline_by_name_brings_its_projects_settings(qwen, tmp_path, tmp_pat
 def test_a_baselines_folder_brings_its_projects_settings(qwen, tmp_path_factory, monkeypatch, capsys, from_elsewhere):
     manifest, trainer = qwen.manifest(), fused(in_out(qwen.tensors), 1)
     sent, folder = qwen.sync(manifest), qwen.folder / "baselines" / "tiny"
-    (qwen.folder / "pyproject.toml").write_text('[tool.snapshot.trainer]\nqkv_order = "blocks"\nbaselines = "tiny"')
+    (qwen.folder / "pyproject.toml").write_text('[tool.snapshot.trainer]\nqkv_order = "blocks"')
     snapshot.accept("tiny", manifest, "first", baselines_dir=folder.parent)
     monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere") if from_elsewhere else qwen.folder)
     for source in (folder, str(folder)):
