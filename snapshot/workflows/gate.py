@@ -203,7 +203,9 @@ class _Gate:
         old = open_baseline(baseline)
         if not (declared or old.manifest.recipe or self.model_path):
             return Comparison.skipped(old.name, _NO_RECIPE)
-        if reason := self._why_left_out(declared.engine if declared else old.manifest.provenance.engine):
+        # Once its declaration names the other engine, it is not skipped: the job for that engine may not exist.
+        reason = self._why_left_out(old.manifest.provenance.engine)
+        if reason and (not declared or self._why_left_out(declared.engine)):
             return Comparison.skipped(old.name, reason)
         return self._against_capture(old, declared)
 

@@ -134,13 +134,20 @@ def test_a_declared_prediction_needs_the_option(call, accepted):
     assert call("diff", "one", *PREDICT)[0] == 0
 
 
+def test_declaring_another_engine_does_not_take_a_baseline_out_of_the_gate(call, accepted):
+    declare(one="", two='engine = "vllm"\nsettings = { no_such_setting = 1 }')  # so that it fails with vLLM too
+    assert call("diff", *PREDICT)[0] == 2
+
+
 def test_the_declared_engine_decides_what_is_skipped(call, accepted):
+    traced = snapshot.load(ROOT / "tests/project/format_2/headless.json")
+    snapshot.accept("two", traced, "served by vLLM", allow_partial=True)
     declare(one="", two='engine = "vllm"', new='engine = "vllm"')
     code, found = comparisons(call, *PREDICT)
     assert {name: one["status"] for name, one in found.items()} == {
         "new": "failed",
         "one@1": "passed",
-        "two@1": "skipped",
+        "two@2": "skipped",
     }
     assert code == 1
     assert "`snapshot diff new --engine vllm` and then `snapshot accept new" in found["new"]["notices"][-1]
