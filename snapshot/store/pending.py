@@ -59,7 +59,7 @@ def require_same_base(baseline: Baseline, base: str, current: str) -> None:
     if base != current:
         raise SnapshotError(
             f"baseline {baseline.name} has changed since that capture was compared with it. Run `snapshot diff "
-            f"{baseline.name}` again, and then accept"
+            f"{baseline.name}` again, and then accept. If the baseline was removed, delete {pending_file(baseline)}"
         )
 
 

@@ -23,7 +23,14 @@ from snapshot.store.pending import NO_VERSION, discard_pending, leave_pending, r
 from snapshot.workflows.baselines import how_to_accept_first, how_to_locate_config, with_accept_commands
 from snapshot.workflows.capture import build, make_recipe, model_folder
 from snapshot.workflows.declared import declarations, declared_engine, declared_recipe, stored_or_declared
-from snapshot.workflows.sources import Source, open_baseline, open_source, other_baselines, stands_for_several
+from snapshot.workflows.sources import (
+    Source,
+    open_baseline,
+    open_source,
+    other_baselines,
+    stands_for_several,
+    store_hint,
+)
 
 _NO_RECIPE = (
     "it records no config and settings to capture it from (an imported text file or a table of digests never does)"
@@ -182,8 +189,8 @@ class _Gate:
         baselines = stored_or_declared(root, self.declared, pattern)
         if not baselines:
             raise SnapshotError(
-                f"nothing to compare: there is no baseline in {root}. Store one with `snapshot accept NAME SOURCE`, "
-                "declare one in [[tool.snapshot.baseline]], or give OLD and NEW"
+                f"nothing to compare: there is no baseline in {root}{store_hint(root)}. Store one with "
+                "`snapshot accept NAME SOURCE`, declare one in [[tool.snapshot.baseline]], or give OLD and NEW"
             )
         if self.model_path and len(baselines) > 1:
             raise SnapshotError("--model_path is one model's folder, so name its baseline: snapshot diff NAME")

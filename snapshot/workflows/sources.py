@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import user_path
 from snapshot.core.manifest import Manifest
+from snapshot.core.project import project_root
 from snapshot.core.settings import Settings, SettingsSource, find_settings, read_settings
 from snapshot.formats.digest_table import from_table, is_digest_table
 from snapshot.formats.loading import is_checkpoint, load_file
@@ -136,4 +137,12 @@ def _not_found(word: str, baselines_dir: Path | None) -> str:
     if baselines_dir is None:
         return f"{word}: no such file or folder"
     names = ", ".join(baseline.name for baseline in stored_baselines(baselines_dir)) or "none"
-    return f"{word}: no such file or folder, and no baseline of that name (stored in {baselines_dir}: {names})"
+    stored = f"(stored in {baselines_dir}: {names}){store_hint(baselines_dir)}"
+    return f"{word}: no such file or folder, and no baseline of that name {stored}"
+
+
+def store_hint(baselines_dir: Path) -> str:
+    """The default store is in the working directory, so a command that runs in a subfolder misses the project's."""
+    own = os.path.relpath(project_root() / Settings.baselines_dir)
+    is_missed = not stored_baselines(baselines_dir) and stored_baselines(Path(own))
+    return f". The project has baselines in {own}: give that as --baselines_dir" if is_missed else ""

@@ -153,6 +153,22 @@ def test_the_declared_engine_decides_what_is_skipped(call, accepted):
     assert "`snapshot diff new --engine vllm` and then `snapshot accept new" in found["new"]["notices"][-1]
 
 
+@pytest.mark.parametrize("selection", [[], ["one"]])
+def test_in_a_subfolder_the_error_names_the_projects_store(call, accepted, monkeypatch, selection):
+    monkeypatch.chdir("model")
+    with pytest.raises(snapshot.SnapshotError, match=r"\.\./baselines"):
+        call("diff", *selection, *PREDICT)
+    assert call("diff", *selection, *PREDICT, "--baselines_dir", "../baselines")[0] == 0
+
+
+def test_a_capture_of_a_removed_baseline_is_named_so_that_it_can_be_deleted(call, accepted):
+    declare(one=tp(2))
+    call("diff", "one", *PREDICT)
+    shutil.rmtree("baselines/one")
+    code, text = call("diff", "--pending")
+    assert (code, "baselines-pending/one.json" in text) == (2, True)
+
+
 def test_a_subfolder_keeps_its_own_store(call, accepted, monkeypatch):
     monkeypatch.chdir("model")
     snapshot.accept("scratch", snapshot.capture_path(".", "predict"), "first")
