@@ -64,7 +64,7 @@ def test_each_replica_passes_alone(results):
     """Their notices may differ, since each process remembers its own earlier calls."""
     for verdict, text, _ in results["replicas, each alone"]:
         assert verdict == "passed"
-        assert "values 22" in text
+        assert "the values of 22 tensors" in " ".join(text.split())
 
 
 def test_each_stage_of_the_pipeline_held_one_layer(results):
@@ -99,7 +99,7 @@ def test_a_stale_step(results, sample):
             {DOWNS},
             "ranks 0..1 have different values",
         ),
-        ("lora not merged", "stale", {UP_GATE, OUTPUT, OUTPUT.replace(".0.", ".1.")}, "did the sync run?"),
+        ("lora not merged", "stale", {UP_GATE, OUTPUT, OUTPUT.replace(".0.", ".1.")}, "earlier call"),
     ],
 )
 def test_other_mismatches(results, case, rule, keys, words):
