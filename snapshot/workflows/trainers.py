@@ -149,7 +149,8 @@ def _open_files(path: Path) -> tuple[Trainer, Weights]:
 def _folders_of(path: Path) -> tuple[Path, Path]:
     """PaddleFormers' checkpoint-N keeps its configs one level above the tensors in model_state/."""
     folder = path if os.path.isdir(path) else path.parent
-    return folder, folder.parent if folder.name == "model_state" else folder
+    is_below = os.path.basename(os.path.abspath(folder)) == "model_state"
+    return folder, Path(os.path.normpath(folder / "..")) if is_below else folder
 
 
 def _lora_configs(path: Path) -> dict[str | None, tuple[str, Any]]:

@@ -183,3 +183,11 @@ def test_settings_under_the_distributions_name_are_not_ignored(qwen):
     (settings := qwen.folder / "pyproject.toml").write_text('[tool.rollout-snapshot.trainer]\nqkv_order = "blocks"')
     with pytest.raises(snapshot.SnapshotError, match=r"\[tool\.snapshot\]"):
         snapshot.plan(qwen.manifest(), qwen.tensors, settings=settings)
+
+
+def test_the_config_above_model_state_is_read_from_within_that_folder(qwen, monkeypatch):
+    manifest = qwen.manifest()
+    monkeypatch.chdir(qwen.save(qwen.tensors, "model_state"))
+    (qwen.folder / "config.json").write_text(json.dumps(qwen.config | {"num_attention_heads": 16}))
+    for trainer in (".", "model.safetensors"):
+        assert [finding.rule for finding in snapshot.plan(manifest, trainer).report.findings] == ["config-mismatch"]
