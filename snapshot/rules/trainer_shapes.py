@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from snapshot.core.dtypes import is_quantized, is_wide_integer
 from snapshot.core.findings import Causes, Finding, Outcome
-from snapshot.core.model_fields import contradictions
+from snapshot.core.model_fields import config_field, contradictions
 from snapshot.planning.plan import Cause, Plan, Target, casts_of
 
 
@@ -57,6 +57,12 @@ def check_shapes(plan: Plan, *, warns_of_casts: bool) -> Outcome:
 def config_mismatches(plan: Plan) -> list[Finding]:
     recipe = plan.manifest.recipe
     phrases = contradictions(recipe.config, plan.trainer.config) if recipe else []
+    has_more_rows = any(target.route and target.route.copies_with_padding(target.ranks[0]) for target in plan)
+    if has_more_rows and config_field(plan.trainer.config, "vocab_size") is None:
+        phrases.append(
+            "vocab_size in the baseline's config leaves out the trainer's last rows, and no config of the trainer "
+            "shows that they are untrained. If they are only padding, declare this finding in [[tool.snapshot.known]]"
+        )
     return [Finding("config-mismatch", (phrase.split()[0],), phrase) for phrase in phrases]
 
 

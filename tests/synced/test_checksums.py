@@ -208,9 +208,10 @@ def test_replicas_that_disagree_on_either_side(moe):
 def test_a_trainer_that_pads_the_vocabulary_may_send_its_padding_or_zeros(moe):
     name, sent, baseline = "model.embed_tokens.weight", sync(moe, 2), moe.predict(2)
     trainers = by_rows(moe.export | {name: np.vstack([moe.export[name], np.ones((24, 64), moe.export[name].dtype)])}, 3)
+    settings = {"known": [{"kind": "config-mismatch", "keys": "vocab_size", "reason": "The trainer pads"}]}
     for padding, is_right in ((0, True), (1, True), (2, False)):
         sent[1][EMBEDDING][-24:] = padding
-        assert guard(sent, trainers, baseline).ok == is_right
+        assert guard(sent, trainers, baseline, settings=settings).ok == is_right
 
 
 def test_a_traced_baseline_and_a_head_that_is_stored_apart():

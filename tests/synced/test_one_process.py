@@ -1,6 +1,7 @@
 """Both sides in one process: what is compared, what is accounted for, and what is kept between calls."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -176,7 +177,10 @@ def test_a_float32_trainer_is_rounded_and_not_cut(moe):
 def test_a_trainer_that_pads_the_vocabulary_may_send_its_padding(moe):
     name = "model.embed_tokens.weight"
     sent, baseline = sync(moe, 2), moe.predict(2)
-    trainer = moe.export | {name: np.vstack([moe.export[name], np.ones((24, 64), moe.export[name].dtype)])}
+    tensors = moe.export | {name: np.vstack([moe.export[name], np.ones((24, 64), moe.export[name].dtype)])}
+    assert keys_by_rule(mismatch(sent, tensors, baseline)) == {"config-mismatch": {"vocab_size"}}  # they may be trained
+    assert not snapshot.plan(baseline, tensors).ok
+    trainer = SimpleNamespace(state_dict=lambda: tensors, config={"vocab_size": 1000})
     assert snapshot.assert_synced(sent, trainer, baseline).ok
     sent[1][EMBEDDING][-24:] = 1
     assert snapshot.assert_synced(sent, trainer, baseline).ok

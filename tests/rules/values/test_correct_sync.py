@@ -1,5 +1,7 @@
 """A correct sync passes, and every tensor in it is compared."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from rules.values.reference_sync import as_bits, in_torch_format, sync
@@ -53,8 +55,9 @@ def test_a_trainer_that_pads_its_own_vocabulary_may_send_that_or_zeros(glm):
     zeros = sync(glm, 8)
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         glm.trainer[name] = glm.export[name] = np.concatenate([glm.export[name], np.ones((28, 32), BFLOAT16)])
-    assert_passes(glm.predict(8), glm.trainer, zeros)
-    assert_passes(glm.predict(8), glm.trainer, sync(glm, 8))
+    trainer = SimpleNamespace(state_dict=lambda: glm.trainer, config={"vocab_size": 100})
+    assert_passes(glm.predict(8), trainer, zeros)
+    assert_passes(glm.predict(8), trainer, sync(glm, 8))
 
 
 def test_a_tied_head_is_fed_from_the_embedding(glm):
