@@ -75,12 +75,12 @@ def convert(
     if not checked.ok:
         progress.notice("nothing was written, because the sync plan is incomplete")
         return print_report(checked.report, "text")
-    for label, text in remarks(checked.report):
-        progress.notice(f"{label}: {text}")
     paths = write_files(checked, output, ranks or (), gpus)
     print(verdict_line(checked.plan, checked.report, "converted", len(paths)))
     for path in paths:
         print(progress.one_line(str(path)))
+    for label, text in remarks(checked.report):
+        progress.notice(f"{label}: {text}")
     return PASSED
 
 

@@ -17,7 +17,7 @@ REMEDIES = {
     "split": "Send or load each of the new tensors in place of the old one.",
     "removed": "Stop sending or loading these keys.",
     "added": "Send or load these keys too.",
-    "remapped": "Check that the trainer has the new training names, with `snapshot check --trainer`.",
+    "remapped": "Check that the trainer has the new training names, with `snapshot check NEW --trainer PATH`.",
     "reordered": "Stack these tensors in the new order.",
     "reshaped": "Send or load these tensors in their new shape.",
     "retyped": "Cast these tensors to their new dtype.",

@@ -62,11 +62,13 @@ RULES = {
     "sent-mismatch": Rule(
         "error", "Send a contiguous tensor with the rank's shape and dtype, which `snapshot show` lists."
     ),
-    "halves-swapped": Rule("error", "Concatenate gate first and up second, even where the key is called up_gate_proj."),
+    "halves-swapped": Rule(
+        "error", "Swap the two parts. FastDeploy expects gate and then up, even in a key called up_gate_proj."
+    ),
     "qkv-order": Rule(
         "error",
-        "Send each rank its q heads, then k, then v. If the trainer's order was misread, set `qkv_order` in "
-        "[tool.snapshot.trainer].",
+        "Fuse each rank's parts in the order that `snapshot plan` shows. If the trainer's order was misread, set "
+        "`qkv_order` in [tool.snapshot.trainer].",
     ),
     "experts-permuted": Rule("error", "Stack the experts in the order of the mapping's list."),
     "transposed": Rule(

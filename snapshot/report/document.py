@@ -29,7 +29,7 @@ VERDICTS = {"passed": "PASS", "failed": "FAIL", "could not tell": "INCONCLUSIVE"
 TO_DO = "to do"
 _LONGEST_CONTEXT = 160
 _MOST_CONTEXT_LINES = 12
-PREDICTED = "the layout is predicted from the config, so this cannot show a change in FastDeploy itself"
+PREDICTED = "the layout is predicted from the config, not captured from a model that FastDeploy built"
 NEVER_ACCEPTED = "declared, but never accepted"
 UNDECLARED = "not declared in [[tool.snapshot.baseline]]. Declare it, or delete its folder from the store"
 _SHORT_DETAIL = ("reshaped", "retyped", "resharded")
@@ -146,20 +146,21 @@ def _diff_document(report: JudgedDiff) -> Document:
     facts = [fact("notice", one_line(f"{one.old} is {UNDECLARED}")) for one in comparisons if one.undeclared]
     facts += _declared_facts(report, {change.kind for change in report.changes})
     if any(one.new_predicted and not one.never_accepted for one in comparisons):
-        facts.append(fact("notice", PREDICTED))
-    headline = _headline(sections, any(one.old_predicted or one.new_predicted for one in comparisons))
+        facts.append(fact("notice", f"{PREDICTED}, so a change in FastDeploy cannot be seen"))
+    predicted = any(one.old_predicted or one.new_predicted for one in comparisons)
+    headline = _headline(sections, marked("baselines compared with captures", predicted))
     commands = list(map(one_line, report.accept_commands))
     return Document("snapshot diff", sections, facts, STATUS_OF_EXIT_CODE[report.exit_code], headline, commands)
 
 
-def _headline(sections: Sequence[Section], predicted: bool) -> str:
+def _headline(sections: Sequence[Section], subject: str) -> str:
     if len(sections) == 1:
         return sections[0].headline
     counts = Counter(section.status.replace("could not tell", "inconclusive") for section in sections)
     tally = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
     if counts["skipped"] == len(sections):
         tally = "all were skipped, so nothing was compared"
-    return f"{marked(counted(len(sections), 'baseline'), predicted)}: {tally}"
+    return f"{len(sections)} {subject}: {tally}"
 
 
 def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
@@ -281,8 +282,8 @@ def _check_document(report: Judged, checks: Mapping[str, JudgedCheck | SnapshotE
     facts = list(_declared_facts(report, rules))
     if predicted := any(check.predicted for check in made):
         facts.append(fact("notice", PREDICTED))
-    status = STATUS_OF_EXIT_CODE[report.exit_code]
-    return Document("snapshot check", sections, facts, status, _headline(sections, predicted))
+    headline = _headline(sections, marked("baselines checked", predicted))
+    return Document("snapshot check", sections, facts, STATUS_OF_EXIT_CODE[report.exit_code], headline)
 
 
 def _check_section(name: str, report: JudgedCheck | SnapshotError) -> Section:

@@ -44,7 +44,7 @@ def test_check_has_a_section_for_each_baseline_that_matches(call):
     assert "FAIL: glm-mtp@1: errors in 1 key," in text
     assert "qwen" not in text
     assert text.count("not checked: the trainer") == 1
-    assert text.startswith("FAIL: 2 baselines: 1 failed, 1 passed\n")
+    assert text.startswith("FAIL: 2 baselines checked: 1 failed, 1 passed\n")
     assert call("check", "q*")[0] == 0
 
 

@@ -137,7 +137,7 @@ def test_a_norm_that_holds_its_neighbour_is_named(glm):
     key, other = f"{LAYER}.post_attention_layernorm.weight", "model.layers.1.post_attention_layernorm.weight"
     sent = sync(glm, 1)
     sent[0][key] = sent[0][other]
-    assert f"holds {other}" in only_finding(check_values(glm.predict(), glm.trainer, sent)).message
+    assert f"has {other}" in only_finding(check_values(glm.predict(), glm.trainer, sent)).message
 
 
 def test_gate_and_up_that_alternate(glm):

@@ -158,7 +158,7 @@ def test_checksums_for_another_baseline_or_other_settings(moe):
             snapshot.assert_synced(*arguments, **options)
     with cannot_tell("need a baseline"):
         snapshot.assert_synced(rollouts, trainers)
-    with cannot_tell("damaged"):
+    with cannot_tell("corrupted"):
         snapshot.assert_synced([rollouts[0] | {"sums": rollouts[0]["sums"][:-8]}], trainers, baseline)
 
 
