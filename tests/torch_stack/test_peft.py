@@ -286,7 +286,7 @@ def test_an_adapter_in_a_subfolder(dense, monkeypatch, capsys):
     dense.assert_passes(right, adapter=dense.folder / "alone", **base)
     for name in ("policy", "default"):
         model.save_pretrained(dense.checkpoint, selected_adapters=[name])
-        with pytest.raises(snapshot.SnapshotError, match="also holds the adapter policy"):
+        with pytest.raises(snapshot.SnapshotError, match="also contains the adapter policy"):
             dense.check(dense.frozen, **base)
 
 
