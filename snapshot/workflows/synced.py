@@ -80,8 +80,8 @@ def synced_report(
         if any(post[2] for post in posts):
             options = ChecksumOptions(source, settings, trainer_format, trainer_degree)
             return carried_report(rollout_model, trainer, options, ranks, allow_partial=allow_partial)
+        opened = open_trainer(trainer, settings)  # first, since FSDP1 makes it a collective
         models = read_rollouts(rollout_model, trainer_degree, plans_for_it=True)
-        opened = open_trainer(trainer, settings)
         weights = opened.require_weights("assert_synced")
 
         manifests = [*(model.manifest for model, _ in models), *([source.manifest] if source else [])]
