@@ -25,6 +25,6 @@ class ChecksumWorker:
 def assert_engine_synced(answers: list | None, trainer, baseline: str, workers: int, **options):
     """Every rank of the trainer calls this. One passes the answers of all `workers`, and the others pass None."""
     if answers is not None and len(answers) != workers:
-        # Checksums cannot show that a whole replica is missing. An entry, unlike an exception, stops every rank.
+        # Checksums cannot show that a whole server is missing. An entry, unlike an exception, stops every rank.
         answers = [{"error": f"{len(answers)} of vLLM's workers answered, and {workers} were expected"}]
     return snapshot.assert_synced(answers, trainer, baseline, group=dist.group.WORLD, **options)

@@ -105,9 +105,13 @@ class Recipe:
         return str(architectures[0]) if isinstance(architectures, list) and architectures else None
 
     @property
+    def data_parallel_size(self) -> int:
+        return self._count("data_parallel_size")
+
+    @property
     def replicas(self) -> int:
         """Data-parallel replicas hold the same tensors, and count as one, unless experts are spread over them."""
-        return self._count("data_parallel_size") if self.settings.get("enable_expert_parallel") else 1
+        return self.data_parallel_size if self.settings.get("enable_expert_parallel") else 1
 
     @property
     def ranks(self) -> int:

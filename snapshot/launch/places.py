@@ -60,6 +60,20 @@ def stated_places(model: Any) -> dict[str, list[tuple[int, int]]]:
     return {"vLLM": vllm, "fd_config": _configured_places(model), "fleet": fleet}
 
 
+def replica_place(model: Any) -> tuple[int, int] | None:
+    """Which data-parallel replica of its engine a live model belongs to, and how many the engine has."""
+    parallel = getattr(getattr(model, "fd_config", None), "parallel_config", None)
+    if type(size := getattr(parallel, "data_parallel_size", None)) is int:
+        return getattr(parallel, "data_parallel_rank", 0), size
+    for module in model.modules() if hasattr(model, "modules") else ():
+        if parallel := getattr(getattr(module, "vllm_config", None), "parallel_config", None):
+            # For a dense model vLLM resets the data-parallel size to 1, and only this field keeps the real one.
+            kept = 1 if parallel.enable_elastic_ep else getattr(parallel, "elastic_ep_max_dp_size", 1)
+            return parallel.data_parallel_index, max(parallel.data_parallel_size, kept)
+    group = _vllm_place() and sys.modules["vllm.distributed.parallel_state"].get_dp_group()
+    return (group.rank_in_group, group.world_size) if group and group.world_size > 1 else None
+
+
 def _vllm_place() -> tuple[int, int] | None:
     state = sys.modules.get("vllm.distributed.parallel_state")
     if state is None or not state.model_parallel_is_initialized():

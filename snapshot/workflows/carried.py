@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,15 @@ def carried_report(
 ) -> CheckReport:
     """A side that is live or a checkpoint here is summed like the others. Rank 0 of the group judges for all."""
     contract = checksums.contract_of(options)
-    posts = group.gather((_of_rollout(rollout, contract, options), _of_trainer(trainer, contract)))
+    own = _of_rollout(rollout, contract, options), _of_trainer(trainer, contract), checksums.is_checksums(rollout)
+    posts = group.gather(own)
     rollouts, trainers = (_once_for_the_group([post[side] for post in posts]) for side in (0, 1))
     outcomes, history = {}, History()
     if group.rank == 0:
         _require_every_process(rollouts, trainers, contract)
         outcomes = _outcomes(rollouts, sorted(trainers, key=lambda one: (one.rank or 0, one.layout)), contract, history)
+        if any(post[2] for post in posts):  # a live model is plainly just itself, but a list may have lost entries
+            _count_replicas(rollouts, contract, outcomes["values"])
     manifest = contract.source.manifest
     report = CheckReport(
         f"rollout model against {contract.source.name}",
@@ -91,7 +95,7 @@ def _require_every_process(rollouts: list[Envelope], trainers: list[Envelope], c
     for side, envelopes in (("rollout model", rollouts), ("trainer", trainers)):
         if not envelopes:
             raise SnapshotError(f"there are no checksums of the {side}")
-        if len({envelope.call for envelope in envelopes}) < len(envelopes):
+        if len({envelope.worker or envelope.call for envelope in envelopes}) < len(envelopes):
             raise SnapshotError(f"the {side}'s list contains one process's checksums twice")
     counts, size = Counter(envelope.rank for envelope in rollouts), len(contract.source.manifest.views)
     if absent := [rank for rank in range(size) if counts[rank] < max(counts.values())]:
@@ -109,6 +113,29 @@ def _require_every_process(rollouts: list[Envelope], trainers: list[Envelope], c
             f"{'twice' if counts[odd[0]] else 'not at all'}. If only some processes run the trainer, number those "
             "with `rank`"
         )
+
+
+def _count_replicas(rollouts: list[Envelope], contract: Contract, outcome: Outcome) -> None:
+    """The list may join several engines, each with its own replicas. The baseline speaks for one that cannot tell."""
+    manifest = contract.source.manifest
+    compared, recipe = len(rollouts) // len(manifest.views), manifest.recipe
+    outcome.notices.append(f"{compared} replica(s) of the rollout model were compared")
+    for size in {envelope.replicas for envelope in rollouts}:
+        counts = Counter((one.replica, one.rank) for one in rollouts if one.replicas == size)
+        if size:
+            most = max(counts.values())
+            places = product(range(size), range(len(manifest.views)))
+            absent = sorted({replica for replica, rank in places if counts[replica, rank] < most})
+            gap = f"the engine has {size} data-parallel replicas, and the list lacks those numbered {absent}"
+            is_short = bool(absent)
+            if is_short and most > 1:
+                raise SnapshotError(f"{gap}, or has others twice")
+        else:
+            recorded = recipe.data_parallel_size // recipe.replicas if recipe else 1
+            gap = f"the baseline has {recorded} data-parallel replicas, and the list {compared}"
+            is_short = compared % recorded > 0
+        if is_short:
+            outcome.partial.append(f"{gap}. Give the checksums of every worker of every replica")
 
 
 def _prepare(trainers: Sequence[Envelope], contract: Contract) -> _Prepared:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import os
 import uuid
 import zlib
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from snapshot.core.validation import checked
 from snapshot.distributed.cache import SharedCache
 from snapshot.distributed.group import Group
 from snapshot.formats.manifest_writer import portable_json
-from snapshot.launch.places import job_place, local_rank
+from snapshot.launch.places import job_place, local_rank, replica_place
 from snapshot.planning.assumed import assumed_plan
 from snapshot.planning.plan import Plan, Target
 from snapshot.planning.ties import may_need_to_equal_another
@@ -50,6 +51,7 @@ from snapshot.workflows.trainers import open_trainer, plan_for
 Content = TypeVar("Content")
 Side = Literal["trainer", "rollout"]
 _MARK = "snapshot_checksums"
+_PROCESS = uuid.uuid4().hex  # a fork has the same, but another process id
 
 
 class Envelope(msgspec.Struct, frozen=True):
@@ -63,6 +65,9 @@ class Envelope(msgspec.Struct, frozen=True):
     world_size: int | None  # of a trainer's job, where the process could tell
     layout: str  # what stays the same from step to step
     sums: str
+    worker: str | None = None  # the same for each call on one live model of an engine
+    replica: int = 0
+    replicas: int | None = None  # how many its engine has, where the live model could tell
 
 
 class TrainerLayout(NamedTuple):
@@ -149,7 +154,12 @@ def of_rollout(model: Any, rank: int | None, contract: Contract, trainer_degree:
     with np.errstate(all="ignore"):  # NaN and overflow are findings, not warnings
         sums = rollout_checksums(contract.parts, with_aliases(view, weights), rank, 0, None)
     made_for = contract.made_for["rollout"]
-    return Envelope(__version__, "rollout", made_for, uuid.uuid4().hex, rank, None, _pack(layout), _pack(sums))
+    envelope = Envelope(__version__, "rollout", made_for, uuid.uuid4().hex, rank, None, _pack(layout), _pack(sums))
+    if (place := replica_place(model)) is None:
+        return envelope
+    spanned = manifest.recipe.replicas if manifest.recipe else 1  # those that share out the experts count as one
+    worker = f"{_PROCESS}-{os.getpid()}-{id(model)}"
+    return msgspec.structs.replace(envelope, worker=worker, replica=place[0] // spanned, replicas=place[1] // spanned)
 
 
 def of_trainer(model: Any, place: tuple[int | None, int | None], contract: Contract) -> Envelope:

@@ -34,6 +34,7 @@ def initialize(given):
             tensor_parallel_size=size,
             tensor_parallel_rank=rank % size,
             data_parallel_size=replicas,
+            data_parallel_rank=rank // size,
             enable_expert_parallel=given["enable_expert_parallel"],
             expert_parallel_size=expert_size,
             expert_parallel_rank=rank % expert_size,
