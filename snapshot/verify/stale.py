@@ -17,6 +17,7 @@ from snapshot.planning.route import Mistake
 from snapshot.verify.checksums import RolloutChecksums
 from snapshot.verify.faults import Fault
 from snapshot.verify.parts import Parts, RankParts
+from snapshot.verify.projections import BFLOAT16_NOISE
 from snapshot.verify.result import Replica, Result
 from snapshot.verify.rounded import ProjectionTotals, rounding_variance
 from snapshot.weights.numbers import Array
@@ -59,6 +60,8 @@ def find_stale(
             same = (before.sums == now.sums) & ~is_unchanged
             is_unchanged |= same
             if then is not None and before.sources is not None:
+                # A tensor that is only copied has no projections, and may have gained or lost its adapter since.
+                same &= before.sources.any(axis=(1, 2)) & then.any(axis=(1, 2))
                 then[same] = before.sources[same]
         state[rollout.rank] = RankState(now.sums, then)
         has_moved = is_sure = np.zeros(len(now.sums), bool)
@@ -91,9 +94,13 @@ def _movement(
     counts = np.array([box_size(full_box(entry.grid.shape)) for entry in of_rank.entries], float)
     squares = np.add.reduceat(rollout.measured.squares.astype(float), of_rank.starts)
     step = np.sqrt(12 * np.add.reduceat(rounding_variance(rollout.measured), of_rank.starts) / counts)
-    base_moved, adapters_moved = np.sqrt(np.mean((now - then).astype(float) ** 2, axis=2)).T
-    adapters = np.sqrt(np.mean(then[:, 1].astype(float) ** 2, axis=1))
+    base_moved, adapters_moved = _norm(now - then).T
+    adapters = np.maximum(_norm(now[:, 1]), _norm(then[:, 1]))  # they start as zeros
     adapters_moved[adapters_moved < 1e-5 * adapters] = 0  # within the error of the projections themselves
+    # A trainer that merges its adapters into its base, or takes them out again, moves both. Their sum is only rounded.
+    is_merged = (adapters_moved > 0) & (base_moved > 0.1 * adapters_moved)
+    beyond_rounding = _norm((now - then).sum(axis=1)) - 3 * np.sqrt(BFLOAT16_NOISE * squares)
+    base_moved[is_merged], adapters_moved[is_merged] = np.maximum(beyond_rounding[is_merged], 0), 0
     # A value that moves by d crosses to another stored value with the chance d / step. Base weights may move in few
     # places, so only the sum of (d / step) ** 2 is sure. An adapter's product moves everywhere, but in a merge it is
     # rounded away until it reaches bfloat16's step. The constants leave room for the error of these estimates.
@@ -108,14 +115,24 @@ def _movement(
     return has_moved, has_moved & is_sure
 
 
+def _norm(projections: Array) -> Array:
+    """An estimate of the norm of what was projected."""
+    return np.asarray(np.sqrt(np.mean(projections.astype(float) ** 2, axis=-1)))
+
+
 def _notices(result: Result, earlier: Sequence[Passed], too_small: set[str]) -> list[str]:
     if too_small:
         return [
             f"{len(too_small)} tensor(s), such as {min(too_small)}, have not changed although the trainer's have. The "
-            "update is below their rounding, so a correct sync and a skipped one look the same"
+            "update is below their rounding, so a correct sync and a skipped one look the same, and they may be stale"
         ]
-    if earlier:
+    if earlier and result.projections is None:
         return []
+    if earlier:
+        return [
+            "a quantized or merged tensor whose bytes no earlier call has seen can be stale by less than its rounding "
+            "error, and pass"
+        ]
     if result.projections is None:
         return [
             "first call: values were compared exactly. Later calls also report a tensor that the sync left unchanged "

@@ -47,14 +47,14 @@ def carried_report(
 ) -> CheckReport:
     """A side that is live or a checkpoint here is summed like the others. Rank 0 of the group judges for all."""
     contract = checksums.contract_of(options)
-    own = _of_rollout(rollout, contract, options), _of_trainer(trainer, contract), checksums.is_checksums(rollout)
-    posts = group.gather(own)
+    posts = group.gather((_of_rollout(rollout, contract, options), _of_trainer(trainer, contract)))
+    is_list = any(group.gather(checksums.is_checksums(rollout)))
     rollouts, trainers = (_once_for_the_group([post[side] for post in posts]) for side in (0, 1))
-    outcomes, history = {}, History()
+    outcomes, history = {}, History(min((envelope.call for envelope in rollouts), default=None))
     if group.rank == 0:
         _require_every_process(rollouts, trainers, contract)
         outcomes = _outcomes(rollouts, sorted(trainers, key=lambda one: (one.rank or 0, one.layout)), contract, history)
-        if any(post[2] for post in posts):  # a live model is plainly just itself, but a list may have lost entries
+        if is_list:  # a live model is plainly just itself, but a list may have lost entries
             _count_replicas(rollouts, contract, outcomes["values"])
     manifest = contract.source.manifest
     report = CheckReport(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -41,13 +42,24 @@ def require_whole_trainer(plan: Plan, remedy: str = _GIVE_THE_GROUP) -> None:
     require_complete(stored, stored, remedy)
 
 
+@dataclass
+class _Steps:
+    """A step lasts for as long as the rollout model's values stay the same."""
+
+    latest: deque[Passed] = field(default_factory=lambda: deque(maxlen=MOST_REMEMBERED))
+    count: int = 0
+    of_calls: dict[str, int] = field(default_factory=dict)  # the step at which each list of checksums passed
+
+
 class History:
     """The calls that have passed in this process, for each layout of a rollout model. It keeps checksums alone."""
 
-    _passed: ClassVar[dict[str, deque[Passed]]] = {}
+    _passed: ClassVar[dict[str, _Steps]] = {}
 
-    def __init__(self) -> None:
-        self._pending: tuple[str, Passed] | None = None
+    def __init__(self, call: str | None = None) -> None:
+        """`call` identifies the rollout model's checksums, if they were carried here."""
+        self._call = call
+        self._pending: tuple[_Steps, Passed] | None = None
 
     def find_stale(
         self, result: Result, parts: Parts, rollouts: Sequence[RolloutChecksums], group: Group
@@ -55,8 +67,15 @@ class History:
         """A collective, which adds to the result. Rank 0's history counts, so that all ranks agree."""
         found = None
         if group.rank == 0:
-            staleness = find_stale(result, parts, rollouts, self._passed.get(parts.fingerprint, ()))
-            found, self._pending = staleness[:2], (parts.fingerprint, staleness.state)
+            steps = self._passed.setdefault(parts.fingerprint, _Steps())
+            staleness = find_stale(result, parts, rollouts, steps.latest)
+            found, self._pending = staleness[:2], (steps, staleness.state)
+            if self._call in steps.of_calls:
+                again = "the rollout model's checksums were compared before"
+                if steps.of_calls[self._call] < steps.count:
+                    result.undecided.append(f"{again}, at an earlier step. Take new checksums after each sync")
+                else:
+                    result.notices.append(f"{again}, so this call says nothing about any sync since then")
         faults, notices = group.gather(found)[0]  # type: ignore[misc]
         result.faults |= faults
         result.notices += notices
@@ -64,9 +83,17 @@ class History:
 
     def remember(self) -> None:
         """The call has passed."""
-        if self._pending is not None:
-            fingerprint, state = self._pending
-            self._passed.setdefault(fingerprint, deque(maxlen=MOST_REMEMBERED)).appendleft(state)
+        if self._pending is None:
+            return
+        steps, state = self._pending
+        last = steps.latest[0] if steps.latest else {}
+        if all(rank in last and np.array_equal(last[rank].sums, state[rank].sums) for rank in state):
+            steps.latest[0] = state
+        else:
+            steps.latest.appendleft(state)
+            steps.count += 1
+        if self._call is not None:
+            steps.of_calls[self._call] = steps.count
 
 
 class Verification:

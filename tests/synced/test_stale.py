@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from rules.values.reference_sync import sync
-from synced.carrying import LORA, adapters_of, by_rows, guard, merged
+from synced.carrying import LORA, adapters_of, by_rows, cannot_tell, carried, guard, merged
 from synced.planted import NORM, OUTPUT
 from synced.test_checksums import METHODS, quantized
 
@@ -117,3 +117,58 @@ def test_a_float32_step_that_bfloat16_does_not_show(moe, call):
     sent, wide = sync(moe, 1), {name: array.astype("float32") for name, array in moe.export.items()}
     assert call(sent, wide, moe.predict(1)).ok
     assert call(sent, wide | {NORM: wide[NORM] * np.float32(1.0001)}, moe.predict(1)).ok
+
+
+@both_ways
+@pytest.mark.parametrize("method", METHODS)
+def test_a_model_that_was_never_synced_since_its_adapters_were_zero(moe, method, call):
+    job = LoraJob(moe, method)
+    job.first |= {name: 0 * array for name, array in job.first.items() if "lora_B" in name}  # as LoRA starts
+    first = job.synced(0)
+    assert call(first, job.trainer(0), job.baseline, **LORA).ok
+    assert set(keys_by_rule(call(first, job.trainer(1e-3), job.baseline, **LORA))) == {"stale"}
+    for distance in (1e-9, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3):
+        assert call(job.synced(distance), job.trainer(distance), job.baseline, **LORA).ok, distance
+
+
+@both_ways
+@pytest.mark.parametrize("method", METHODS)
+def test_adapters_that_the_trainer_merges_into_its_base_are_no_step(moe, method, call):
+    job = LoraJob(moe, method)
+    sent = job.synced(0)
+    for trainer in (job.trainer(0), merged(job.base, job.first), job.trainer(0)):
+        assert call(sent, trainer, job.baseline, **LORA).ok
+
+
+@both_ways
+def test_two_models_that_have_new_adapters_on_different_layers(moe, call):
+    adapters = {name: array * ("lora_A" in name) for name, array in adapters_of(moe.export).items()}
+    for layer in (0, 1, 0):
+        own = {name: array for name, array in adapters.items() if f".layers.{layer}." in name}
+        assert call(sync(moe, 1), moe.export | own, moe.predict(1), **LORA).ok
+
+
+def test_checksums_of_an_earlier_step_do_not_pass_again(moe):
+    baseline = moe.predict(1)
+
+    def take():
+        return carried(sync(moe, 1), baseline, "rollout"), carried([moe.export], baseline, "trainer")
+
+    first = take()
+    assert "compared before" not in text(snapshot.assert_synced(*first, baseline))
+    assert snapshot.assert_synced(*take(), baseline).ok
+    assert "compared before" in text(snapshot.assert_synced(*first, baseline))  # it is still the same step
+    for _ in range(10):
+        moe.export = stepped(moe.export, 1.02)
+        assert snapshot.assert_synced(*take(), baseline).ok
+        with cannot_tell("earlier step"):
+            snapshot.assert_synced(*first, baseline, allow_partial=True)
+
+
+def test_calls_between_two_steps_do_not_push_earlier_steps_out(moe):
+    job = LoraJob(moe, "wint8")
+    first, second = job.synced(0), job.synced(5e-4)
+    assert at_hand(first, job.trainer(0), job.baseline, **LORA).ok
+    for _ in range(9):
+        assert as_checksums(second, job.trainer(5e-4), job.baseline, **LORA).ok
+    assert set(keys_by_rule(as_checksums(first, job.trainer(5e-4), job.baseline, **LORA))) == {"stale"}
