@@ -29,6 +29,7 @@ class Comparison:
     context: Sequence[ContextChange] = ()
     notices: Sequence[str] = ()
     lacking: Sequence[str] = ()  # what the old side holds and the new one does not
+    lacks_only_untraceable: bool = False  # which no new capture would add
     old_predicted: bool = False
     new_predicted: bool = False
     new_is_fallback: bool = False  # predicted only because FastDeploy was missing
@@ -88,6 +89,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         context=context,
         notices=notices,
         lacking=lacks(new, old) + not_followed(new),
+        lacks_only_untraceable=not lacks(new, old),
         old_predicted=old.predicted,
         new_predicted=new.predicted,
         new_is_fallback=new.provenance.fallback,

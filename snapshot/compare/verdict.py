@@ -87,9 +87,12 @@ class JudgedDiff(Judged):
                 "change in FastDeploy. Capture with FastDeploy, or pass --engine predict to use the prediction"
             )
         if comparison.lacking and not self._allow_partial and not failed:
+            if comparison.lacks_only_untraceable:
+                gap, joint = f"a part of the loader of {comparison.new} cannot be traced, so it was not compared", ";"
+            else:
+                gap, joint = f"{comparison.new} records less than {comparison.old}. Capture what it lacks", ", or"
             undecided.append(
-                f"{comparison.new} records less than {comparison.old}. Capture what it lacks, or pass --allow_partial "
-                "to compare only what both record"
+                gap if undecided else f"{gap}{joint} pass --allow_partial to compare only what both record"
             )
         exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
         if undecided or not (comparison.changes or comparison.worth_accepting):

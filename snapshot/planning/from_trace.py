@@ -66,10 +66,20 @@ class _Planner:
         rejected = {name: error for trace in traces for name, error in trace.rejected.items() if name in held}
         unclear_names = {name: why for trace in traces for name, why in trace.unclear_names.items() if name in held}
         unclear_keys = {key: why for trace in traces for key, why in trace.unclear_keys.items()}
-        may_use = frozenset(traces[0].fed if unclear_keys or not self.all_ranks else (*rejected, *unclear_names))
+        loses_track = any({*one.unclear_names.values()} != {*one.unclear_keys.values()} for one in traces)
+        may_use_any = (loses_track and unclear_keys) or not self.all_ranks
+        may_use = frozenset(traces[0].fed if may_use_any else (*rejected, *unclear_names))
+        lacking = frozenset(
+            name
+            for trace in traces
+            for name in trace.unclear_names
+            if name not in held or held[name].shape not in (None, trace.fed[name].shape)
+        )
         untraced = frozenset(held.keys() - traces[0].fed.keys())
         untraceable = unclear_keys | unclear_names
-        return LoaderFacts(rejected, untraceable, untraced, may_use, gets_everything, True, not self.all_ranks)
+        return LoaderFacts(
+            rejected, untraceable, untraced, may_use, gets_everything, True, not self.all_ranks, loses_track, lacking
+        )
 
     def target(self, target: Target) -> Target:
         first, view = self.traces[target.ranks[0]], self.views[target.ranks[0]]

@@ -107,6 +107,8 @@ class LoaderFacts(NamedTuple):
     gets_everything: bool = False  # it is handed every tensor of the trainer, as it is
     casts: bool = False  # it takes any dtype, where FastDeploy's receiver raises
     some_ranks_only: bool = False
+    loses_track: bool = False  # of where an untraceable name goes, or of what fills an untraceable key
+    untraceable_lacking: frozenset[str] = frozenset()  # such names that the trainer lacks, or holds in another shape
 
 
 @dataclass(frozen=True)

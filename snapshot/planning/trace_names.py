@@ -15,6 +15,7 @@ from snapshot.planning.trace_locations import relocated
 from snapshot.trainers.locations import Location, Locations
 from snapshot.trainers.trainer import Trainer
 from snapshot.trainers.transformers_moe import live_name, stacked_experts
+from snapshot.trainers.transformers_vision import other_names
 
 _WRAPPERS = re.compile(
     r"^(?:(?:module|_orig_mod|base_model\.model)\.)+|\b(?:base_layer|_orig_mod|_\w+_wrapped_module)\."
@@ -33,7 +34,8 @@ def in_trainers_names(
     @cache
     def find(name: str) -> str | None:
         name = declared.trainer_name(name)
-        return spare.pop(name, None) or (spare.pop(live_name(name), None) if converts else None)
+        others = [live_name(name), *(other_names(name) if unwraps else ())] if converts else []
+        return next((spare.pop(spelling) for spelling in (name, *others) if spelling in spare), None)
 
     lacking = {name: fed[name] for name in sorted(fed.keys() - held)}
     names = {name: own for name in lacking if (own := find(name))}

@@ -13,7 +13,7 @@ from snapshot.core.copies import Box, Copy, box_shape, uncovered, with_side
 from snapshot.core.manifest import Shape
 from snapshot.core.trace import Trace, Write
 from snapshot.planning import steps
-from snapshot.planning.route import PADDING, Matrix, Mistake, Route, Section, another_ranks_shard
+from snapshot.planning.route import PADDING, TRANSPOSED, Matrix, Mistake, Route, Section, another_ranks_shard
 
 _FUSED_NAME = re.compile(r"gate_up|up_gate|qkv")
 
@@ -114,7 +114,11 @@ class TraceRoute(Route):
         return {name: self.traces.unread[name] for name in self.traces.unread.keys() & shapes.keys()}
 
     def wrong_copies(self, matrix: Matrix) -> Iterator[tuple[Mistake, list[Copy]]]:
-        """What can be guessed from the copies alone: a fused tensor's parts in another order, or another rank's."""
+        """What can be guessed from the copies alone: a transposed source, parts in another order, or another rank's."""
+        fed = self.traces.by_rank[matrix.rank].fed
+        transposed = [_from_transposed(copy, fed[copy.name].shape or ()) for copy in matrix.copies]
+        if transposed != matrix.copies:
+            yield TRANSPOSED, transposed
         if len(matrix.copies) in (2, 3):
             parts = sorted(matrix.copies, key=lambda copy: copy.target)
             axes = [axis for axis, side in enumerate(parts[0].target) if side != parts[1].target[axis]]
@@ -135,6 +139,13 @@ def _module(name: str) -> str:
 
 def _section(write: Write) -> str:
     return _module(write.saved_as or write.names[0])
+
+
+def _from_transposed(copy: Copy, source_shape: Shape) -> Copy:
+    """The copy's values if its source was transposed before it was sharded. Only a square one would still load."""
+    if len(source_shape) < 2 or source_shape[-1] != source_shape[-2]:
+        return copy
+    return copy._replace(source=(*copy.source[:-2], copy.source[-1], copy.source[-2]), transpose=not copy.transpose)
 
 
 def _by_expert(copy: Copy) -> list[Copy]:

@@ -33,7 +33,14 @@ def check_loader(plan: Plan, *, trainer_is_assumed: bool) -> Outcome:
     if loader.untraceable:
         message = "the tracer cannot follow the loader through {}"
         outcome.findings += _by_reason("not-checked", loader.untraceable, message)
-        outcome.undecided.append(f"what the loader does with {len(loader.untraceable)} tensor(s) is not known")
+        # Once the tracer has lost track, the findings on the other tensors cannot be trusted either.
+        gaps = outcome.undecided if loader.loses_track else outcome.partial
+        gaps.append(f"what the loader does with {len(loader.untraceable)} tensor(s) is not known")
+    if lacking := loader.untraceable_lacking:
+        outcome.undecided.append(
+            f"the loader computes with {len(lacking)} tensor(s) that the trainer lacks or holds in another shape, "
+            f"such as {min(lacking, key=natural_key)}"
+        )
     if untraced := loader.untraced:
         message = f"these names were not traced, so the loader may skip them or raise; {TRACE_AGAIN}"
         outcome.findings.append(

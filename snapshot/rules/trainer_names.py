@@ -34,7 +34,7 @@ _NOT_NEEDED = {
     "optimizer state": r"(^|\.)(optimizer|master_weights?|LR_Scheduler|exp_avg(_sq)?)(\.|$)"
     r"|[._](moment[12]|beta[12]_pow)",
     "a buffer that is not trained": r"(inv_freq|(cos|sin)_cached|position_ids|causal_mask|num_batches_tracked"
-    r"|expert_usage|_extra_state)$",
+    r"|expert_usage|_extra_state|weight_shape)$",
 }
 _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head|value_net|score|critic|reward_head|reward_model)\.")
 _DRAFT_MODULE = re.compile(r"\.[0-9]+\.(eh_proj|enorm|hnorm|shared_head|(mtp|nextn)(_\w+)?)\.")  # of a layer

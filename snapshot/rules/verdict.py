@@ -25,11 +25,11 @@ class JudgedCheck(Judged):
         predicted: bool = False,
         notices: Sequence[str] = (),
         fail_on: str = "error",
-        allow_partial: bool = False,
+        allow_partial: bool | None = False,
         known: Sequence[Known] = (),
         source_file: Path | None = None,
     ) -> None:
-        """`outcomes` are by what each stage counts."""
+        """`outcomes` are by what each stage counts. `allow_partial` is None where the caller has no such option."""
         self.fail_on = check_fail_on(fail_on, ("error", "warning"))
         self.source, self.source_file, self.predicted = source_name, source_file, predicted
         self.outcomes, self.ranks = outcomes, ranks
@@ -50,7 +50,10 @@ class JudgedCheck(Judged):
         if failed or allow_partial:
             self.notices += partial
         else:
-            self.undecided += [f"{what}; pass --allow_partial to pass without that" for what in partial]
+            helps = allow_partial is not None and not undecided
+            self.undecided += [
+                f"{what}; pass --allow_partial to pass without that" if helps else what for what in partial
+            ]
         if errors:
             self.notices += undecided
         self.exit_code = COULD_NOT_TELL if self.undecided else FAILED if failed else PASSED

@@ -116,7 +116,7 @@ class MistakeFinder:
         if mistake is None and difference.nan_sent:
             mistake = Mistake("values-differ", "the tensor contains NaN or infinity")
         elif mistake is None and received.fits(expected.pieces(matrix.copies)):
-            mistake = Mistake("values-differ", "the vocabulary's padding is not zero")
+            mistake = Mistake("values-differ", "the padding is not zero")
         return [Fault(mistake or _UNEXPLAINED, target.key, matrix.rank, matrix.expert, difference)]
 
     def _other_expert(self, received: Received, expected: Expectation) -> Mistake | None:

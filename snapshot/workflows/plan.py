@@ -205,6 +205,7 @@ class SyncPlan:
             predicted=plan.manifest.predicted or plan.trainer.origin.predicted,
             notices=plan.manifest.provenance.notes,
             known=self.settings.known,
+            allow_partial=None,
             source_file=self._source.file,
         )
 

@@ -14,7 +14,7 @@ from snapshot.engines.registry import Request
 def real_vllm():
     if obstacle := vllm.why_unavailable():
         pytest.skip(f"{obstacle.partition('. ')[0]}; scripts/test_vllm.sh runs this test")
-    vllm.import_vllm()
+    vllm.import_vllm("cpu")
     from vllm import __version_tuple__
 
     return __version_tuple__[:2]

@@ -88,6 +88,9 @@ def test_the_guard_on_live_ranks(trace):
         (tiny.QWEN3, {"quantization": "wint8"}, "wint8"),
         (tiny.QWEN3, {"quantization": "fp8"}, "block FP8 where config.json has"),
         (tiny.QWEN3 | {"quantization_config": {"quant_method": "awq"}}, {}, "builds unquantized models"),
+        (tiny.QWEN3 | {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, {}, "weight_block_size"),
+        (tiny.QWEN3 | {"quantization_config": {"quant_method": "compressed-tensors"}}, {}, "pack-quantized"),
+        (tiny.QWEN3, {"platform": "rocm"}, "rocm"),
     ],
 )
 def test_what_is_refused_before_vllm_is_imported(config, settings, message):

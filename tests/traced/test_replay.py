@@ -35,12 +35,15 @@ STARTED_WITH = dict(os.environ)  # before importing vLLM turns the hub off
         ("PHI3", {}),
         ("DEEPSEEK", {}),
         ("QWEN2_5_VL", {}),
+        ("GPT_OSS", {}),
+        ("GPT_OSS", EXPERTS),
+        ("GEMMA3", {}),
         ("QWEN3", {"tensor_parallel_size": 1, "dtype": "float32"}),
     ],
     ids=str,
 )
 def test_the_replay_is_the_real_load_and_the_check_is_clean(trace, real_vllm, tmp_path, config, settings):
-    if config in ("DEEPSEEK", "GEMMA2") and real_vllm < (0, 35):
+    if config in ("DEEPSEEK", "GEMMA2", "GPT_OSS", "GEMMA3") and real_vllm < (0, 35):
         pytest.skip("this release cannot build it on its CPU platform")
     trace(getattr(tiny, config), **settings).save(tmp_path / "manifest.json")
     manifest = snapshot.load(tmp_path / "manifest.json")

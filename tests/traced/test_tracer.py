@@ -1,5 +1,7 @@
 """The tracer on small loaders of our own, which do what vLLM's may: each is held against its own real run."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from traced.real_load import UNTOUCHED, as_torch, random_weights, replayed
@@ -46,6 +48,8 @@ UNDERSTOOD = {
     "every other row": ((8, 6), lambda model, name, tensor: model.weight.data[int(name == "b") :: 2].copy_(tensor)),
     "broadcast": ((3, 6), only_a(lambda weight, a: weight.copy_(a[2]))),
     "cleared first": ((5, 6), only_a(lambda weight, a: weight.zero_()[:4].copy_(a))),
+    "zeros for a bias": ((4, 6), only_a(lambda weight, a: weight.copy_(torch.zeros_like(a)))),
+    "no padding to fill": ((4, 6), only_a(lambda weight, a: weight.copy_(a)[4:].fill_(1))),
     "the last write wins": ((4, 6), lambda model, name, tensor: model.weight.data.copy_(tensor)),
     "a stack": ((2, 4, 6), lambda model, name, tensor: model.weight.data[int(name == "a")].copy_(tensor)),
 }
@@ -78,6 +82,8 @@ NOT_UNDERSTOOD = {
     "aten.mul": only_a(lambda weight, a: weight.copy_(a * 2)),
     "aten.neg_": only_a(lambda weight, a: weight.copy_(a.neg_())),
     "aten.add_": only_a(lambda weight, a: weight.copy_(a).add_(1)),
+    "aten.exp": only_a(lambda weight, a: weight.copy_(weight.copy_(a).exp())),
+    "aten.sub_": only_a(lambda weight, a: weight.copy_(torch.zeros_like(a).sub_(1))),
     "aten.cat": only_a(lambda weight, a: weight.copy_(torch.cat([a[2:], a[:2]]))),
     "aten.fill_": only_a(lambda weight, a: weight.fill_(1)),
     "aten._local_scalar_dense": only_a(lambda weight, a: weight.fill_(a[0, 0].item())),
@@ -101,6 +107,23 @@ def test_what_is_not_understood_is_never_a_pass(tmp_path, cause):
     report = snapshot.check(tmp_path / "manifest.json", allow_partial=True)
     assert report.exit_code == 2 and cause in str(report)
     assert snapshot.diff(tmp_path / "manifest.json", tmp_path / "manifest.json").exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("experts", "rows", "rules"), [(2, 6, []), (2, 5, ["partly-filled"]), (1, 6, ["partly-filled"])]
+)
+def test_only_the_padding_of_experts_may_stay_unwritten(experts, rows, rules):
+    model = Model((2, 8, 4), lambda model, name, tensor: model.weight.data[:experts, :rows].copy_(tensor))
+    model.moe_config = SimpleNamespace(
+        hidden_dim=4,
+        hidden_dim_unpadded=4,
+        intermediate_size_per_partition=8,
+        intermediate_size_per_partition_unpadded=6,
+        tp_size=1,
+        tp_rank=0,
+    )
+    report = snapshot.check(traced(model, {"a": Parameter((experts, rows, 4), "float32")}))
+    assert [finding.rule for finding in report.findings] == rules
 
 
 def test_a_loader_that_reads_ahead_is_blamed_for_the_right_names():

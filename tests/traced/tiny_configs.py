@@ -111,6 +111,101 @@ QWEN2_5_VL = _config(
         "fullatt_block_indexes": [1],
     },
 )
+GPT_OSS = _config(
+    "GptOssForCausalLM",
+    "gpt_oss",
+    intermediate_size=128,  # as in the published models, `down_proj` is square
+    head_dim=64,
+    num_local_experts=4,
+    num_experts_per_tok=2,
+    max_position_embeddings=131072,
+)
+GEMMA3 = {
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "model_type": "gemma3",
+    "torch_dtype": "bfloat16",
+    "mm_tokens_per_image": 4,
+    "text_config": _COMMON | {"tie_word_embeddings": True, "hidden_act": "gelu_pytorch_tanh"},
+    "vision_config": {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 56,
+        "patch_size": 14,
+        "vision_use_head": False,
+    },
+}
+
+# vLLM builds the rest only on its CUDA platform, whose attention kernels take only the published sizes of a head.
+GPT_OSS_MXFP4 = GPT_OSS | {
+    "intermediate_size": 224,
+    "num_key_value_heads": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+NEMOTRON_H = _config(
+    "NemotronHForCausalLM",
+    "nemotron_h",
+    num_hidden_layers=3,
+    hybrid_override_pattern="ME*",
+    mamba_num_heads=4,
+    mamba_head_dim=64,
+    n_groups=2,
+    ssm_state_size=16,
+    mlp_hidden_act="relu2",
+    moe_shared_expert_intermediate_size=64,
+    **_DEEPSEEK_MOE,
+)
+_MLA = {"qk_nope_head_dim": 128, "v_head_dim": 128, "moe_intermediate_size": 256, "hidden_size": 256}
+GLM_DSA = DEEPSEEK | _MLA | {"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa"}
+_INT4 = {"num_bits": 4, "group_size": 32, "strategy": "group", "symmetric": True, "type": "int"}
+KIMI_K25 = {
+    "architectures": ["KimiK25ForConditionalGeneration"],
+    "model_type": "kimi_k25",
+    "torch_dtype": "bfloat16",
+    "tie_word_embeddings": False,
+    "projection_hidden_size": 64,
+    "vision_config": {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2},
+    "text_config": {
+        **DEEPSEEK,
+        **_MLA,
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+            "ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"],
+        },
+    },
+}
+DEEPSEEK_V4 = _config(
+    "DeepseekV4ForCausalLM",
+    "deepseek_v4",
+    hidden_size=256,
+    head_dim=512,
+    qk_rope_head_dim=64,
+    num_key_value_heads=1,
+    q_lora_rank=128,
+    o_lora_rank=128,
+    o_groups=2,
+    n_routed_experts=4,
+    intermediate_size=256,
+    num_experts_per_tok=2,
+    moe_intermediate_size=256,
+    n_shared_experts=1,
+    num_hash_layers=1,
+    index_n_heads=64,
+    index_head_dim=128,
+    index_topk=512,
+    compress_ratios=[4, 128],
+    topk_method="noaux_tc",
+    expert_dtype="fp4",
+    quantization_config={
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "scale_fmt": "ue8m0",
+        "weight_block_size": [128, 128],
+    },
+)
 
 
 def model_folder(folder, config):

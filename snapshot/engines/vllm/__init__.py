@@ -6,22 +6,25 @@ import gc
 import os
 import re
 import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.manifest import Manifest, Recipe
-from snapshot.core.trace import CPU_LAYOUT
+from snapshot.core.manifest import Manifest, Parameter, Recipe
+from snapshot.core.trace import CPU_LAYOUT, CUDA_LAYOUT
 from snapshot.core.validation import checked
 from snapshot.engines.building import build_in_one_worker
 from snapshot.engines.live import join_ranks, rank_manifest, with_trace
 from snapshot.engines.recipes import Count
 from snapshot.engines.registry import Engine, Request
 from snapshot.engines.versions import loaded_versions
-from snapshot.engines.vllm.building import engine_config, import_vllm, rank_model
+from snapshot.engines.vllm.building import engine_config, import_vllm, platform_lacks_layer, rank_model
+from snapshot.engines.vllm.quantized import quantization_of
 from snapshot.launch.forks import run_forked
 
 OLDEST, NEWEST = (0, 23), (0, 35)  # building leans on vLLM's internals
@@ -29,7 +32,10 @@ _INSTALL = "Install rollout-snapshot with its extra `vllm`, in an environment of
 
 
 class _EngineArguments(msgspec.Struct):
-    """The engine arguments that shape the model as it is built here. Others would be recorded and have no effect."""
+    """The engine arguments that shape the model, or that decide whether it can be built. Others would have no effect.
+
+    Only those that a recipe gives are passed on, so the defaults here are never used.
+    """
 
     tensor_parallel_size: Count = 1
     pipeline_parallel_size: Count = 1
@@ -40,6 +46,15 @@ class _EngineArguments(msgspec.Struct):
     model_impl: Literal["auto", "vllm", "transformers"] = "auto"
     mm_encoder_tp_mode: Literal["weights", "data"] = "weights"
     language_model_only: bool = False
+    limit_mm_per_prompt: dict[str, int] = {}
+    enable_prefix_caching: bool = False
+    kv_cache_dtype: str = "auto"
+    block_size: Annotated[int, msgspec.Meta(ge=1)] = 16
+    max_model_len: Annotated[int, msgspec.Meta(ge=1)] = 1
+    attention_backend: str = "auto"
+    moe_backend: str = "auto"
+    linear_backend: str = "auto"
+    platform: Literal["cpu", "cuda"] = "cpu"  # ours, not vLLM's
 
 
 def why_unavailable() -> str | None:
@@ -63,14 +78,12 @@ def check_recipe(recipe: Recipe) -> None:
     if foreign := sorted(recipe.settings.keys() - known):
         raise SnapshotError(f"the vllm engine has no setting {foreign[0]!r}; it takes {', '.join(known)}")
     checked(dict(recipe.settings), _EngineArguments, "the vllm engine's settings")
-    quantization: Any = recipe.config.get("quantization_config")
-    if quantization or "quantization" in recipe.settings:
-        is_fp8 = isinstance(quantization, dict) and quantization.get("quant_method") == "fp8"
-        if not (is_fp8 and quantization.get("weight_block_size")):
-            raise SnapshotError(
-                "the vllm engine builds unquantized models, and block FP8 where config.json has a quantization_config "
-                'with "quant_method": "fp8" and a "weight_block_size"'
-            )
+    quantization = quantization_of(recipe.config)
+    if "quantization" in recipe.settings and not (quantization and quantization.fields["quant_method"] == "fp8"):
+        raise SnapshotError(
+            "the vllm engine does not quantize as it loads. It builds block FP8 where config.json has a "
+            'quantization_config with "quant_method": "fp8" and a "weight_block_size"'
+        )
 
 
 def build(request: Request) -> Manifest:
@@ -85,24 +98,63 @@ def _capture_in_worker(request: Request) -> Manifest:
 
 
 def capture(request: Request) -> Manifest:
-    """All ranks' manifest. They are forked after the import, which is most of the time and memory."""
-    import_vllm()
-    from snapshot.engines.vllm.names import saved_tensors
+    """All ranks' manifest, from the CPU platform unless the model needs the CUDA platform or the recipe names it."""
+    recipe, quantization = request.recipe, quantization_of(request.recipe.config)
+    platform = recipe.settings.get("platform", "cpu" if not quantization or quantization.is_block_fp8 else "cuda")
+    try:
+        return _capture_on(platform, request)
+    except NotImplementedError as refusal:
+        reason = f"vLLM's {platform.upper()} platform cannot build this model: {refusal}"
+    if platform == "cuda" or "platform" in recipe.settings:
+        raise SnapshotError(reason)
+    on_cuda = replace(recipe, settings={**recipe.settings, "platform": "cuda"})
+    try:
+        return build(request._replace(recipe=on_cuda))  # in a new process: vLLM's modules read the platform at import
+    except SnapshotError as error:
+        raise SnapshotError(f"{reason}\nOn its CUDA platform, without a GPU: {error}") from error
+
+
+def _capture_on(platform: str, request: Request) -> Manifest:
+    import_vllm(platform)
+    from snapshot.engines.vllm.names import checkpoint_tensors
+
+    folder = str(request.folder)
+    config = engine_config(request.recipe, folder)
+    if request.trainer:
+        manifest, names = _traced(request, config, request.trainer), "a trainer's"
+    else:
+        spellings = checkpoint_tensors(request.recipe, folder, config.model_config.dtype)
+        names, fed = next(spellings)
+        manifest = _traced(request, config, fed)
+        other_names, other_fed = next(spellings, (names, fed)) if _rejected(manifest) else (names, fed)
+        if other_fed != fed and _rejected(other := _traced(request, config, other_fed)) < _rejected(manifest):
+            manifest, names = other, other_names
+    notes = (CUDA_LAYOUT if platform == "cuda" else CPU_LAYOUT, f"the names that were traced are {names}")
+    return manifest.with_provenance(versions=loaded_versions(), notes=notes)
+
+
+def _traced(request: Request, config: Any, fed: Mapping[str, Parameter]) -> Manifest:
+    """The ranks are forked after the import, which is most of the time and memory."""
     from snapshot.engines.vllm.tracer import trace_loader
 
-    recipe, folder = request.recipe, str(request.folder)
-    config = engine_config(recipe, folder)
-    fed = request.trainer or saved_tensors(recipe, folder, config.model_config.dtype)
+    def capture_rank(rank: int, scratch: Path) -> Manifest | str:
+        try:
+            with rank_model(config, rank, scratch) as model:
+                trace = trace_loader(model, fed, "trainer" if request.trainer else "transformers")
+                return with_trace(rank_manifest(model, None), trace)
+        except Exception as error:
+            if not platform_lacks_layer(error):
+                raise
+            return str(error)
 
-    def capture_rank(rank: int, scratch: Path) -> Manifest:
-        with rank_model(config, rank, scratch) as model:
-            trace = trace_loader(model, fed, "trainer" if request.trainer else "transformers")
-            return with_trace(rank_manifest(model, None), trace)
+    ranks = run_forked(capture_rank, request.recipe.ranks, "vllm", request.timeout, request.deadline)
+    if refusals := [rank for rank in ranks if isinstance(rank, str)]:
+        raise NotImplementedError(refusals[0])
+    return join_ranks([rank for rank in ranks if isinstance(rank, Manifest)])
 
-    ranks = run_forked(capture_rank, recipe.ranks, "vllm", request.timeout, request.deadline)
-    names = "a trainer's" if request.trainer else "those that transformers saves for the config"
-    notes = (CPU_LAYOUT, f"the names that were traced are {names}")
-    return join_ranks(ranks).with_provenance(versions=loaded_versions(), notes=notes)
+
+def _rejected(manifest: Manifest) -> int:
+    return len({name for trace in manifest.traces for name in trace.rejected})
 
 
 ENGINE = Engine(build, why_unavailable, traces=True)

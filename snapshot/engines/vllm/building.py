@@ -6,11 +6,14 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from snapshot.core.manifest import Recipe
+from snapshot.engines.vllm.cuda_platform import use_cuda_platform
+from snapshot.engines.vllm.quantized import quantization_of
 
 # Without the second row, vLLM sends usage statistics, asks the hub, and probes an outside address for its own.
 # Without an empty CUDA_VISIBLE_DEVICES, it turns Triton off, and its x86 platform refuses to start.
@@ -27,18 +30,23 @@ ENVIRONMENT = {
 }
 
 
-def import_vllm() -> None:
-    """On its CPU platform, whatever the wheel was built for. The user's own VLLM_ variables are not recorded, so
-    they must not shape the layout.
+@cache
+def import_vllm(platform: str) -> None:
+    """On this platform, whatever the wheel was built for and the machine has. The user's own VLLM_ variables are not
+    recorded, so they must not shape the layout.
     """
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         del os.environ[name]
     os.environ.update(ENVIRONMENT)
     gc.disable()  # it would walk the import's million objects again and again
-    import vllm.platforms
-    from vllm.platforms.cpu import CpuPlatform
+    if platform == "cuda":
+        del os.environ["VLLM_TARGET_DEVICE"]
+        use_cuda_platform()
+    else:
+        import vllm.platforms
+        from vllm.platforms.cpu import CpuPlatform
 
-    vllm.platforms._current_platform = CpuPlatform()  # 0.23 ignores VLLM_TARGET_DEVICE
+        vllm.platforms._current_platform = CpuPlatform()  # 0.23 ignores VLLM_TARGET_DEVICE
     import_module("vllm.model_executor.model_loader.utils")
     gc.freeze()
     gc.enable()
@@ -47,19 +55,22 @@ def import_vllm() -> None:
 def engine_config(recipe: Recipe, folder: str) -> Any:
     from vllm import ModelRegistry
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.platforms import current_platform
 
     entry = ModelRegistry.models.get(recipe.architecture)
     if entry is not None:  # else vLLM looks at the class in a process of its own, which imports everything again
         ModelRegistry.register_model(recipe.architecture, entry.load_model_cls())
-    if recipe.config.get("quantization_config"):
+    if quantization_of(recipe.config) and current_platform.is_cpu():
         _allow_block_fp8()
+    settings = {"enable_prefix_caching": False, **recipe.settings}  # it shapes no weight, and some hybrids refuse it
+    settings.pop("platform", None)
     arguments = EngineArgs(
         model=folder,
         skip_tokenizer_init=True,
         load_format="dummy",
         enforce_eager=True,
         distributed_executor_backend="mp",
-        **recipe.settings,
+        **settings,
     )
     return arguments.create_engine_config()
 
@@ -88,6 +99,13 @@ def rank_model(config: Any, rank: int, scratch: Path, *, weights: bool = False) 
         with nullcontext() if weights else _without_weights(config):
             model = initialize_model(vllm_config=config)
         yield model
+
+
+def platform_lacks_layer(error: Exception) -> bool:
+    """vLLM says so itself, or a layer has looked up a compiled kernel that this platform does not have."""
+    import torch
+
+    return isinstance(error, NotImplementedError) or (isinstance(error, AttributeError) and error.obj is torch.ops._C)
 
 
 @contextmanager

@@ -20,12 +20,15 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Parameter, Shape
 from snapshot.core.patterns import natural_key
 from snapshot.core.trace import Origin, Trace, Write, stacked
+from snapshot.engines.vllm.padding import expert_padding
 from snapshot.engines.vllm.strides import Walk, find_box
 
 aten = torch.ops.aten
 
-# Keys that vLLM fills itself: the KV cache's scales, which default to 1, and which experts a rank holds.
-_NEVER_LOADED = re.compile(r"(^|\.)(_?(q|k|v|prob)_scale|_expert_map|expert_mask)$")
+# Keys that vLLM fills itself: the KV cache's scales and zero points, and which experts a rank holds.
+_NEVER_LOADED = re.compile(r"(^|\.)(_?(q|k|v|prob)_scale|[qkv]_zero_point|_expert_map|expert_mask)$")
+# A packed matrix's shape before packing. The loader stores it, but it is no weight, and no sync changes it.
+_METADATA = re.compile(r"weight_shape$")
 # A copy that is no box is cut into rows that are. Beyond this many, it is a permutation and no plan.
 _MOST_PIECES = 4096
 
@@ -52,7 +55,16 @@ class _Temporary(NamedTuple):
 
 
 class _Computed(NamedTuple):
-    operation: str  # that made it from something fed
+    operation: str  # that made it from something fed, or from a tensor of the model
+
+
+class _Zeros(NamedTuple):
+    """Zeros in the shape of something fed, which some ranks load in place of a bias that only one may add."""
+
+    dtype: Any
+
+
+_Source = _Fed | _Temporary | _Computed | _Zeros
 
 
 class _Event(NamedTuple):
@@ -72,7 +84,8 @@ def trace_loader(model: Any, fed: Mapping[str, Parameter], origin: Origin) -> Tr
 
     events: dict[str, list[Write]] = defaultdict(list)
     for key, write in recorder.events:
-        events[key].append(write)
+        if not _METADATA.search(key):
+            events[key].append(write)
     writes, zeroed = {}, {}
     for key, found in events.items():
         if key not in recorder.unclear_keys and (last := _last_writes(found)) is not None:
@@ -81,9 +94,12 @@ def trace_loader(model: Any, fed: Mapping[str, Parameter], origin: Origin) -> Tr
         else:
             operation = recorder.unclear_keys.setdefault(key, "writes that overlap in part")
             recorder.unclear_names.update((name, operation) for write in found for name in write.names)
+    covered = {key: [*(write.target for write in found), *zeroed[key]] for key, found in writes.items()}
+    zeroed |= {key: tuple(sorted([*zeroed[key], *boxes])) for key, boxes in expert_padding(model, covered)}
     writes = {key: found for key, found in writes.items() if found}
     zeroed = {key: boxes for key, boxes in zeroed.items() if boxes}
     never_loaded = frozenset(key for key in state if key not in events and _NEVER_LOADED.search(key))
+    never_loaded |= frozenset(filter(_METADATA.search, state))
     return Trace(fed, origin, writes, zeroed, never_loaded, rejected, recorder.unclear_keys, recorder.unclear_names)
 
 
@@ -169,7 +185,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.events: list[_Event] = []
         self.unclear_keys: dict[str, str] = {}
         self.unclear_names: dict[str, str] = {}
-        self._sources: dict[int, _Fed | _Temporary | _Computed] = {}
+        self._sources: dict[int, _Source] = {}
         self._held: dict[int, list[_ModelTensor]] = defaultdict(list)
         self._alive = [tensor.untyped_storage() for tensor in state.values()]  # or their ids would be used again
         for key, tensor in state.items():
@@ -200,9 +216,13 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if op is aten.copy_.default and _storage(args[0]) in self._held:
             self._copy(args[0], args[1])
             return args[0]
-        if op in (aten.zero_.default, aten.fill_.Scalar) and _storage(args[0]) in self._held and not any(args[1:]):
-            self._clear(args[0])
-            return args[0]
+        if op in (aten.zero_.default, aten.fill_.Scalar) and _storage(args[0]) in self._held:
+            writes_only_zeros = not any(args[1:]) or not args[0].numel()
+            if writes_only_zeros:
+                self._clear(args[0])
+                return args[0]
+        if op is aten.zeros_like.default and _storage(args[0]) in self._sources:
+            return self._know(zeros := op(*args, **kwargs), _Zeros(zeros.dtype))
         if op in (aten.clone.default, aten._to_copy.default):
             parent = self._sources.get(_storage(args[0]))
             if isinstance(parent, _Fed | _Temporary) and parent.dtype == args[0].dtype:
@@ -210,14 +230,15 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
                 return self._know(clone, _Temporary(parent, _walk(args[0]), clone.dtype))
         return self._not_understood(op, args, kwargs)
 
-    def _know(self, tensor: Any, source: _Fed | _Temporary | _Computed) -> Any:
+    def _know(self, tensor: Any, source: _Source) -> Any:
         self._alive.append(tensor.untyped_storage())
         self._sources[_storage(tensor)] = source
         return tensor
 
     def _not_understood(self, op: Any, args: Any, kwargs: Any) -> Any:
         operation = str(op.overloadpacket)
-        read = [self._sources.get(_storage(tensor)) for tensor in _tensors_in((args, kwargs))]
+        inputs = [_storage(tensor) for tensor in _tensors_in((args, kwargs))]
+        read = [self._sources.get(storage) for storage in inputs]
         for source in read:
             self._give_up_on(source, operation)
         given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
@@ -226,13 +247,13 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self.unclear_keys.update((key, operation) for key, *_ in held)
         skipped = held or (written and any(read))  # the target may be real
         result = written[0] if skipped else op(*args, **kwargs)
-        if any(read):
+        if any(read) or any(storage in self._held for storage in inputs):
             for tensor in _tensors_in(result):
                 if _storage(tensor) not in self._held:
                     self._know(tensor, _Computed(operation))
         return result
 
-    def _give_up_on(self, source: _Fed | _Temporary | _Computed | None, operation: str) -> None:
+    def _give_up_on(self, source: _Source | None, operation: str) -> None:
         while isinstance(source, _Temporary):
             source = source.parent
         if isinstance(source, _Fed):
@@ -253,6 +274,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if not target.numel():
             return
         source = self._sources.get(_storage(tensor))
+        if isinstance(source, _Zeros):
+            self._clear(target)
+            return
         if isinstance(source, _Computed):
             operation = source.operation
         elif source is None:
