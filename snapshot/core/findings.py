@@ -82,7 +82,8 @@ RULES = {
     ),
     "stale": Rule("error", "Check that the sync runs before this call, and that nothing restores the old weights."),
     "not-checked": Rule(
-        "warning", "Supply what is missing. For an unknown layout, describe the tensor in [[tool.snapshot.layout]]."
+        "warning",
+        "Supply what is missing, if anything. For FastDeploy, declare an unknown layout in [[tool.snapshot.layout]].",
     ),
 }
 LEVELS = {name: rule.level for name, rule in RULES.items()}
