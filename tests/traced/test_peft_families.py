@@ -9,15 +9,20 @@ from traced.test_live_sync import MIXTRAL, live_trainer
 import snapshot
 from support import keys_by_rule
 
+# Its stacks are [experts, in, out], with gate and up interleaved, and its down_proj is square.
+GPT_OSS = MIXTRAL | {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "intermediate_size": 128}
+ON_STACKS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("config", "targets"),
     [
         (MIXTRAL, {"target_modules": "all-linear"}),
+        (GPT_OSS | {"head_dim": 64, "num_experts_per_tok": 2}, ON_STACKS),
         (tiny.ERNIE, {"target_modules": "all-linear"}),
     ],
-    ids=["mixtral", "ernie"],
+    ids=["mixtral", "gpt-oss", "ernie"],
 )
 def test_pefts_merge_passes_and_frozen_experts_fail(trace, tmp_path, config, targets):
     peft = pytest.importorskip("peft")
