@@ -15,7 +15,7 @@ from snapshot.trainers.trainer import Trainer
 from snapshot.trainers.views import View, Viewed
 
 _TELLTALE = re.compile(
-    r"(^|\.)(embedding\.embed_tokens|self_attn\.q_layernorm|grouped_gemm_experts|vision_model\.decoder"
+    r"\.(embedding\.embed_tokens|self_attn\.q_layernorm|grouped_gemm_experts|vision_model\.decoder"
     r"|layers\.[0-9]+\.transformer_layer)\."
 )
 _LAYER = re.compile(r"(?<!decoder\.)\blayers\.([0-9]+)\.(?:self_attn|input_layernorm)\.")

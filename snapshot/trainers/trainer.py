@@ -176,6 +176,7 @@ def _ties(weights: Weights) -> dict[str, frozenset[str]]:
 
 def _live_config(model: Any) -> dict[str, Any]:
     """A live model's `config` as plain JSON values, looking through data-parallel wrappers. Empty if it has none."""
+    model = model[0] if isinstance(model, list | tuple) else model  # Megatron's model chunks share one config
     while model is not None and not hasattr(model, "config"):
         model = getattr(model, "module", getattr(model, "_layers", None))
     config: Any = getattr(model, "config", {})

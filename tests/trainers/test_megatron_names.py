@@ -5,6 +5,7 @@ tests/traced/test_megatron.py holds the layout against the real Megatron-Core.
 
 import json
 import re
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -95,6 +96,10 @@ def test_gate_and_up_that_were_gathered_rank_by_rank_can_be_declared(model, tmp_
     for name in [name for name in trainer if "linear_fc1" in name]:
         trainer[name] = np.concatenate([np.split(trainer[name], 4)[quarter] for quarter in (0, 2, 1, 3)])
     assert "declare their number as fused_shards" in " ".join(make_plan(model.manifest(), trainer).report.notices)
+    state = SimpleNamespace(model_parallel_is_initialized=lambda: True, get_tensor_model_parallel_world_size=lambda: 2)
+    monkeypatch.setitem(sys.modules, "megatron.core.parallel_state", state)
+    with pytest.raises(snapshot.SnapshotError, match="plain tensor of a tensor-parallel job"):
+        snapshot.plan(model.manifest(), trainer)
     (tmp_path / "pyproject.toml").write_text("[tool.snapshot.trainer]\nfused_shards = 2\n")
     monkeypatch.chdir(tmp_path)
     snapshot.accept("tiny", model.manifest(), reason="test")

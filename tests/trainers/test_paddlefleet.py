@@ -142,3 +142,34 @@ def test_paddleformers_own_model_ignores_the_setting(tmp_path):
     tensors = fused(in_out(model.tensors), KV_HEADS)
     trainer = SimpleNamespace(state_dict=lambda: tensors, config={"num_empty_layers_add_in_head": 1})
     assert exactly(converted(make_plan(model.manifest(), trainer))) == exactly(model.sync(model.manifest()))
+
+
+def test_an_adapter_on_grouped_experts_is_merged(tmp_path):
+    model = Published("qwen3_moe", tmp_path)
+    stack = "model.layers.1.mlp.grouped_gemm_experts.weight1"
+    factors = {f"{stack}_lora_A": np.ones((4, HIDDEN, 1), "float32"), f"{stack}_lora_B": np.ones((4, 1, 48), "float32")}
+    adapter = model.save(factors, "adapter", "np", lora_config={"r": 1, "lora_alpha": 1})
+    manifest, frozen = model.manifest(), model.sync(model.manifest())
+    report = snapshot.check(manifest, fleet(model, "stacked"), frozen, values=True, adapter=adapter)
+    assert set().union(*keys_by_rule(report).values()) == {"model.layers.1.mlp.experts.up_gate_proj_weight"}
+    merged = {
+        name: array + 1 if re.search(r"1\.mlp\.experts.*(gate|up)_proj", name) else array
+        for name, array in model.tensors.items()
+    }
+    for experts in ("stacked", "flattened"):
+        assert snapshot.check(
+            manifest, fleet(model, experts), model.sync(manifest, merged), values=True, adapter=adapter
+        ).ok
+
+
+def test_each_pipeline_stage_takes_its_checksums_alone(tmp_path):
+    model = Published("glm", tmp_path)
+    manifest, tensors = model.manifest(), fleet(model, "flattened", empty_layers=2)
+    first = {name: array for name, array in tensors.items() if re.search(r"embed|layers\.2\.", name)}
+    stages = [first, {name: array for name, array in tensors.items() if name not in first}]
+    config = {"num_empty_layers_add_in_head": 2}
+    sums = [
+        snapshot.checksums(SimpleNamespace(state_dict=stage.copy, config=config), manifest, side="trainer", rank=rank)
+        for rank, stage in enumerate(stages)
+    ]
+    assert snapshot.assert_synced(model.sync(manifest), sums, manifest).ok
