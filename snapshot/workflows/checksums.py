@@ -16,7 +16,7 @@ import numpy as np
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.patterns import split_indices
-from snapshot.core.settings import Settings
+from snapshot.core.settings import Conventions, Settings
 from snapshot.core.shards import Shard, TensorMeta
 from snapshot.core.validation import checked
 from snapshot.distributed.cache import SharedCache
@@ -124,7 +124,8 @@ def contract_of(options: ChecksumOptions) -> Contract:
         # An engine's process need not know how the trainer is laid out.
         rollout = _digest(portable_json(manifest), settings.layout, sorted(settings.families.items()))
         made_for: dict[Side, str] = {"rollout": rollout, "trainer": _digest(rollout, settings.trainer, trainer_format)}
-        parts = Parts(assumed_plan(manifest, replace(settings, trainers=())))
+        # The parts are the same for every trainer, so the simplest is assumed.
+        parts = Parts(assumed_plan(manifest, replace(settings, trainers=(Conventions(qkv_order="blocks"),))))
         return Contract(source, settings, trainer_format, parts, made_for)
 
     manifest = source.manifest
@@ -216,8 +217,9 @@ def _digest(*values: object) -> str:
 
 
 def is_checksums(given: Any) -> bool:
-    entries = given if isinstance(given, list | tuple) else [given]
-    return any(isinstance(entry, Mapping) and (_MARK in entry or _is_failure(entry)) for entry in entries)
+    if isinstance(given, list | tuple):
+        return any(map(is_checksums, given))
+    return isinstance(given, Mapping) and (_MARK in given or _is_failure(given))
 
 
 def _is_failure(entry: Mapping[str, Any]) -> bool:

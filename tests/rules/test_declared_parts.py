@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from synced.carrying import guard as carried_guard
 
 import snapshot
 from snapshot.core.manifest import Manifest, Parameter, Provenance, View
@@ -103,6 +104,14 @@ def test_the_guard(name):
     guard(sent)
     with pytest.raises(snapshot.MismatchError, match="qkvg_proj"):
         guard(synced(4, owner=lambda part, rank: 0 if part == "k" else rank))
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_checksums_of_each_side_alone(name):
+    (trainer, settings), manifest = trainer_and_settings(name), manifest_of(synced(4))
+    assert carried_guard(synced(4), [trainer], manifest, settings=settings).ok
+    wrong = synced(4, order=("q", "v", "k", "gate"))
+    assert keys_by_rule(carried_guard(wrong, [trainer], manifest, settings=settings)) == {"values-differ": {KEY}}
 
 
 def test_the_grouping_of_unusual_parts_is_not_guessed():

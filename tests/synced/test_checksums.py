@@ -122,6 +122,7 @@ def test_a_missing_or_doubled_process_never_passes(moe):
         (([], trainers), "no checksums of the rollout model"),
         (([rollouts[0], None], trainers), "entry 1 of the rollout's checksums is NoneType"),
         (([*rollouts, rollouts[0]], trainers), "twice"),
+        (([rollouts], moe.export), "entry 0 of the rollout's checksums is list"),
         (([*rollouts, carried(sync(moe, 2), baseline, "rollout")[0]], trainers), "1 checksums of its rank 1, and 2"),
         ((rollouts, []), "no checksums of the trainer"),
         ((rollouts, trainers[:2]), "the trainer is incomplete"),
