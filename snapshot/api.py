@@ -386,10 +386,10 @@ def checksums(
         True
     """
     from snapshot.workflows.checksums import ChecksumOptions, take_checksums
-    from snapshot.workflows.sources import as_source
+    from snapshot.workflows.sources import baseline_of_job
 
     given = _settings(settings, baselines_dir, baseline)
-    source = None if baseline is None else as_source(baseline, given.baselines_dir, "baseline")
+    source = baseline_of_job(baseline, given.baselines_dir)
     return take_checksums(model, side, rank, ChecksumOptions(source, given, trainer_format, trainer_degree))
 
 

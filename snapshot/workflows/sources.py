@@ -6,11 +6,12 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import user_path
+from snapshot.core.files import file_version, user_path
 from snapshot.core.manifest import Manifest
 from snapshot.core.project import project_root
 from snapshot.core.settings import Settings, SettingsSource, find_settings, read_settings
@@ -45,6 +46,22 @@ def as_source(value: Any, baselines_dir: Path, name: str) -> Source:
     from snapshot.engines.live import capture_model
 
     return Source(name, capture_model(value))
+
+
+def baseline_of_job(value: Any, baselines_dir: Path) -> Source | None:
+    """For the calls that a job makes at every step. A baseline's files are parsed again only when they have changed."""
+    if isinstance(value, str | os.PathLike):
+        found = _locate(value, baselines_dir)
+        files = [found] if isinstance(found, Path) else [found[0].log_file, found[0].current_file]
+        if all(map(os.path.isfile, files)):
+            source = value if isinstance(value, str) else Path(value)
+            return _open_once(source, baselines_dir, *(file_version(file.stat()) for file in files))
+    return None if value is None else as_source(value, baselines_dir, "baseline")
+
+
+@lru_cache(maxsize=2)  # a job may sync a second model, such as a draft
+def _open_once(source: str | Path, baselines_dir: Path, *file_versions: object) -> Source:
+    return open_source(source, baselines_dir)
 
 
 def library_settings(settings: SettingsSource, baselines_dir: Any, *sources: Any) -> Settings:

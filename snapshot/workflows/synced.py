@@ -24,7 +24,7 @@ from snapshot.workflows.carried import carried_report
 from snapshot.workflows.check import check_layouts, require_mapping
 from snapshot.workflows.checksums import ChecksumOptions, is_checksums
 from snapshot.workflows.rollouts import Rollout, RolloutRank, join_rollouts, read_rollouts
-from snapshot.workflows.sources import Source, as_source
+from snapshot.workflows.sources import Source, baseline_of_job
 from snapshot.workflows.trainers import open_trainer, plan_for, ties_by_value
 from snapshot.workflows.verification import History, Verification
 
@@ -73,7 +73,7 @@ def synced_report(
     ranks = Group(group)
     with ranks.together():
         step, settings = _step(sample), read_settings()
-        source = None if baseline is None else as_source(baseline, settings.baselines_dir, "baseline")
+        source = baseline_of_job(baseline, settings.baselines_dir)
         is_carried = is_checksums(rollout_model) or is_checksums(trainer)
         posts = ranks.gather((step, bool(allow_partial), is_carried))
         _require_same("sample or allow_partial", [post[:2] for post in posts])

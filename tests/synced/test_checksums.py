@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from synced.test_many_ranks import sharded
 from traced.real_load import random_weights
 
 import snapshot
+from snapshot.store.baseline import Baseline
 from support import ROOT, keys_by_rule
 
 METHODS = ["block_wise_fp8", "wint8", "wint4"]
@@ -169,6 +171,17 @@ def test_a_baseline_by_name_is_the_same_as_its_manifest_or_file(moe, tmp_path):
     baseline.save(tmp_path / "moe.json")
     rollouts = carried(sync(moe, 2), "moe", "rollout", baselines_dir=tmp_path)
     assert snapshot.assert_synced(rollouts, carried([moe.export], tmp_path / "moe.json", "trainer"), baseline).ok
+
+
+@pytest.mark.one_call
+def test_a_baseline_is_parsed_once_until_it_is_accepted_anew(moe, tmp_path):
+    snapshot.accept("moe", moe.predict(1), "first", baselines_dir=tmp_path)
+    with mock.patch.object(Baseline, "read", autospec=True, side_effect=Baseline.read) as read:
+        for _ in range(2):
+            assert guard(sync(moe, 1), [moe.export], "moe", baselines_dir=tmp_path).ok
+    assert read.call_count == 1
+    snapshot.accept("moe", moe.predict(2), "second", baselines_dir=tmp_path)
+    assert "moe@2" in str(guard(sync(moe, 2), [moe.export], "moe", baselines_dir=tmp_path))
 
 
 def test_either_side_may_be_at_hand_and_the_trainer_may_be_a_checkpoint(moe):
