@@ -9,6 +9,7 @@ import os
 import torch
 import vllm
 from safetensors.torch import load_file
+from vllm.config import ParallelConfig
 from vllm.utils import system_utils
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -27,6 +28,12 @@ class Worker(CPUWorker):
         """The tests' way to sync: a file of full tensors goes through vLLM's loader."""
         if ranks is None or self.rank in ranks:
             self.get_model().load_weights(load_file(path).items())
+
+    def become_first_replica_of(self, count):
+        """Takes the config that vLLM gives the first data-parallel replica of a dense model."""
+        config = ParallelConfig(data_parallel_size=count, _data_parallel_master_port_list=[0])  # so it seeks no ports
+        config.reconfigure_for_independent_dp_rank()
+        self.vllm_config.parallel_config = config
 
     def process_id(self):
         return os.getpid()

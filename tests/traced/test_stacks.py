@@ -146,12 +146,16 @@ def guard_an_engine(job, size, rank, scratch):
         seen["over HTTP"] = guard(lambda: through_the_servers_route(llm, baseline))
         seen["dropped"] = guard(lambda: None)
         seen["replica missing"] = guard(workers=2 * size)
+        seen["asked twice"] = guard(lambda: ask() + ask(), workers=2 * size)
         seen["worker fails"] = guard(lambda: ask(str(job / "absent.json")))
         train_step(trainer)
         sync(ranks=list(range(size - 1)))
         seen["last worker skipped"] = guard()
         sync()
         seen["synced again"] = guard()
+        if llm:
+            llm.collective_rpc("become_first_replica_of", args=(2,))
+        seen["first replica alone"] = guard()
     finally:
         if llm:
             llm.llm_engine.engine_core.shutdown()
@@ -178,6 +182,8 @@ def test_a_skipped_sync_of_an_engine_is_stale(engine, case):
     [
         ("dropped", "no rank was given a rollout model"),
         ("replica missing", "of vLLM's workers answered"),
+        ("asked twice", "twice"),
+        ("first replica alone", "data-parallel"),
         ("worker fails", "absent.json: no such file"),
     ],
 )
