@@ -37,6 +37,11 @@ def rows(page):
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.startswith("| `")]
 
 
+def sections(page):
+    """Each heading that is a name, what follows the name in it, and the text under it."""
+    return re.findall(r"^### `([a-z-]+)`([^\n]*)\n(.*?)(?=^#|\Z)", (DOCS / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
 def test_commands_print_what_is_shown(page, tmp_path):
     run_session(page, tmp_path, Path(sys.executable).parent)
@@ -63,14 +68,21 @@ def example_manifest(cell):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_before_and_after_gives_its_kind(kind):
-    [(before, after)] = [cells for name, _, *cells in rows("reference/diff.md") if name == f"`{kind}`"]
+    [text] = [text for name, _, text in sections("reference/diff.md") if name == kind]
+    [(before, after)] = re.findall(r"\*\*Example:\*\* (.+) → (.+)", text)
     report = snapshot.diff(example_manifest(before), example_manifest(after))
     assert {change.kind for change in report.changes} == {kind}
 
 
 def test_every_rule_is_listed_once_with_its_level():
-    listed = re.findall(r"^(?:\| )?`([a-z-]+)`( \(warning\))?", (DOCS / "reference/check.md").read_text(), re.MULTILINE)
-    assert sorted((rule, "warning" if mark else "error") for rule, mark in listed) == sorted(LEVELS.items())
+    listed = [(rule, mark) for rule, mark, _ in sections("reference/check.md")]
+    assert sorted(listed) == sorted((rule, {"error": "", "warning": " (warning)"}[LEVELS[rule]]) for rule in LEVELS)
+
+
+@pytest.mark.parametrize(("page", "names"), [("reference/check.md", LEVELS), ("reference/diff.md", KINDS)])
+def test_every_rule_and_kind_has_a_meaning_a_cause_and_a_remedy(page, names):
+    complete = re.compile(r"\n\w.+\*\*Usual cause:\*\* \S.+\*\*To do:\*\* \S", re.DOTALL)
+    assert sorted(name for name, _, text in sections(page) if complete.match(text)) == sorted(names)
 
 
 def test_the_commands_and_options_listed_are_those_that_exist():
