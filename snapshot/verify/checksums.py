@@ -14,7 +14,7 @@ from snapshot.core.progress import track
 from snapshot.planning.plan import Plan
 from snapshot.sending.reader import CachedFiles, TrainerReader
 from snapshot.verify.parts import Entry, Parts, boxes_of
-from snapshot.verify.projections import Measured, RolloutProjector
+from snapshot.verify.projections import Measured, RolloutProjector, stored_boxes
 from snapshot.verify.rounded import TrainerProjections, trainer_projections
 from snapshot.verify.sums import MODULUS, Piece, coverage, take_checksums
 from snapshot.verify.zeros import zero_weights
@@ -153,13 +153,15 @@ def rollout_checksums(
 
 
 def _pieces(entry: Entry, start: int, rank: int) -> list[Piece]:
-    """A quantized tensor's checksum is of its bytes and scales, and is compared only with its own earlier ones."""
-    if step := entry.quantize:
-        stored = (entry.key, entry.shape, entry.dtype), (step.scale_key, step.scale_shape, step.scale_dtype)
-        boxes = [(start, key, full_box(shape), dtype) for key, shape, dtype in stored]
-    else:
-        boxes = [(total, entry.key, box, entry.dtype) for total, box in enumerate(boxes_of(entry.grid), start)]
-    return [Piece(total, Copy(rank, key, box, key, box), dtype, dtype) for total, key, box, dtype in boxes]
+    """A quantized part's checksum is of its bytes and scales, and is compared only with its own earlier ones."""
+    pieces = []
+    for total, box in enumerate(boxes_of(entry.grid), start):
+        stored = [(entry.key, box, entry.dtype)]
+        if step := entry.quantize:
+            values, scales = stored_boxes(box, step)
+            stored = [(entry.key, values, entry.dtype), (step.scale_key, scales, step.scale_dtype)]
+        pieces += [Piece(total, Copy(rank, key, box, key, box), dtype, dtype) for key, box, dtype in stored]
+    return pieces
 
 
 def _measure(entries: Iterable[tuple[Entry, int]], weights: Weights, count: int) -> Measured:

@@ -105,11 +105,11 @@ class RolloutProjector:
         """`box` has whole rows of one matrix, in the tensor before it was quantized."""
         for tile in tiles(box, max(_tile_elements(tensor), box[-1][1])):
             if step.block is not None:
-                self._add_values(total, *_from_fp8(tensor, scales, tile, step.block), tile, _FP8_NOISE)
+                self._add_values(total, *_from_fp8(tensor, scales, tile, step), tile, _FP8_NOISE)
                 continue
             operations, steps = scales.native(tile[:-1])
             steps = operations.cast(steps, "float32").reshape([-1])
-            values = _unpacked(tensor, tile, BITS[step.method]) * steps.reshape([-1, 1])
+            values = _unpacked(tensor, tile, step) * steps.reshape([-1, 1])
             self._add_values(total, operations, values, tile, 0)
             self._noise.add(total, operations, steps @ steps, box[-1][1] / 12)  # an error is uniform within its step
 
@@ -127,19 +127,28 @@ class RolloutProjector:
         return Measured(projections, squares[:, 0], noise[:, 0])
 
 
-def _from_fp8(tensor: Tensor, scales: Tensor, tile: Box, block: tuple[int, int]) -> tuple[Operations, Any]:
+def stored_boxes(box: Box, step: Quantize) -> tuple[Box, Box]:
+    """Where a quantized tensor and its scales keep these rows. In wint8 and wint4, two stored rows hold a group."""
+    first, last = box[-2]
+    if step.block is not None:
+        return box, (*box[:-2], (first // step.block[0], -(-last // step.block[0])), (0, step.scale_shape[-1]))
+    group = 16 // BITS[step.method]
+    return with_side(box, len(box) - 2, first // group * 2, -(-last // group) * 2), box[:-1]
+
+
+def _from_fp8(tensor: Tensor, scales: Tensor, tile: Box, step: Quantize) -> tuple[Operations, Any]:
     operations, values = tensor.native(tile)
-    rows, columns = (np.arange(*side) // length for side, length in zip(tile[-2:], block, strict=True))
-    blocks = (*tile[:-2], (int(rows[0]), int(rows[-1]) + 1), (0, scales.shape[-1]))
+    rows, columns = (np.arange(*side) // length for side, length in zip(tile[-2:], step.block or (), strict=True))
+    _, blocks = stored_boxes(tile, step)
     factors = operations.cast(scales.native(blocks)[1], "float32").reshape(box_shape(blocks)[-2:])
     factors = factors[:, operations.constant(columns)][operations.constant(rows - rows[0])]
     return operations, operations.cast(operations.bitcast(values, FP8), "float32").reshape(factors.shape) * factors
 
 
-def _unpacked(tensor: Tensor, tile: Box, width: int) -> Any:
-    """The signed values of wint8 or wint4 as float32. Two stored rows hold a group of outputs between them."""
-    (first, last), (_, inputs), group = *tile[-2:], 16 // width
-    operations, stored = tensor.native(with_side(tile, len(tile) - 2, first // group * 2, -(-last // group) * 2))
+def _unpacked(tensor: Tensor, tile: Box, step: Quantize) -> Any:
+    """The signed values of wint8 or wint4 as float32."""
+    (first, last), (_, inputs), width = *tile[-2:], BITS[step.method]
+    operations, stored = tensor.native(stored_boxes(tile, step)[0])
     byte, nibble = np.divmod(packing_order(inputs, width), 8 // width)
     stored = operations.cast(operations.bitcast(stored, "int8"), "int32").reshape([-1, 2 * inputs])
     stored = operations.integers(stored[:, operations.constant(byte)])
@@ -147,7 +156,7 @@ def _unpacked(tensor: Tensor, tile: Box, width: int) -> Any:
     if width == 4:
         high = operations.cast(operations.bit_field(stored, 4, 4), "float32")
         values = values + (high - values) * operations.constant(nibble.astype(np.float32))
-    return values.reshape([-1, inputs])[first % group :][: last - first] - 2.0 ** (width - 1)
+    return values.reshape([-1, inputs])[first % (16 // width) :][: last - first] - 2.0 ** (width - 1)
 
 
 def project_factor(tensor: Tensor, shards: Iterable[Box], factor: Factor, copy: Copy) -> Iterator[tuple[Box, Array]]:

@@ -2,27 +2,31 @@
 
 A tensor that is only copied fails its checksum anyway, and this says why. One that is quantized or merged can stay
 within its tolerance for many steps. It is stale once the source has moved so far that a right sync would have changed
-dozens of its stored values, so a step that is too small for its dtype still passes.
+dozens of its stored values, so a step that is too small for its dtype still passes. Each expert and
+section is followed by itself, since a sync can skip just one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import box_size, full_box
+from snapshot.core.copies import box_size
 from snapshot.planning.route import Mistake
 from snapshot.verify.checksums import RolloutChecksums
 from snapshot.verify.faults import Fault
-from snapshot.verify.parts import Parts, RankParts
+from snapshot.verify.parts import Grid, Parts, RankParts, boxes_of
 from snapshot.verify.projections import BFLOAT16_NOISE
 from snapshot.verify.result import Replica, Result
 from snapshot.verify.rounded import ProjectionTotals, rounding_variance
+from snapshot.verify.verifier import part_fault
 from snapshot.weights.numbers import Array
 
-MOST_REMEMBERED = 8  # calls
+MOST_REMEMBERED = 8  # steps
+MOST_REMEMBERED_BYTES = 1 << 28
 _STALE = Mistake(
     "stale", "the tensor is unchanged since an earlier call that passed, but the trainer's tensor has changed"
 )
@@ -30,11 +34,15 @@ _SURE_CHANGES = 40  # with this many expected, the chance that none happens is 4
 
 
 class RankState(NamedTuple):
-    """A rollout rank at a call that passed. Each array has a row for each of its tensors."""
+    """A rollout rank at a call that passed. Each array has a row for each of its parts."""
 
     sums: Array
-    # The projections of the source when the tensor first had these bytes. None if no tensor is quantized or merged.
-    sources: Array | None  # [tensors, 2, projections]: of the base weights, and of the adapters
+    # The projections of the source when the part first had these bytes. None if no tensor is quantized or merged.
+    sources: Array | None  # [parts, 2, projections]: of the base weights, and of the adapters
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self if array is not None)
 
 
 Passed = Mapping[int, RankState]  # by rollout rank
@@ -53,47 +61,58 @@ def find_stale(
     faults, state, too_small = {}, {}, set()
     for rollout in rollouts:
         replica, of_rank = Replica(rollout.rank, rollout.process), parts.of_rank(rollout.rank)
-        now = RankState(np.add.reduceat(rollout.sums, of_rank.starts), _sources(result.projections, of_rank))
-        then = now.sources.copy() if now.sources is not None else None
-        is_unchanged = np.zeros(len(now.sums), bool)
-        for before in (passed[rollout.rank] for passed in earlier if rollout.rank in passed):
-            same = (before.sums == now.sums) & ~is_unchanged
-            is_unchanged |= same
-            if then is not None and before.sources is not None:
-                # A tensor that is only copied has no projections, and may have gained or lost its adapter since.
-                same &= before.sources.any(axis=(1, 2)) & then.any(axis=(1, 2))
-                then[same] = before.sources[same]
-        state[rollout.rank] = RankState(now.sums, then)
-        has_moved = is_sure = np.zeros(len(now.sums), bool)
-        if now.sources is not None and then is not None and rollout.measured is not None:
-            has_moved, is_sure = _movement(now.sources, then, rollout, of_rank, is_unchanged)
-        for index in np.flatnonzero(is_unchanged).tolist() if result.faults or has_moved.any() else ():
-            key = of_rank.entries[index].key
+        now = _sources(result.projections, of_rank)
+        is_same, then = _look_back(rollout, now, earlier)
+        state[rollout.rank] = RankState(rollout.sums, then)
+        has_moved = is_sure = np.zeros_like(is_same)
+        if now is not None and then is not None and rollout.measured is not None:
+            has_moved, is_sure = _movement(now, then, rollout, of_rank, is_same)
+        is_unchanged = np.logical_and.reduceat(is_same, of_rank.starts)
+        is_suspect = np.logical_or.reduceat(has_moved, of_rank.starts) | (is_unchanged & bool(result.faults))
+        for index in np.flatnonzero(is_suspect).tolist():
+            entry, start = of_rank.entries[index], of_rank.starts[index]
+            key, own = entry.key, slice(start, start + len(boxes_of(entry.grid)))
             is_wrong = (replica, key) in result.faults and key not in result.replica_mismatches
-            if result.was_compared(replica, key) and (is_wrong or is_sure[index]):
+            is_stale = is_sure[own].any() or (is_wrong and is_unchanged[index])
+            if not (is_stale and result.was_compared(replica, key)):
+                too_small.update([key] if has_moved[own].any() else [])
+            elif is_unchanged[index]:
                 faults[replica, key] = [Fault(_STALE, key, rollout.rank, None)]
-            elif has_moved[index]:
-                too_small.add(key)
+            elif not is_wrong:
+                stale_parts = np.flatnonzero(is_sure[own]).tolist()
+                faults[replica, key] = [part_fault(result.plan, entry, rollout.rank, n, _STALE) for n in stale_parts]
     return Staleness(faults, _notices(result, earlier, too_small), state)
+
+
+def _look_back(rollout: RolloutChecksums, now: Array | None, earlier: Sequence[Passed]) -> tuple[Array, Array | None]:
+    """For each part: has it had these bytes before, and what was its source then?"""
+    is_same, then = np.zeros(len(rollout.sums), bool), None if now is None else now.copy()
+    for before in (passed[rollout.rank] for passed in earlier if rollout.rank in passed):
+        rows = np.flatnonzero((before.sums == rollout.sums) & ~is_same)
+        is_same[rows] = True
+        if then is not None and before.sources is not None:
+            # A tensor that is only copied has no projections, and may have gained or lost its adapter since.
+            rows = rows[before.sources[rows].any(axis=(1, 2)) & then[rows].any(axis=(1, 2))]
+            then[rows] = before.sources[rows]
+    return is_same, then
 
 
 def _sources(totals: ProjectionTotals | None, of_rank: RankParts) -> Array | None:
     if totals is None:
         return None
-    # An incomplete part would look like a change, so it counts as zeros.
-    of_parts = np.stack([totals.base, totals.adapters], axis=1)[of_rank.numbers]
-    of_parts[~totals.is_complete[of_rank.numbers]] = 0
-    return np.add.reduceat(of_parts, of_rank.starts).astype(np.float32)
+    sources: Array = np.stack([totals.base[of_rank.numbers], totals.adapters[of_rank.numbers]], 1, dtype=np.float32)
+    sources[~totals.is_complete[of_rank.numbers]] = 0  # or it would look like a change
+    return sources
 
 
 def _movement(
-    now: Array, then: Array, rollout: RolloutChecksums, of_rank: RankParts, is_unchanged: Array
+    now: Array, then: Array, rollout: RolloutChecksums, of_rank: RankParts, is_same: Array
 ) -> tuple[Array, Array]:
-    """For each tensor: has its source moved while it stayed the same, and would a right sync surely have changed it?"""
+    """For each part: has its source moved while it stayed the same, and would a right sync surely have changed it?"""
     assert rollout.measured is not None
-    counts = np.array([box_size(full_box(entry.grid.shape)) for entry in of_rank.entries], float)
-    squares = np.add.reduceat(rollout.measured.squares.astype(float), of_rank.starts)
-    step = np.sqrt(12 * np.add.reduceat(rounding_variance(rollout.measured), of_rank.starts) / counts)
+    counts = np.concatenate([_sizes(entry.grid) for entry in of_rank.entries])
+    squares = rollout.measured.squares.astype(float)
+    step = np.sqrt(12 * rounding_variance(rollout.measured) / counts)
     base_moved, adapters_moved = _norm(now - then).T
     adapters = np.maximum(_norm(now[:, 1]), _norm(then[:, 1]))  # they start as zeros
     adapters_moved[adapters_moved < 1e-5 * adapters] = 0  # within the error of the projections themselves
@@ -108,11 +127,19 @@ def _movement(
     changes = np.nan_to_num(
         0.4 * (base_moved / step) ** 2 + 0.15 * np.sqrt(counts) * adapters_moved / step * survives_merging, posinf=0
     )
-    has_moved = is_unchanged & (base_moved + adapters_moved > 0)
-    # When no quantized or merged tensor has changed at all, their small chances count together.
-    none_changed = is_unchanged[now.any(axis=(1, 2))].all()
-    is_sure = (changes > _SURE_CHANGES) | (none_changed and changes.sum() > _SURE_CHANGES)
+    has_moved = is_same & (base_moved + adapters_moved > 0)
+    is_sure = changes > _SURE_CHANGES
+    # Small chances count together where no part of a tensor has changed, or no quantized or merged tensor at all.
+    has_changed = ~is_same & now.any(axis=(1, 2))
+    for starts in (of_rank.starts, np.zeros(1, int)):
+        together = (np.add.reduceat(changes, starts) > _SURE_CHANGES) & ~np.logical_or.reduceat(has_changed, starts)
+        is_sure |= together.repeat(np.diff(starts, append=len(changes)))
     return has_moved, has_moved & is_sure
+
+
+@cache  # every layer has the same
+def _sizes(grid: Grid) -> Array:
+    return np.array(list(map(box_size, boxes_of(grid))), float)
 
 
 def _norm(projections: Array) -> Array:

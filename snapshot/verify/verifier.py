@@ -90,12 +90,12 @@ def _record(
 
 def _faults(plan: Plan, entry: Entry, rank: int, matches: Array, valid: Array) -> list[Fault]:
     return [
-        _part_fault(plan, entry, rank, index, NOT_THE_TRAINERS if valid[index] else _NOT_FINITE)
+        part_fault(plan, entry, rank, index, NOT_THE_TRAINERS if valid[index] else _NOT_FINITE)
         for index in np.flatnonzero(~matches).tolist()
     ]
 
 
-def _part_fault(plan: Plan, entry: Entry, rank: int, index: int, mistake: Mistake) -> Fault:
+def part_fault(plan: Plan, entry: Entry, rank: int, index: int, mistake: Mistake) -> Fault:
     (position, section), route = entry.grid.locate(index), plan.target(entry.key, rank).route
     expert = None if position is None or route is None else route.experts(rank)[position]
     return Fault(mistake, entry.key, rank, expert, section=section if len(entry.grid.sections) > 1 else "")

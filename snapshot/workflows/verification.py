@@ -26,7 +26,7 @@ from snapshot.verify.checksums import (
 from snapshot.verify.faults import Fault
 from snapshot.verify.parts import Parts
 from snapshot.verify.result import Replica, Result
-from snapshot.verify.stale import MOST_REMEMBERED, Passed, find_stale
+from snapshot.verify.stale import MOST_REMEMBERED, MOST_REMEMBERED_BYTES, Passed, find_stale
 from snapshot.verify.values import RowSample, ValueComparer
 from snapshot.verify.verifier import NOT_THE_TRAINERS, verify
 from snapshot.weights.tensor import Weights
@@ -92,6 +92,9 @@ class History:
         else:
             steps.latest.appendleft(state)
             steps.count += 1
+        size = sum(of_rank.nbytes for of_rank in state.values())
+        while len(steps.latest) > max(1, MOST_REMEMBERED_BYTES // size):
+            steps.latest.pop()
         if self._call is not None:
             steps.of_calls[self._call] = steps.count
 

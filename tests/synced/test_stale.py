@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from numpy.random import default_rng
 from rules.values.reference_sync import sync
 from synced.carrying import LORA, adapters_of, by_rows, cannot_tell, carried, guard, merged
-from synced.planted import NORM, OUTPUT
+from synced.planted import DOWNS, NORM, OUTPUT, QKV
 from synced.test_checksums import METHODS, quantized
 
 import snapshot
@@ -172,3 +173,22 @@ def test_calls_between_two_steps_do_not_push_earlier_steps_out(moe):
     for _ in range(9):
         assert as_checksums(second, job.trainer(5e-4), job.baseline, **LORA).ok
     assert set(keys_by_rule(as_checksums(first, job.trainer(5e-4), job.baseline, **LORA))) == {"stale"}
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("skipped", "key", "place"),
+    [("1.mlp.experts.2.down_proj", DOWNS, "expert 2 on rank 0"), ("1.self_attn.k_proj", QKV, "k of rank 0")],
+)
+def test_one_expert_or_section_that_the_sync_skips(moe, method, skipped, key, place):
+    baseline, name, random = moe.predict(1, quantization=method), f"model.layers.{skipped}.weight", default_rng(0)
+    first = moe.export
+    assert as_checksums(quantized(sync(moe, 1), method), first, baseline).ok
+    size = {"block_wise_fp8": 5e-4, "wint8": 1e-4, "wint4": 2e-3}[method]  # well within the tolerance
+    second = {name: (array + random.normal(0, size, array.shape)).astype(array.dtype) for name, array in first.items()}
+    moe.export = second | {name: first[name]}
+    report = as_checksums(quantized(sync(moe, 1), method), second, baseline)
+    assert keys_by_rule(report) == {"stale": {key}}
+    assert place in text(report)
+    moe.export = second
+    assert as_checksums(quantized(sync(moe, 1), method), second, baseline).ok
