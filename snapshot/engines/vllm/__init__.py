@@ -46,6 +46,7 @@ class _EngineArguments(msgspec.Struct):
     model_impl: Literal["auto", "vllm", "transformers"] = "auto"
     mm_encoder_tp_mode: Literal["weights", "data"] = "weights"
     language_model_only: bool = False
+    hf_overrides: dict[str, Any] = {}
     limit_mm_per_prompt: dict[str, int] = {}
     enable_prefix_caching: bool = False
     kv_cache_dtype: str = "auto"
@@ -111,7 +112,7 @@ def capture(request: Request) -> Manifest:
     try:
         return build(request._replace(recipe=on_cuda))  # in a new process: vLLM's modules read the platform at import
     except SnapshotError as error:
-        raise SnapshotError(f"{reason}\nOn its CUDA platform, without a GPU: {error}") from error
+        raise SnapshotError(f"on vLLM's CUDA platform: {error}\nThat platform was tried because {reason}") from error
 
 
 def _capture_on(platform: str, request: Request) -> Manifest:
@@ -145,7 +146,7 @@ def _traced(request: Request, config: Any, fed: Mapping[str, Parameter]) -> Mani
         except Exception as error:
             if not platform_lacks_layer(error):
                 raise
-            return str(error)
+            return str(error).partition("\n")[0]
 
     ranks = run_forked(capture_rank, request.recipe.ranks, "vllm", request.timeout, request.deadline)
     if refusals := [rank for rank in ranks if isinstance(rank, str)]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -102,10 +103,12 @@ def rank_model(config: Any, rank: int, scratch: Path, *, weights: bool = False) 
 
 
 def platform_lacks_layer(error: Exception) -> bool:
-    """vLLM says so itself, or a layer has looked up a compiled kernel that this platform does not have."""
+    """vLLM says so itself, or a layer has looked up a compiled kernel that this platform lacks, or called CUDA."""
     import torch
 
-    return isinstance(error, NotImplementedError) or (isinstance(error, AttributeError) and error.obj is torch.ops._C)
+    lacks_kernel = isinstance(error, AttributeError) and error.obj is torch.ops._C
+    raised_in = Path(traceback.extract_tb(error.__traceback__)[-1].filename).parent
+    return isinstance(error, NotImplementedError) or lacks_kernel or raised_in == Path(torch.cuda.__file__).parent
 
 
 @contextmanager

@@ -21,6 +21,7 @@ _NOT_RESTORED = {
         r"^hc_head\.hc_": "hc_head_",
         r"\.attn\.norm\.": ".attn.kv_norm.",
     },
+    "kimi_linear": {r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)": ".mlp."},  # its dense layers
     "kimi_k25": {
         r"^model\.": "",
         r"^language_model\.model\.blocks\.": "language_model.model.layers.",
