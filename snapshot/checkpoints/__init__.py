@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from pathlib import Path
 
+from snapshot.checkpoints.configs import config_beside
 from snapshot.checkpoints.contents import Checkpoint
 from snapshot.checkpoints.reading import read_checkpoint
 from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, View
@@ -25,7 +26,7 @@ def checkpoint_manifest(path: Path, *, digests: bool = False) -> Manifest:
     holds += ["ties"] if knows_ties else []
     holds += ["digests"] if digests else []
     views = [_view(tensors, knows_ties, digests) for tensors in by_rank]
-    return Manifest(views, holds, Provenance("checkpoint", notes=checkpoint.notes))
+    return Manifest(views, holds, Provenance("checkpoint", notes=checkpoint.notes, config=config_beside(Path(path))))
 
 
 def _view(tensors: Weights, knows_ties: bool, digests: bool) -> View:

@@ -31,7 +31,8 @@ from snapshot.weights.tensor import ShardedTensor
 
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.[a-z]+")
 
-_INNER_FOLDER = "model_state"  # where the Trainer puts a distributed checkpoint
+# Where the Trainers of PaddleFormers and transformers put a distributed checkpoint, one level below its configs.
+INNER_FOLDERS = ("model_state", "pytorch_model_fsdp_0")
 _WEIGHTS = (".safetensors", ".pdparams")
 _TORCH_WEIGHTS = (".bin", ".pt", ".pth")
 # What a trainer saves beside the model.
@@ -54,13 +55,16 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def _read_folder(folder: Path) -> Checkpoint:
     names, notes = _checkpoint_files(folder)
-    if names == [_INNER_FOLDER]:
-        return _read_folder(folder / _INNER_FOLDER)
+    if names[0] in INNER_FOLDERS:
+        return _read_folder(folder / names[0])
     for pattern, read_ranks in ((TORCH_RANK_FILE, read_torch_ranks), (PADDLE_RANK_FILE, read_paddle_ranks)):
         if matches := [match for match in map(pattern.fullmatch, names) if match]:
             require_one(folder, [matches[0][0], *(name for name in names if not pattern.fullmatch(name))])
             return read_ranks(folder, matches, _read_file)
     checkpoint = join_files(folder, {name: _read_entry(folder / name) for name in names})
+    whole = folder / "model.safetensors"  # transformers loads it in preference to an index, and vLLM does not
+    if os.path.isfile(whole) and all(file.path != whole for file in checkpoint.files):
+        require_one(folder, [names[0], whole.name])
     return checkpoint._replace(notes=notes + checkpoint.notes)
 
 
@@ -143,8 +147,10 @@ def _checkpoint_files(folder: Path) -> tuple[list[str], tuple[str, ...]]:
         return saves[-1:], (f"{folder}: read the latest of {len(saves)} saves, {saves[-1]}",) if saves[1:] else ()
     if any(re.fullmatch(r".*\.distcp|[0-9]+_[0-9]+\.safetensors", name) for name in names):
         raise SnapshotError(f"{folder}: the shards of a distributed checkpoint, but its .metadata file is missing")
-    if not weights and os.path.isdir(folder / _INNER_FOLDER) and folder.name != _INNER_FOLDER:
-        return [_INNER_FOLDER], ()
+    inner = [name for name in INNER_FOLDERS if os.path.isdir(folder / name)]
+    if inner and not weights and folder.name not in INNER_FOLDERS:
+        require_one(folder, inner)
+        return inner, ()
     if not (weights := weights or [name for name in names if name.endswith(_TORCH_WEIGHTS)]):
         raise SnapshotError(
             f"{folder}: no checkpoint here: no .safetensors, .pdparams, .bin, .pt, .pth, index or .metadata file"

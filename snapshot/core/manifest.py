@@ -133,6 +133,7 @@ class Provenance:
     versions: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what a reader must know, such as the unconfirmed parts of a prediction
     fallback: bool = False  # a prediction that nobody asked for: a real engine was wanted, and none was installed
+    config: Mapping[str, Any] = field(default_factory=dict)  # the config.json that lay beside a checkpoint
 
 
 class Manifest:

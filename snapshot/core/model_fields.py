@@ -22,8 +22,9 @@ _VISION_FIELDS = """
 
 
 def config_field(config: Mapping[str, Any], name: str) -> Any:
-    """A field of the language model, or None. As in FastDeploy, `text_config` fills in for the top level."""
-    return config.get(name, _section(config, "text_config").get(name))
+    """A field of the language model, or None. As in FastDeploy, its own section fills in for the top level."""
+    text = _section(config, "text_config") or _section(config, "llm_config") or _section(config, "language_config")
+    return config.get(name, text.get(name))
 
 
 def contradictions(baseline_config: Mapping[str, Any], trainer_config: Mapping[str, Any]) -> list[str]:

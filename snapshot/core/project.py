@@ -6,9 +6,20 @@ import os
 from pathlib import Path
 
 
-def project_root() -> Path:
-    """The nearest folder at or above the working directory with a pyproject.toml or .git, or else that directory."""
-    return marked_root(Path.cwd()) or Path.cwd()
+def project_root(manifest: Path | None = None) -> Path:
+    """The nearest folder at or above the working directory with a pyproject.toml or .git, or else that directory.
+
+    Without either, a `manifest` that is saved above the working directory shows that the project reaches up to there.
+    """
+    folder = manifest.absolute().parent.resolve() if manifest else Path.cwd()
+    return marked_root(Path.cwd()) or (folder if Path.cwd().is_relative_to(folder) else Path.cwd())
+
+
+def find_in_project(path: str, manifest: Path, project: Path | None) -> Path:
+    """The file that a manifest names. Where nothing marks the root, it may have been captured in its own folder."""
+    roots = [project or project_root()]
+    roots += [] if project or marked_root(Path.cwd()) else [manifest.absolute().parent.resolve()]
+    return next((root / path for root in roots if os.path.isfile(root / path)), roots[0] / path)
 
 
 def project_of_store(store: Path) -> Path:
@@ -25,8 +36,10 @@ def path_in_project(file: Path, project: Path) -> str | None:
     """The file's path from the project's root, or None if it is outside both the project and its git repository.
 
     Links inside the project are not resolved: a link is what a clone has, and it may be pointed at another model.
+    A copy without .git does not show where the repository ends, so there a relative path such as ../model counts.
     """
-    boundary = marked_root(project, markers=(".git",)) or project
+    anywhere = Path(file.anchor) if file.is_relative_to(project) else project
+    boundary = marked_root(project, markers=(".git",)) or anywhere
     for prefix in (*reversed(file.parents), file):
         rest = file.relative_to(prefix)
         if ".." not in rest.parts and (resolved := Path(os.path.realpath(prefix))).is_relative_to(boundary):

@@ -222,7 +222,7 @@ def _is_declared_store(settings: Settings, given: Path | None) -> bool:
     own = root / settings.baselines_dir if settings.baselines_dir == Settings.baselines_dir else settings.baselines_dir
     return (
         store.resolve() == own.resolve()
-        or (given is not None and path_in_project(given.absolute(), root) is not None)
+        or (given is not None and path_in_project(Path(os.path.abspath(given)), root) is not None)
         or any(os.path.exists(store / declared.name) for declared in settings.declared)
     )
 

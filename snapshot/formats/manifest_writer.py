@@ -49,6 +49,8 @@ def _provenance(manifest: Manifest, project: Path | None) -> dict[str, Any]:
         result["notes"] = list(provenance.notes)
     if provenance.fallback:
         result["fallback"] = True
+    if provenance.config:
+        result["config"] = without_local_paths(dict(provenance.config))
     if recipe := manifest.recipe:
         result["recipe"] = {
             "config": without_local_paths(dict(recipe.config)),

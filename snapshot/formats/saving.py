@@ -8,6 +8,7 @@ from pathlib import Path
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import user_path, write_atomically
 from snapshot.core.manifest import Manifest
+from snapshot.core.project import project_root
 from snapshot.formats.loading import is_checkpoint
 from snapshot.formats.manifest_writer import to_json
 from snapshot.formats.upstream_text import to_text
@@ -17,7 +18,7 @@ def save_manifest(manifest: Manifest, path: str | os.PathLike[str], *, allow_pre
     target = user_path(path, "the path to save to")
     refuse_target(target)
     if target.suffix.lower() != ".txt":
-        write_atomically(target, to_json(manifest))
+        write_atomically(target, to_json(manifest, project_root(target)))
     elif manifest.predicted and not allow_prediction:
         raise SnapshotError(
             f"{target}: the text format cannot mark this manifest as predicted, so it would look like a real capture. "

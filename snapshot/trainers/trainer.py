@@ -207,7 +207,7 @@ def from_manifest(manifest: Manifest) -> Trainer:
     origin = Origin(predicted=manifest.predicted)
     if manifest.provenance.engine == "paddleformers":
         origin = Origin("paddle", "PaddleFormers built it")
-    config = manifest.recipe.config if manifest.recipe else {}
+    config = manifest.recipe.config if manifest.recipe else manifest.provenance.config
     return Trainer(tensors, origin, manifest.union.ties(), config, notices=notices)
 
 

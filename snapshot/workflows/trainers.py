@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from snapshot.checkpoints import read_checkpoint
+from snapshot.checkpoints.configs import config_beside, folders_of, json_in
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import parse_json, read_text, user_path
+from snapshot.core.files import user_path
 from snapshot.core.manifest import Manifest, names_in
 from snapshot.core.settings import Conventions, Settings
 from snapshot.distributed.group import Group
@@ -137,36 +138,21 @@ def _open_live(model: Any) -> tuple[Trainer, Weights]:
 
 def _open_files(path: Path) -> tuple[Trainer, Weights]:
     checkpoint = read_checkpoint(path)
-    folder, above = _folders_of(path)
-    config = _json_in(folder, "config.json") or _json_in(above, "config.json")
-    config = config or _json_in(folder / "huggingface", "config.json")  # where verl keeps it
-    trainer = from_checkpoint(checkpoint, config if isinstance(config, dict) else {})
+    trainer = from_checkpoint(checkpoint, config_beside(path))
     if any(map(adapters.is_adapter_name, trainer.tensors)):
         trainer = replace(trainer, lora_configs=_lora_configs(path))
     return trainer, checkpoint.tensors
 
 
-def _folders_of(path: Path) -> tuple[Path, Path]:
-    """PaddleFormers' checkpoint-N keeps its configs one level above the tensors in model_state/."""
-    folder = path if os.path.isdir(path) else path.parent
-    is_below = os.path.basename(os.path.abspath(folder)) == "model_state"
-    return folder, Path(os.path.normpath(folder / "..")) if is_below else folder
-
-
 def _lora_configs(path: Path) -> dict[str | None, tuple[str, Any]]:
-    folder = _folders_of(path)[1]
+    folder = folders_of(path)[1]
     folder = folder / "lora_adapter" if os.path.isdir(folder / "lora_adapter") else folder  # where verl keeps it
-    configs = {name: found for name in _LORA_CONFIGS if (found := _json_in(folder, name)) is not None}
+    configs = {name: found for name in _LORA_CONFIGS if (found := json_in(folder, name)) is not None}
     if len(configs) > 1:
         raise SnapshotError(
             f"{folder} contains both {' and '.join(configs)}, and it is not known which is the adapter's config"
         )
     return next(({None: (f"{folder}/{name}", config)} for name, config in configs.items()), {})
-
-
-def _json_in(folder: Path, name: str) -> Any:
-    path = folder / name
-    return parse_json(read_text(path), path) if os.path.isfile(path) else None
 
 
 def _as_trained(given: Any, trainer: Trainer, weights: Weights | None) -> _Opened:

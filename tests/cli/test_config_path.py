@@ -74,6 +74,30 @@ def test_a_package_inside_a_repository_sees_a_config_beside_it(project, monkeypa
     assert run("diff", *PREDICT).returncode == 1
 
 
+def test_a_copy_without_git_keeps_the_path_of_a_config_beside_the_package(project, monkeypatch):
+    (project / "rl").mkdir()
+    (project / "rl/pyproject.toml").touch()
+    monkeypatch.chdir("rl")
+    accept_model("../model")
+    (project / ".git").rmdir()
+    write_model("../model", layers=4)
+    assert run("diff", *PREDICT).returncode == 1
+    assert run("accept", "m", "--reason", "deeper").returncode == 0
+    assert recorded_path() == "../model/config.json"
+
+
+@pytest.mark.parametrize("output", ["m.json", "../m.json"])
+@pytest.mark.parametrize("subfolder", ["model", "scripts"])
+def test_without_git_a_capture_made_in_a_subfolder_is_accepted_from_the_root(project, monkeypatch, subfolder, output):
+    (project / ".git").rmdir()
+    (project / "scripts").mkdir()
+    monkeypatch.chdir(subfolder)
+    snapshot.capture_path("../model", "predict").save(output)
+    monkeypatch.chdir(project)
+    snapshot.accept("m", Path(subfolder, output), reason="first")
+    assert recorded_path() == "model/config.json"
+
+
 def test_a_store_beside_two_clones_reads_the_config_of_the_one_that_runs(project, tmp_path):
     accept_model("model", baselines_dir="../store")
     write_model(shutil.copytree(project, tmp_path / "clone") / "model", layers=4)
