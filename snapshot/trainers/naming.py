@@ -13,12 +13,14 @@ from snapshot.trainers import ernie
 # Wrappers, and each library's own name for the language model or for what holds it.
 _ROOTS = re.compile(r"(?:(?:module|_layers|_orig_mod|base_model|model|language_model|ernie|qwen2)\.)*")
 WRAPPED = re.compile(
-    r"^(module|_layers|_orig_mod|base_model|model\.model)\.|\.(base_layer|_\w+_wrapped_module|grouped_gemm_experts)\."
+    r"^(module|_layers|_orig_mod|base_model|model\.model)\."
+    r"|\.(base_layer|_orig_mod|_\w+_wrapped_module|grouped_gemm_experts)\."
 )
 _RENAMES = {
     "base_layer.": "",
     "_checkpoint_wrapped_module.": "",
     "_fsdp_wrapped_module.": "",
+    "_orig_mod.": "",
     "qk_norm.": "",
     "gate_up_fused_proj": "up_gate_proj",
     "gate_up_proj": "up_gate_proj",
