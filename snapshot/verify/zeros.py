@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
+from functools import cache
 
 from snapshot.core.copies import full_box
 from snapshot.core.patterns import split_indices
@@ -10,9 +12,12 @@ from snapshot.planning.plan import Plan
 from snapshot.weights.numbers import widen
 from snapshot.weights.tensor import Tensor, Weights, naming
 
+_BLOCK = re.compile(r".*\.(\w*attn|\w*attention|mlp)(?=\.)")
+_EMBEDDING = re.compile(r"(embed_tokens|word_embeddings|wte)\.(base_layer\.)?weight$")
+
 
 def zero_weights(plan: Plan, weights: Weights) -> str | None:
-    """One tensor may be zero, but not all matrices of the model, a layer or its experts. `weights` may be a rank's."""
+    """A norm or one projection may be zero, but not a whole block or the embedding. `weights` may be a rank's."""
     used = dict.fromkeys(name for target in plan for name in target.sources)
     tensors = {name: weights[name].local for name in used if name in weights and plan.trainer.stored(name).shape}
     shapes = {name: tensor.shape for name, tensor in tensors.items() if 0 not in tensor.shape}
@@ -24,11 +29,17 @@ def zero_weights(plan: Plan, weights: Weights) -> str | None:
             layers[f"{template[0]}{indices[0]}"].append(name)
         if ".experts." in name:  # trainers keep them in a buffer of their own, which is offloaded separately
             layers[name.partition(".experts.")[0] + ".experts"].append(name)
+        elif block := _BLOCK.match(name):
+            layers[block[0]].append(name)
     holds_everything = len(shapes) == len(used)
     groups = {"the model": list(shapes) if holds_everything and not matrices else matrices}
     groups |= {layer: names for layer, names in layers.items() if len(names) > 1}
+    for name in filter(_EMBEDDING.search, matrices):  # a later shard may hold nothing but padding
+        if any(not any(start for start, _ in shard.box) for shard in weights[name].meta.shards):
+            groups[name.removesuffix(".weight")] = [name]
+    is_zero = cache(lambda name: _is_zero(name, tensors[name]))
     for what, names in groups.items():
-        if names and all(_is_zero(name, tensors[name]) for name in names):
+        if names and all(map(is_zero, names)):
             return (
                 f"the trainer's weights of {what} are all zeros, such as {names[0]}. Check that they are loaded, and "
                 "not offloaded"
@@ -37,8 +48,8 @@ def zero_weights(plan: Plan, weights: Weights) -> str | None:
 
 
 def _is_zero(name: str, tensor: Tensor) -> bool:
-    """The first row nearly always tells, so a healthy trainer costs one small read for each layer."""
+    """One row nearly always tells. It is the middle one, since an embedding's first may be the padding token's."""
     full = full_box(tensor.shape)
-    first_row = (*((0, 1) for _ in full[:-1]), *full[-1:])
+    row = (*((length // 2, length // 2 + 1) for length in tensor.shape[:-1]), *full[-1:])
     with naming(f"the trainer's {name}"):
-        return not any(widen(tensor.read(box)).any() for box in (first_row, full))
+        return not any(widen(tensor.read(box)).any() for box in (row, full))

@@ -1,6 +1,7 @@
 """Inputs that must never pass or be converted under default settings, through every public way in."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -185,9 +186,45 @@ def test_settings_under_the_distributions_name_are_not_ignored(qwen):
         snapshot.plan(qwen.manifest(), qwen.tensors, settings=settings)
 
 
-def test_the_config_above_model_state_is_read_from_within_that_folder(qwen, monkeypatch):
+@pytest.mark.parametrize("inner", ["model_state", "pytorch_model_fsdp_0"])
+def test_the_config_above_a_trainers_subfolder_is_read(qwen, monkeypatch, inner):
     manifest = qwen.manifest()
-    monkeypatch.chdir(qwen.save(qwen.tensors, "model_state"))
+    monkeypatch.chdir(qwen.save(qwen.tensors, inner))
     (qwen.folder / "config.json").write_text(json.dumps(qwen.config | {"num_attention_heads": 16}))
-    for trainer in (".", "model.safetensors"):
+    for trainer in (".", "..", "model.safetensors"):
         assert [finding.rule for finding in snapshot.plan(manifest, trainer).report.findings] == ["config-mismatch"]
+
+
+@pytest.mark.parametrize("section", [None, "text_config", "llm_config", "language_config"])
+@pytest.mark.parametrize(("fields", "rules"), [({}, []), ({"num_attention_heads": 16}, ["config-mismatch"])])
+def test_a_checkpoints_config_is_also_read_through_its_manifest(qwen, monkeypatch, capsys, section, fields, rules):
+    saved = qwen.save(qwen.tensors, config={section: qwen.config | fields} if section else qwen.config | fields)
+    assert command(monkeypatch, capsys, "capture", "--checkpoint", saved, "-o", qwen.folder / "trainer.json")[0] == 0
+    for trainer in (saved, qwen.folder / "trainer.json"):
+        assert [finding.rule for finding in snapshot.plan(qwen.manifest(), trainer).report.findings] == rules
+
+
+@pytest.mark.parametrize(("named", "code"), [("model-00001-of-00001.safetensors", 2), ("model.safetensors", 0)])
+def test_an_index_beside_a_whole_model_of_another_step(qwen, named, code):
+    folder = qwen.save({name: -array for name, array in qwen.tensors.items()})
+    (folder / "model.safetensors").rename(folder / named)
+    qwen.save(qwen.tensors, **{"model.safetensors.index": {"weight_map": dict.fromkeys(qwen.tensors, named)}})
+    assert exit_code(lambda: snapshot.plan(qwen.manifest(), folder).report) == code
+
+
+@pytest.mark.parametrize("wrappers", ["_orig_mod", "_orig_mod._checkpoint_wrapped_module"])
+def test_layers_that_are_compiled_one_by_one(qwen, verdicts, wrappers):
+    trainer = {re.sub(r"(layers\.\d+)", rf"\1.{wrappers}", name): array for name, array in qwen.tensors.items()}
+    assert verdicts(trainer, qwen.sync(qwen.manifest(), qwen.tensors)) == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("zeroed", "code"),
+    [
+        *((part, 2) for part in ("embed_tokens", r"1\.self_attn\.._proj", r"1\.mlp")),
+        ("o_proj|down_proj|norm", 0),  # as in layers that were added to start as the identity
+    ],
+)
+def test_one_part_of_the_trainer_is_all_zeros(qwen, verdicts, zeroed, code):
+    trainer = {name: np.zeros_like(one) if re.search(zeroed, name) else one for name, one in qwen.tensors.items()}
+    assert verdicts(trainer, qwen.sync(qwen.manifest(), trainer)) == [code] * 4
