@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from snapshot.core.copies import Box, Copy, box_shape, box_size, common_box, relative_to
 from snapshot.core.dtypes import number_name
+from snapshot.core.errors import SnapshotError
 from snapshot.distributed import transfer
 from snapshot.distributed.group import Group
 from snapshot.planning.plan import Plan
@@ -16,6 +18,7 @@ from snapshot.weights.numbers import Array, as_target, assign, empty, number_typ
 from snapshot.weights.tensor import Tensor, Weights, naming
 
 Item = TypeVar("Item")
+_LARGEST_COMPARED = 1 << 14  # elements of a replicated shard
 _MOST_FETCHED = 4  # boxes that are kept beyond a prefetch, since each guess at a mistake reads the same ones again
 
 
@@ -76,6 +79,23 @@ class TrainerReader:
         if (name, box) not in self._fetched:
             self._fetched = dict(list(self._fetched.items())[1 - _MOST_FETCHED :]) | self._fetch([(name, box)])
         return self._fetched[name, box]
+
+    def require_equal_replicas(self) -> None:
+        """A collective. It compares only small tensors: norms and buffers are cheap, and drift if anything does."""
+        own = {}
+        for name in self.plan.stored_sources if self.group.size > 1 else ():
+            for box, owners in self.plan.trainer.stored(name).shards:
+                if len(owners) > 1 and self.group.rank in owners and box_size(box) <= _LARGEST_COMPARED:
+                    own[name, box] = zlib.crc32(self.read(name, box).tobytes())
+        firsts: dict[tuple[str, Box], tuple[int, int]] = {}
+        for rank, checksums in enumerate(self.group.gather(own)):
+            for (name, box), checksum in checksums.items():
+                first_rank, first = firsts.setdefault((name, box), (rank, checksum))
+                if first != checksum:
+                    raise SnapshotError(
+                        f"the trainer's replicas of {name} differ between ranks {first_rank} and {rank}, so there is "
+                        "no one right value to send. Broadcast it from the rank that is right"
+                    )
 
     def values(self, copy: Copy) -> Array:
         """What the copy puts into its target box, before the cast."""

@@ -178,6 +178,7 @@ class SyncPlan:
         reader = TrainerReader(planned.plan, weights, group)
         if reason := zero_weights(planned.plan, reader.weights):
             raise SnapshotError(reason)
+        reader.require_equal_replicas()
         return planned, reader
 
     def _planned(self, opened: OpenTrainer, group: Group, first: Trainer | None) -> tuple[_Planned, CheckReport]:
