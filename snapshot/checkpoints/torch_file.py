@@ -18,7 +18,7 @@ from snapshot.checkpoints.state_dicts import Collector
 from snapshot.core.copies import box_at, box_shape
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
-from snapshot.core.shards import Placement, mesh_box
+from snapshot.core.shards import Placement, mesh_box, require_mesh_order
 from snapshot.weights.stored import Extent, StoredFile, StoredTensor, read_extent
 from snapshot.weights.tensor import LocalShard, ShardedTensor, Tensor, naming
 
@@ -151,9 +151,7 @@ class Archive:
             else Placement(one.kind)
             for one in spec["placements"]
         ]
-        orders = [list(entry.arguments[1]) for entry in spec.get("shard_order") or ()]
-        if any(order != sorted(order) for order in orders) and all(one.split_factor == 1 for one in placements):
-            raise SnapshotError("its shard_order is not that of the mesh's dimensions, which is not modelled")
+        require_mesh_order(placements, [entry.arguments[1] for entry in spec.get("shard_order") or ()])
         mesh = spec["mesh"].fields
         if mesh["_coordinate_on_dim"] is None or 0 in local.shape:  # this rank holds nothing of it
             return ShardedTensor(shape, local.dtype, [])

@@ -160,5 +160,11 @@ def mesh_box(shape: Shape, placements: Sequence[Placement], mesh_shape: Shape, c
     return tuple(sides)
 
 
+def require_mesh_order(placements: Sequence[Placement], shard_order: Iterable[Sequence[int]]) -> None:
+    """For each split axis, a DTensor's `shard_order` has the mesh's dimensions in the order in which they split it."""
+    if any(list(order) != sorted(order) for order in shard_order) and all(one.split_factor == 1 for one in placements):
+        raise _not_modelled("Shard with a shard_order other than that of the mesh's dimensions")
+
+
 def _not_modelled(placement: str) -> SnapshotError:
     return SnapshotError(f"it has the placement {placement}, which is not supported; redistribute it to Shard first")

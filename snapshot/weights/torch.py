@@ -14,7 +14,7 @@ from snapshot.core.copies import Box, box_at, box_shape, slices
 from snapshot.core.dtypes import is_float, number_name
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
-from snapshot.core.shards import Placement, mesh_box
+from snapshot.core.shards import Placement, mesh_box, require_mesh_order
 from snapshot.weights.arrays import ArrayTensor
 from snapshot.weights.collectives import Collectives
 from snapshot.weights.numbers import Array, Operations, integer_name, number_type
@@ -24,18 +24,24 @@ from snapshot.weights.tensor import DistributedTensor, LocalShard, Tensor
 def wrap_torch(raw: Any) -> Tensor:
     if hasattr(raw, "device_mesh"):
         return _from_dtensor(raw)
-    return _from_sharded_tensor(raw) if hasattr(raw, "local_shards") else TorchTensor(raw)
+    return _from_sharded_tensor(raw) if hasattr(raw, "local_shards") else _from_local(raw)
+
+
+def _from_local(raw: Any) -> Tensor:
+    """An asynchronous collective gives a wrapper, whose values may not have arrived."""
+    return TorchTensor(raw.wait() if type(raw).__name__ == "AsyncCollectiveTensor" else raw)
 
 
 def _from_dtensor(raw: Any) -> Tensor:
     shape, mesh = tuple(raw.shape), raw.device_mesh
-    local = TorchTensor(raw._local_tensor)  # `to_local()` would add a step to autograd's graph
+    local = _from_local(raw._local_tensor)  # `to_local()` would add a step to autograd's graph
     placements = [
         Placement(type(one).__name__, one.dim % len(shape), getattr(one, "split_factor", 1))
         if hasattr(one, "dim")
         else Placement(type(one).__name__)
         for one in raw.placements
     ]
+    require_mesh_order(placements, [entry.mesh_dims for entry in getattr(raw._spec, "shard_order", None) or ()])
     axes = {one.axis for one, count in zip(placements, mesh.shape, strict=True) if count > 1 and one.axis is not None}
     coordinate = mesh.get_coordinate()
     box = None if coordinate is None else mesh_box(shape, placements, tuple(mesh.shape), coordinate)
@@ -125,7 +131,10 @@ class TorchTensor(ArrayTensor):
 
     @property
     def is_writable(self) -> bool:
-        return self.has_values and self.raw.layout is torch.strided
+        if not self.has_values or self.raw.layout is not torch.strided:
+            return False
+        strides = self.raw.stride()  # an expanded tensor has one place for several elements
+        return 0 not in strides or all(step or length < 2 for step, length in zip(strides, self.shape, strict=True))
 
     def write(self, box: Box, source: Tensor, transpose: bool = False, scale: float | None = None) -> None:
         with torch.inference_mode():  # an engine's tensors may have been made in it, and can be written only in it

@@ -3,6 +3,7 @@
 Each rank writes how every case ended to FOLDER/WORLD_SIZE.RANK.json. The ranks are forked, so torch is imported once.
 """
 
+import dataclasses
 import json
 import multiprocessing
 import sys
@@ -151,6 +152,10 @@ def three_ranks(rank):
     case("guard, one wrong element", lambda: guard_two(right, model, TWO))
 
     plan, rollout = snapshot.plan(TWO, model, group), stale(TWO, rank % 2)
+    case("expanded", lambda: load_into_two(plan, model, rollout | {NORM: rollout[NORM][:1].expand(64)}))
+    drifted = {name: buffer + (rank == 1) for name, buffer in model.named_buffers()}
+    case("drifted, load", lambda: load_into_two(plan, model.state_dict() | drifted, rollout))
+    case("drifted, apply", lambda: len(dict(plan.apply(model.state_dict() | drifted, rank % 2, group))))
     if rank == 2:
         model.state_dict()[NORM].to_local()[-1] = torch.nan
     case("NaN in the last shard", lambda: load_into_two(plan, model, rollout))
@@ -268,6 +273,12 @@ def four_ranks(rank):
         case(
             f"placements {[getattr(one, 'dim', None) for one in placements]}", lambda one=tensor: like_full_tensor(one)
         )
+
+    spec = distribute_tensor(torch.ones(8), mesh, [Shard(0), Shard(0)])._spec
+    spec = dataclasses.replace(spec, shard_order=(spec.shard_order[0]._replace(mesh_dims=(1, 0)),))
+    case("shard_order", lambda: like_full_tensor(DTensor(torch.full([2], rank + 1.0), spec, requires_grad=False)))
+    tensor = distribute_tensor(values, mesh["tp"], [Shard(0)]).redistribute(placements=[Replicate()], async_op=True)
+    case("gathered asynchronously", lambda: like_full_tensor(tensor))
 
     declared = {"settings": {"trainer": {"fused_shards": 2}}}
     case("fused, fsdp2", lambda: synced(fsdp2(build(fused(1)), mesh)))

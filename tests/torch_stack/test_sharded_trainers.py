@@ -65,6 +65,7 @@ def test_the_trainers_have_empty_and_strided_shards(results):
     [
         *(f"strided, {rows} rows" for rows in (8, 6, 2)),
         *(f"placements {axes}" for axes in ([0, 1], [1, 1], [None, -1])),
+        "gathered asynchronously",
     ],
 )
 def test_shards_lie_where_full_tensor_puts_them(results, case):
@@ -95,6 +96,9 @@ def test_a_shard_is_never_taken_for_the_full_tensor(results, case):
     [
         *((f"Partial, {call}", "the placement Partial") for call in ("plan", "check", "capture", "guard")),
         ("strided, 7 rows", "the placement _StridedShard with split_factor 2"),
+        ("shard_order", "shard_order"),
+        ("expanded", "model.norm.weight cannot be written"),
+        *((f"drifted, {call}", "e_score_correction_bias differ between ranks 0 and 1") for call in ("load", "apply")),
         ("NaN in the last shard", "rank 2: the trainer's model.norm.weight holds NaN"),
         ("fsdp1, no baseline on a rank", "rank 0: absent.json"),
         ("fsdp1, no rank on a rank", "rank 0: give both"),
