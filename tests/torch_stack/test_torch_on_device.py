@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from rules.values.reference_sync import as_bits, in_fp8
@@ -22,6 +24,7 @@ def test_torchs_operations_give_numpys_checksums(tmp_path, monkeypatch, method):
         return torch.from_numpy(np.ascontiguousarray(array)).view(dtype)
 
     def on_device(arrays):
-        return {key: tensor(array) for key, array in arrays.items()}
+        # A bare dict with FP8 on a device could be a running engine's, whose layout only the model knows.
+        return SimpleNamespace(state_dict=lambda: {key: tensor(array) for key, array in arrays.items()})
 
     assert_same_as_on_the_host(on_device, copied, moe.predict(2, quantization=method), *sides)
