@@ -148,4 +148,4 @@ def test_the_example_trains_syncs_and_stops_at_a_sync_that_was_skipped(site):
     assert len(losses) == 2, result.stderr[-3000:]
     assert losses[1] < losses[0]
     assert "MismatchError" in result.stderr
-    assert "values-differ" in result.stderr
+    assert "\nstale " in result.stderr
