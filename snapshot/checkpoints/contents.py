@@ -23,6 +23,7 @@ class Checkpoint(NamedTuple):
     files: tuple[StoredFile, ...] = ()  # all that were read, an index or a metadata file among them
     containers: frozenset[str] = frozenset()  # what the tensors' files are: "safetensors", "pickle" or "torch"
     format: str | None = None  # what every file's safetensors metadata says: "pt", "np", ...
+    settings_on: frozenset[str] = frozenset()  # of those that the trainer recorded with it
 
     @property
     def by_rank(self) -> list[dict[str, Tensor]]:
@@ -42,6 +43,7 @@ def joined(tensors: dict[str, Tensor], sources: Collection[Checkpoint], *notes: 
         tuple(file for source in sources for file in source.files),
         frozenset(container for source in sources for container in source.containers),
         formats.pop() if len(formats) == 1 else None,
+        frozenset(name for source in sources for name in source.settings_on),
     )
 
 

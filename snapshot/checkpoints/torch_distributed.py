@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, some
+from snapshot.checkpoints.megatron import recorded_settings
 from snapshot.checkpoints.pickles import Record
 from snapshot.checkpoints.torch_file import Archive, as_shape, expecting_torch_layout, model_names
 from snapshot.core.copies import Box, box_at
@@ -67,7 +68,8 @@ def read_torch_distributed(
     if others:
         notes += (f"{path.name}: left out what is not a tensor: {some(list(others))}",)
     nested = any(prefixes[key] for key in names.values())
-    return Checkpoint(tensors, notes, nested, tuple(files.values()), frozenset(["torch"]))
+    settings_on = recorded_settings(path.parent, extents)
+    return Checkpoint(tensors, notes, nested, tuple(files.values()), frozenset(["torch"]), settings_on=settings_on)
 
 
 def _chunk_extents(path: Path, storage: dict[Record, Record], files: dict[str, StoredFile]) -> dict[object, Extent]:

@@ -91,7 +91,7 @@ class Archive:
     """One call of `torch.save`. It fills a file, or is one chunk of a distributed checkpoint's file."""
 
     def __init__(self, extent: Extent) -> None:
-        self.path, self.members = extent.path, _zip_members(extent)
+        self.path, self.members = extent.path, zip_members(extent)
         if "data.pkl" not in self.members:
             raise SnapshotError(f"{self.path}: a zip archive without data.pkl, so torch.save did not write it")
         self.big_endian = "byteorder" in self.members and read_extent(self.members["byteorder"]) == b"big"
@@ -175,7 +175,7 @@ class Archive:
         return ShardedTensor(shape, shards[0].tensor.dtype if shards else dtype, shards)
 
 
-def _zip_members(extent: Extent) -> dict[str, Extent]:
+def zip_members(extent: Extent) -> dict[str, Extent]:
     """Where each member's bytes lie, by its name below the archive's one folder."""
     members = {}
     with extent.file.opened() as stream:

@@ -15,7 +15,7 @@ from snapshot.planning.key_specs import specs_of_keys
 from snapshot.planning.plan import Plan
 from snapshot.trainers.assembling import dequantize, join_rank_files, needs_assembling
 from snapshot.trainers.derived import Derivation
-from snapshot.trainers.detection import check_format_name, choose_format, in_own_format
+from snapshot.trainers.detection import check_format_name, choose_format
 from snapshot.trainers.formats import FORMATS
 from snapshot.trainers.merging import merge_adapters
 from snapshot.trainers.trainer import Trainer
@@ -23,20 +23,19 @@ from snapshot.trainers.usage import usages_of
 
 
 def make_plan(manifest: Manifest, trainer: Trainer, settings: Settings, trainer_format: str | None) -> Plan:
-    """Without a `trainer_format`, the mapping's names are taken literally."""
+    """The trainer has its views already. Without a `trainer_format`, the mapping's names are taken literally."""
     check_format_name(trainer_format)
     declared = settings.trainer
-    trainer, trainer_format = in_own_format(manifest, trainer, declared, trainer_format)
+    if trainer.views and FORMATS[trainer_format or ""].suits_loader:  # they have put gate and up in order
+        declared = structs.replace(declared, fused_shards=1)
     if manifest.traces:
         if trainer_format in FORMATS and not FORMATS[trainer_format].suits_loader:
             raise SnapshotError(f"vLLM's loader takes Hugging Face's names and layouts, not those of {trainer_format}")
         trainer = replace(trainer, origin=trainer.origin._replace(framework="torch"))
-        if trainer.views:  # they have put each fused tensor's sections in order
-            declared = structs.replace(declared, fused_shards=1)
         translates = trainer_format is not None and not trainer.origin.for_loader
         return plan_from_trace(manifest, *merge_adapters(trainer, {}, {}, declared), declared, translates=translates)
     specs = specs_of_keys(manifest, settings)
-    locator, notices = choose_format(manifest, specs.specs, trainer, declared, trainer_format)
+    locator, notices = choose_format(manifest, specs.specs, trainer, settings.trainer, trainer_format)
     derived: dict[str, Derivation] = {}
     usages = {}
     if trainer.adapters or needs_assembling(trainer):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from msgspec import structs
+
 from snapshot.core.edits import common_ends
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Finding, Outcome
@@ -14,7 +16,7 @@ from snapshot.core.settings import Conventions, Rewrite, Settings
 from snapshot.planning.plan import Plan
 from snapshot.planning.planner import make_plan
 from snapshot.rules.missing_names import explain_missing, inline_table
-from snapshot.trainers.detection import recognize
+from snapshot.trainers.detection import in_own_format, recognize
 from snapshot.trainers.naming import own_names, plain_name
 
 
@@ -54,7 +56,9 @@ def _and(finding: Finding, sentence: str) -> Finding:
 
 def _format_that_fits(plan: Plan, settings: Settings) -> str | None:
     try:
-        translated = make_plan(plan.manifest, plan.trainer, settings, "auto")
+        any_order = structs.replace(settings.trainer, fused_shards=1)  # it changes no name and no shape
+        trainer, name = in_own_format(plan.manifest, plan.trainer, any_order, "auto")
+        translated = make_plan(plan.manifest, trainer, settings, name)
     except SnapshotError:
         return None
     is_wrong = any(target.mismatches or (target.missing and not target.is_alias) for target in translated)

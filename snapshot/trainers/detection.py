@@ -15,6 +15,7 @@ from snapshot.core.manifest import Manifest, names_in
 from snapshot.core.patterns import split_indices
 from snapshot.core.settings import Conventions
 from snapshot.core.specs import ParameterSpec
+from snapshot.trainers.adapters import is_adapter_name
 from snapshot.trainers.ernie import has_ernie_root, is_ernie_vl, text_experts_first
 from snapshot.trainers.formats import FORMATS, LITERAL, PADDLES_FUSED, FormatHints, Locator, TrainerFormat
 from snapshot.trainers.naming import WRAPPED, TrainerNames
@@ -31,14 +32,16 @@ def in_own_format(
     manifest: Manifest, trainer: Trainer, declared: Conventions, name: str | None
 ) -> tuple[Trainer, str | None]:
     """Settles `auto` where a name gives the format away, and puts that format's views in place of the tensors."""
-    if trainer.origin.for_loader:
+    if name is None or trainer.origin.for_loader:
         return trainer, name
-    if name == "auto" and (found := recognize(manifest, trainer)):
+    base = replace(trainer, tensors={own: meta for own, meta in trainer.tensors.items() if not is_adapter_name(own)})
+    if name == "auto" and (found := recognize(manifest, base)):
         form, telltale = found
         notice = f"the trainer's format is taken to be {form.name} ({form.summary}): it has {telltale}"
         trainer, name = replace(trainer, notices=(*trainer.notices, notice)), form.name
-    views = FORMATS[name].views if name in FORMATS else None
-    return trainer.with_views(views(trainer, manifest, declared)) if views else trainer, name
+    if name in FORMATS and (views := FORMATS[name].views):
+        trainer = trainer.with_views(views(base, manifest, declared))
+    return trainer, name
 
 
 def recognize(manifest: Manifest, trainer: Trainer) -> tuple[TrainerFormat, str] | None:

@@ -15,7 +15,6 @@ from snapshot.core.manifest import Manifest, Shape, names_in
 from snapshot.core.settings import Conventions
 from snapshot.trainers.trainer import Trainer
 from snapshot.trainers.views import Rows, View, Viewed
-from snapshot.weights.megatron import tensor_parallel_size
 
 _WRAPPERS = r"(?:(?:module|model|language_model)\.)*"
 _TELLTALE = re.compile(
@@ -75,6 +74,12 @@ _FAMILY_NAMES = {
         ".down_proj.": ".w2.",
     },
 }
+# Settings that change what the tensors mean, and that no name or shape shows.
+_NOT_MODELLED = {
+    "layernorm_zero_centered_gamma": "each norm holds its weight less 1",
+    "apply_layernorm_1p": "each norm holds its weight less 1",  # the same, among Megatron-LM's arguments
+    "moe_mlp_glu_interleave_size": "gate and up alternate in blocks",
+}
 _LARGEST_VOCABULARY_MULTIPLE = 11  # as a power of two: Megatron's default of 128, times 16 ranks
 
 
@@ -84,8 +89,12 @@ def telltale(trainer: Trainer) -> str | None:
 
 
 def views(trainer: Trainer, manifest: Manifest, declared: Conventions) -> Viewed:
-    if trainer.config.get("layernorm_zero_centered_gamma"):
-        raise SnapshotError("layernorm_zero_centered_gamma is not modelled: with it, each norm holds its weight less 1")
+    for setting, effect in _NOT_MODELLED.items():
+        if trainer.config.get(setting) or setting in trainer.origin.settings_on:
+            raise SnapshotError(
+                f"the trainer uses Megatron's {setting}, which is not supported: with it, {effect}. "
+                "Export the weights to Hugging Face's layout, and give those"
+            )
     viewer, found = _Viewer(trainer, manifest, declared), dict[str, View]()
     for stored in trainer.tensors:
         if (match := _OWN.fullmatch(stored)) and not stored.endswith("_extra_state"):
@@ -150,7 +159,7 @@ class _Viewer:
             is_gated = "gate_proj" in self.modules or "up_proj" not in self.modules
             if mlp["half"] or not is_gated:
                 return [(f"{mlp['mlp']}.{'gate' if mlp['half'] == '_w' else 'up'}_proj.{mlp['kind']}", None)]
-            rows = _section_rows(stored, shape, (1, 1), self._gate_up_shards(stored, -len(shape)))
+            rows = _section_rows(stored, shape, (1, 1), self._gate_up_shards(stored, ".layers.\0" in name))
             return self._sections(f"{mlp['mlp']}.gate_up_proj.{mlp['kind']}", ("gate_proj", "up_proj"), rows)
         if name.startswith(("model.embed_tokens.", "lm_head.")):
             return [(name, self._vocabulary_rows(stored, shape))]
@@ -168,23 +177,19 @@ class _Viewer:
         groups = 1 if self.declared.qkv_order == "blocks" else kv_heads
         return _section_rows(stored, shape, (heads // kv_heads, 1, 1), groups)
 
-    def _gate_up_shards(self, stored: str, row_axis: int) -> int:
-        """Each rank holds its own gate and up. A sharded state dict, and so a checkpoint, puts all of gate first."""
-        if self.trainer.tensors[stored].shard_count(row_axis) > 1:
+    def _gate_up_shards(self, stored: str, is_stacked: bool) -> int:
+        """Each rank holds its own gate and up. Only a sharded state dict puts all of gate first, or stacks layers."""
+        if self.trainer.origin.placed_by_megatron:
             return 1
-        if self.declared.fused_shards:
-            return self.declared.fused_shards
-        if not self.trainer.origin.in_files and tensor_parallel_size() > 1:
+        if self.declared.fused_shards is None and not is_stacked:
             raise SnapshotError(
-                f"the trainer's {stored} is a plain tensor of a tensor-parallel job, and nothing tells whether each "
-                "rank's gate and up still lie together in it. Give the model or its sharded_state_dict(), or declare "
-                "fused_shards in [tool.snapshot.trainer]: the number of such shards, or 1 if all of gate comes first"
+                f"the order of gate and up in the trainer's {stored} is unknown: if it was concatenated from "
+                "tensor-parallel ranks, they alternate rank by rank. Give Megatron's model, its sharded_state_dict() "
+                "or its distributed checkpoint. Or declare fused_shards in [tool.snapshot.trainer]: the number of "
+                "ranks that were concatenated, or 1 if all of gate comes first. It applies to every linear_fc1, so "
+                "it does not suit a model whose experts were split over fewer ranks than its other MLPs"
             )
-        self.notices["gate"] = (
-            "linear_fc1 was taken to hold all of gate, then all of up. If it was concatenated from tensor-parallel "
-            "shards, declare their number as fused_shards"
-        )
-        return 1
+        return self.declared.fused_shards or 1
 
     def _vocabulary_rows(self, stored: str, shape: Shape) -> Rows | None:
         """Without Megatron's padding. Rows that no such padding explains are kept, and show as a shape mismatch."""

@@ -15,6 +15,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import REPLICATED, Manifest, Parameter, Shape, split_on
 from snapshot.core.shards import Metadata, Shard, TensorMeta, merge
 from snapshot.trainers.views import Viewed, Views, viewed_metadata
+from snapshot.weights.megatron import is_megatrons
 from snapshot.weights.tensor import Weights
 
 # By a module's plain name and an adapter's name in peft. An adapter that is merged or switched off has 0.
@@ -45,6 +46,8 @@ class Origin(NamedTuple):
     adapter_apart: bool = False  # its adapter was given beside it, and may be of another framework
     predicted: bool = False
     for_loader: bool = False  # they go to the engine's own loader, which knows no wrappers and dequantizes nothing
+    placed_by_megatron: bool = False  # its sharded_state_dict() says where the shards lie, live or in a checkpoint
+    settings_on: frozenset[str] = frozenset()  # of those that the trainer recorded with its checkpoint
 
 
 @dataclass(frozen=True)
@@ -144,11 +147,15 @@ def from_live(model: Any, weights: Weights, *, under_tensor_parallelism: bool) -
     framework = next(iter(weights.values())).framework
     evidence = f"its tensors are {'Paddle' if framework == 'paddle' else framework}'s" if framework else ""
     origin = Origin(framework, evidence, isinstance(model, Mapping), under_tensor_parallelism)
+    origin = origin._replace(placed_by_megatron=is_megatrons(model))
     return Trainer(_metadata(weights), origin, _ties(weights), _live_config(model))
 
 
 def from_checkpoint(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Trainer:
-    origin = Origin(is_bare=not config, in_files=True)
+    by_megatron = "sharded_backend" in checkpoint.settings_on
+    origin = Origin(
+        is_bare=not config, in_files=True, placed_by_megatron=by_megatron, settings_on=checkpoint.settings_on
+    )
     if checkpoint.format in ("pt", "np"):
         framework = "torch" if checkpoint.format == "pt" else "paddle"
         origin = origin._replace(framework=framework, evidence=f"its files' metadata says '{checkpoint.format}'")
@@ -176,7 +183,8 @@ def _ties(weights: Weights) -> dict[str, frozenset[str]]:
 
 def _live_config(model: Any) -> dict[str, Any]:
     """A live model's `config` as plain JSON values, looking through data-parallel wrappers. Empty if it has none."""
-    model = model[0] if isinstance(model, list | tuple) else model  # Megatron's model chunks share one config
+    while isinstance(model, Mapping | list | tuple) and not hasattr(model, "config"):  # model chunks share one config
+        model = next(iter(model.values() if isinstance(model, Mapping) else model), None)
     while model is not None and not hasattr(model, "config"):
         model = getattr(model, "module", getattr(model, "_layers", None))
     config: Any = getattr(model, "config", {})

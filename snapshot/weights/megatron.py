@@ -22,13 +22,15 @@ def is_megatrons(thing: Any) -> bool:
     if isinstance(thing, Mapping | list | tuple):
         inner = thing.values() if isinstance(thing, Mapping) else thing
         return "megatron.core" in sys.modules and any(map(is_megatrons, inner))
+    if (wrapped := _wrapped(thing)) is not None:
+        return is_megatrons(wrapped)
     return any(kind.__module__.startswith("megatron.core.") for kind in type(thing).__mro__)
 
 
-def tensor_parallel_size() -> int:
-    """Of Megatron in this process."""
-    state = sys.modules.get("megatron.core.parallel_state")
-    return int(state.get_tensor_model_parallel_world_size()) if state and state.model_parallel_is_initialized() else 1
+def _wrapped(thing: Any) -> Any:
+    """The model inside a data-parallel, mixed-precision or compiling wrapper, or None."""
+    children = getattr(thing, "_modules", {})
+    return next(iter(children.values())) if list(children) in (["module"], ["_orig_mod"]) else None
 
 
 def tensors_by_key(given: Any) -> dict[str, Tensor]:
@@ -57,8 +59,8 @@ def _sharded_tensors(entry: Any) -> Iterator[Any]:
     if isinstance(entry, Mapping | list | tuple):
         for inner in entry.values() if isinstance(entry, Mapping) else entry:
             yield from _sharded_tensors(inner)
-    elif list(getattr(entry, "_modules", ())) == ["module"]:  # a wrapper may prefix the keys; a checkpoint does not
-        yield from _sharded_tensors(entry.module)
+    elif (wrapped := _wrapped(entry)) is not None:  # a wrapper may prefix the keys; a checkpoint does not
+        yield from _sharded_tensors(wrapped)
     elif hasattr(entry, "sharded_state_dict"):
         yield from _sharded_tensors(entry.sharded_state_dict())
     elif hasattr(entry, "build_fn"):  # a factory, which takes a rank's own gate and up apart

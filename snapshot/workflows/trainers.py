@@ -24,6 +24,7 @@ from snapshot.planning.ties import Pair, undecided_pairs
 from snapshot.rules.expert_lists import with_whole_lists
 from snapshot.trainers import adapters
 from snapshot.trainers.adapter_targets import require_targets
+from snapshot.trainers.detection import in_own_format
 from snapshot.trainers.naming import plain_name
 from snapshot.trainers.saved_modules import PEFT_ROOT, copies_in_use, replacements, several_adapters
 from snapshot.trainers.trainer import Adapter, Trainer, from_checkpoint, from_live, from_manifest, merge_trainers
@@ -98,7 +99,8 @@ def plan_for(
     planned_adapters: Iterable[Adapter] = (),
 ) -> Plan:
     """`of_ranks` has what each process of the group holds. Bare tensors keep the scalings of `planned_adapters`."""
-    trainer = merge_trainers(list(of_ranks))
+    # First, since an adapter is matched with the base by the names of its views.
+    trainer, trainer_format = in_own_format(manifest, merge_trainers(list(of_ranks)), settings.trainer, trainer_format)
     # A rollout model that holds adapters of its own is sent them as they are.
     keeps_adapters = any(adapters.is_adapter_name(names_in(names)[0]) for names in manifest.mapping.values() if names)
     if trainer.origin.adapter_apart:

@@ -5,12 +5,13 @@ tests/traced/test_megatron.py holds the layout against the real Megatron-Core.
 
 import json
 import re
-import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from trainers.published import HIDDEN, KV_HEADS, WORDS, Published, converted, exactly, fused, make_plan, renamed
+from trainers.test_lora import PEFT, check, peft_adapter
+from trainers.test_lora_experts import as_pefts, paddles_adapter
 
 import snapshot
 from support import keys_by_rule, run
@@ -39,6 +40,7 @@ TRANSFORMER_ENGINE = [
     (r"input_layernorm\.", "self_attention.linear_qkv.layer_norm_"),
     (r"local_experts\.([0-9]+)\.(.*)", r"\2\1"),
 ]
+GATE_FIRST = {"trainer": {"fused_shards": 1}}
 
 
 def state_dict(model, padded_to=WORDS):
@@ -64,17 +66,19 @@ def with_layer_axis(tensors):
 def test_a_plain_state_dict(tmp_path, family, rules):
     model = Published(family, tmp_path)
     trainer = renamed(state_dict(model, 256) | {"decoder.final_layernorm._extra_state": None}, *rules)
-    plan = make_plan(manifest := model.manifest(), trainer)
+    plan = make_plan(manifest := model.manifest(), trainer, settings=GATE_FIRST)
     assert exactly(converted(plan)) == exactly(model.sync(manifest))
     assert {copy.name for copy in plan.copies(0)} == {name for name in trainer if trainer[name] is not None}
-    assert snapshot.check(manifest, trainer, model.sync(manifest), values=True, trainer_format="megatron").ok
+    assert snapshot.check(manifest, trainer, model.sync(manifest), values=True, settings=GATE_FIRST).ok
 
 
 def test_a_draft_layer(tmp_path):
     model = Published("glm", tmp_path, num_nextn_predict_layers=1)
     manifest = model.manifest(enable_speculative_decoding=True)
-    assert exactly(converted(make_plan(manifest, state_dict(model)))) == exactly(model.sync(manifest))
-    report = snapshot.check(model.manifest(), state_dict(model), trainer_format="auto")
+    assert exactly(converted(make_plan(manifest, state_dict(model), settings=GATE_FIRST))) == exactly(
+        model.sync(manifest)
+    )
+    report = snapshot.check(model.manifest(), state_dict(model), trainer_format="auto", settings=GATE_FIRST)
     assert report.ok and all(key.startswith("mtp.") for key in keys_by_rule(report)["unused-by-rollout"])
 
 
@@ -87,23 +91,54 @@ def test_a_converter_that_ignores_the_grouping_is_named(model):
     trainer, wrong = state_dict(model), dict(model.tensors)
     parts = np.split(trainer["decoder.layers.1.self_attention.linear_qkv.weight"], [HIDDEN, HIDDEN * 3 // 2])
     wrong |= {f"model.layers.1.self_attn.{name}_proj.weight": part for name, part in zip("qkv", parts, strict=True)}
-    report = snapshot.check(model.manifest(), trainer, model.sync(model.manifest(), wrong), values=True)
+    report = snapshot.check(
+        model.manifest(), trainer, model.sync(model.manifest(), wrong), values=True, settings=GATE_FIRST
+    )
     assert keys_by_rule(report) == {"qkv-order": {"model.layers.1.self_attn.qkv_proj.weight"}}
 
 
-def test_gate_and_up_that_were_gathered_rank_by_rank_can_be_declared(model, tmp_path, monkeypatch):
-    trainer = state_dict(model)
-    for name in [name for name in trainer if "linear_fc1" in name]:
-        trainer[name] = np.concatenate([np.split(trainer[name], 4)[quarter] for quarter in (0, 2, 1, 3)])
-    assert "declare their number as fused_shards" in " ".join(make_plan(model.manifest(), trainer).report.notices)
-    state = SimpleNamespace(model_parallel_is_initialized=lambda: True, get_tensor_model_parallel_world_size=lambda: 2)
-    monkeypatch.setitem(sys.modules, "megatron.core.parallel_state", state)
-    with pytest.raises(snapshot.SnapshotError, match="plain tensor of a tensor-parallel job"):
-        snapshot.plan(model.manifest(), trainer)
+def gathered(trainer):
+    """As concatenating the tensors of two tensor-parallel ranks leaves them."""
+    return trainer | {
+        name: np.concatenate([np.split(array, 4)[quarter] for quarter in (0, 2, 1, 3)])
+        for name, array in trainer.items()
+        if "linear_fc1" in name
+    }
+
+
+@pytest.mark.parametrize("in_file", [False, True])
+def test_gate_and_up_that_were_gathered_rank_by_rank_must_be_declared(model, tmp_path, monkeypatch, in_file):
+    trainer, manifest = gathered(state_dict(model)), model.manifest()
+    wrong = converted(make_plan(manifest, trainer, settings=GATE_FIRST))
+    given = model.save(trainer) if in_file else trainer
+    for call in (snapshot.plan, lambda *both: snapshot.check(*both, wrong, values=True)):
+        with pytest.raises(snapshot.SnapshotError, match="fused_shards"):
+            call(manifest, given)
     (tmp_path / "pyproject.toml").write_text("[tool.snapshot.trainer]\nfused_shards = 2\n")
     monkeypatch.chdir(tmp_path)
-    snapshot.accept("tiny", model.manifest(), reason="test")
-    assert exactly(converted(make_plan("tiny", trainer))) == exactly(model.sync(model.manifest()))
+    snapshot.accept("tiny", manifest, reason="test")
+    assert exactly(converted(make_plan("tiny", given))) == exactly(model.sync(manifest))
+    assert snapshot.check("tiny", given, wrong, values=True).exit_code == 1
+
+
+def test_the_shards_declared_for_the_base_do_not_reorder_pefts_adapter(tmp_path):
+    model = Published("qwen3_moe", tmp_path)
+    adapter, merged = paddles_adapter(model.tensors)
+    config = {"r": 2, "lora_alpha": 3, "target_parameters": ["gate_up_proj", "down_proj"]}
+    options = {"adapter": model.save(as_pefts(adapter), "adapter", adapter_config=config)}
+    base, declared = gathered(state_dict(model)), {"trainer": {"fused_shards": 2}}
+    report = check(model, base, merged, settings=declared, **options)
+    assert report.ok, str(report)
+
+
+def test_pefts_adapter_over_megatrons_base_must_have_every_layer(model):
+    (adapter, merged), config = peft_adapter(model), PEFT | {"target_modules": "all-linear"}
+    options = {"adapter": model.save(adapter, "adapter", adapter_config=config), "settings": GATE_FIRST}
+    assert check(model, state_dict(model), merged, **options).ok
+    model.save({name: array for name, array in adapter.items() if ".layers.0." in name}, "adapter")
+    half_frozen = merged | {name: array for name, array in model.tensors.items() if ".layers.1." in name}
+    with pytest.raises(snapshot.SnapshotError, match=r"model\.layers\.1\."):
+        check(model, state_dict(model), half_frozen, **options)
 
 
 @pytest.mark.parametrize(
@@ -112,25 +147,31 @@ def test_gate_and_up_that_were_gathered_rank_by_rank_can_be_declared(model, tmp_
 )
 def test_a_tensor_that_reaches_no_rank_is_left_behind_under_its_own_name(model, name):
     trainer = state_dict(model) | {name: np.ones(WORDS, "float32")}
-    assert keys_by_rule(snapshot.check(model.manifest(), trainer, trainer_format="auto")) == {"left-behind": {name}}
+    assert keys_by_rule(snapshot.check(model.manifest(), trainer, trainer_format="auto", settings=GATE_FIRST)) == {
+        "left-behind": {name}
+    }
+
+
+def test_a_literal_check_names_the_format(model):
+    assert "--trainer_format auto" in str(snapshot.check(model.manifest(), state_dict(model)))
 
 
 def test_a_layer_too_many_in_a_stack_is_left_behind(model):
     trainer, name = with_layer_axis(state_dict(model)), "decoder.layers.input_layernorm.weight"
     trainer[name] = trainer[name][[0, 1, 1]]
-    report = snapshot.check(model.manifest(), trainer, trainer_format="auto")
+    report = snapshot.check(model.manifest(), trainer, trainer_format="auto", settings=GATE_FIRST)
     assert keys_by_rule(report) == {"left-behind": {f"{name}[2]"}}
 
 
 def test_a_head_of_its_own_fails_a_rollout_model_that_ties_it(model, tmp_path):
     trainer, tied = state_dict(model, 256), Published("qwen3", tmp_path, tie_word_embeddings=True)
     sent = tied.sync(tied.manifest(), model.tensors | {"lm_head.weight": model.tensors["model.embed_tokens.weight"]})
-    report = snapshot.check(tied.manifest(), trainer, sent, values=True)
+    report = snapshot.check(tied.manifest(), trainer, sent, values=True, settings=GATE_FIRST)
     assert keys_by_rule(report) == {"values-differ": {"lm_head.linear.weight"}}
 
 
 def test_more_words_than_padding_explains_are_a_mismatch(model):
-    report = snapshot.check(model.manifest(), state_dict(model, WORDS + 8), trainer_format="auto")
+    report = snapshot.check(model.manifest(), state_dict(model, WORDS + 8), trainer_format="auto", settings=GATE_FIRST)
     assert keys_by_rule(report) == {"shape-mismatch": {"lm_head.linear.weight", "model.embed_tokens.embeddings.weight"}}
 
 
@@ -146,7 +187,7 @@ def test_more_words_than_padding_explains_are_a_mismatch(model):
 )
 def test_what_cannot_be_read_is_refused(model, name, shape, words):
     with pytest.raises(snapshot.SnapshotError, match=words):
-        snapshot.plan(model.manifest(), state_dict(model) | {name: np.ones(shape, "float32")})
+        snapshot.plan(model.manifest(), state_dict(model) | {name: np.ones(shape, "float32")}, settings=GATE_FIRST)
 
 
 def test_zero_centered_norms_are_refused(model):
