@@ -18,7 +18,7 @@ from snapshot.trainers.naming import plain_name
 from snapshot.trainers.saved_modules import PEFT_ROOT, several_adapters
 from snapshot.trainers.trainer import Adapter, LiveScalings, Trainer
 from snapshot.trainers.transformers_moe import by_trained_name
-from snapshot.trainers.tuners import STACKS, not_modelled, require_plain_settings, require_plain_tensors
+from snapshot.trainers.tuners import STACKS, not_modelled, peft_version, require_plain_settings, require_plain_tensors
 
 _PADDLES_STACKS = (*STACKS, "weight1", "weight2")
 # Paddle has `X.lora_A`, and `X_lora_A` for a stack of experts. peft has `X.lora_A.weight` and `X.lora_embedding_A`,
@@ -28,6 +28,7 @@ _HALF = re.compile(
     r"lora_(?P<embedding>embedding_)?(?P<half>[AB])"
     r"(?P<peft>(?:\.(?P<adapter>[^.]+))?(?(embedding)|\.weight))?"
 )
+_KEEPS_PATTERN_ORDER = (0, 22)  # the earliest peft that is known not to sort rank_pattern and alpha_pattern
 
 # Given an adapter's module as the trainer names it, its name in peft, and its rank. None is for unknown.
 ScalingOf = Callable[[str, str | None, int], float | None]
@@ -166,10 +167,17 @@ def configured_scaling(configs: Mapping[str | None, tuple[str, Any]]) -> Scaling
 def _of_module(config: dict[str, Any], patterns: str, default: str, module: str, where: str) -> float | None:
     """The first pattern that matches the end of the module's name counts, as in peft."""
     try:
-        table = (config.get(patterns) or {}).items()
-        value = next((value for key, value in table if re.match(rf"(.*\.)?({key})$", module)), config.get(default))
+        table = config.get(patterns) or {}
+        values = [value for key, value in table.items() if re.match(rf"(.*\.)?({key})$", module)]
     except (re.error, AttributeError) as error:
         raise SnapshotError(f"{where}: {patterns} must map regular expressions to numbers: {error}") from error
+    value = values[0] if values else config.get(default)
+    may_be_reordered = peft_version(config.get) < _KEEPS_PATTERN_ORDER and list(table) == sorted(table)
+    if may_be_reordered and any(other != value for other in values):
+        raise SnapshotError(
+            f"{where}: several entries of {patterns} match {module}. The first counted in training, but older versions "
+            "of peft sort them when saving. Give the live model, or edit them so that only the right one matches"
+        )
     if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
         raise SnapshotError(f"{where}: {default} of {module} must be a number, found {value!r}")
     return None if value is None else float(value)

@@ -63,9 +63,13 @@ def require_plain_settings(setting: Callable[[str], Any], where: str) -> None:
     if others := parameters.difference(STACKS):
         raise not_modelled(f"LoRA on the parameter {min(others)}", where)
     # With adapters on both stacks the shapes show the mistake, since at most one of the two is square.
-    version = tuple(map(int, re.findall(r"[0-9]{1,9}", str(setting("peft_version")))))
-    if len(parameters) == 1 and version < _SETTLED_STACKS:
+    if len(parameters) == 1 and peft_version(setting) < _SETTLED_STACKS:
         raise not_modelled(f"LoRA on the experts' {min(parameters)} alone, from a peft before 0.19.1", where)
+
+
+def peft_version(setting: Callable[[str], Any]) -> tuple[int, ...]:
+    """Empty for a peft that is too old to record it."""
+    return tuple(map(int, re.findall(r"[0-9]{1,9}", str(setting("peft_version")))))
 
 
 def listed(value: Any) -> list[Any]:

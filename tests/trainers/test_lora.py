@@ -196,6 +196,19 @@ def test_a_traced_loader_is_fed_the_merged_weights():
     assert_frozen(snapshot.check(manifest, base, converted(make_plan(manifest, base)), True, **options))
 
 
+def test_overlapping_patterns_count_only_where_peft_kept_their_order(qwen):
+    adapter, merged = peft_adapter(qwen, scaling=lambda module: 0.5 if module.endswith("o_proj") else 1.5)
+
+    def check_with(patterns, version):
+        config = PEFT | {"alpha_pattern": patterns, "peft_version": version}
+        return check(qwen, qwen.tensors, merged, adapter=qwen.save(adapter, "adapter", adapter_config=config))
+
+    assert check_with({"o_proj": 2, "self_attn.o_proj": 16}, "0.22.0").ok
+    assert check_with({"self_attn.o_proj": 2, "o_proj": 16}, None).ok
+    with pytest.raises(snapshot.SnapshotError, match="alpha_pattern"):
+        check_with({"o_proj": 2, "self_attn.o_proj": 16}, "0.18.0")
+
+
 def test_pefts_patterns_and_rslora(qwen):
     config = PEFT | {"use_rslora": True, "rank_pattern": {"q_proj": 9}, "alpha_pattern": {r"layers\.1\..*o_proj": 10}}
     adapter, merged = peft_adapter(
