@@ -47,7 +47,8 @@ def carried_report(
 ) -> CheckReport:
     """A side that is live or a checkpoint here is summed like the others. Rank 0 of the group judges for all."""
     contract = checksums.contract_of(options)
-    posts = group.gather((_of_rollout(rollout, contract, options), _of_trainer(trainer, contract)))
+    of_trainer = _of_trainer(trainer, contract)  # first, since FSDP1 makes it a collective
+    posts = group.gather((_of_rollout(rollout, contract, options), of_trainer))
     is_list = any(group.gather(checksums.is_checksums(rollout)))
     rollouts, trainers = (_once_for_the_group([post[side] for post in posts]) for side in (0, 1))
     outcomes, history = {}, History(min((envelope.call for envelope in rollouts), default=None))
