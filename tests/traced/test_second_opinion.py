@@ -12,7 +12,7 @@ from support import ROOT, manifest_of
 
 EXPERTS = {"enable_expert_parallel": True}
 
-# vLLM cannot say which is right for FastDeploy. docs/how-to/vllm.md gives the reasons.
+# vLLM cannot say which is right for FastDeploy. docs/reference/vllm.md gives the reasons.
 WHOLE_MERGER = {"visual.merger.mlp.0.weight", "visual.merger.mlp.0.bias", "visual.merger.mlp.2.weight"}
 UNPADDED_HEAD = {"lm_head.weight"}
 
