@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 
-from snapshot.core.copies import full_box
 from snapshot.core.manifest import Manifest, Parameter, View, names_in
 from snapshot.core.settings import Conventions
 from snapshot.core.trace import Trace
@@ -86,5 +85,4 @@ def _with_heads(trace: Trace, view: View, heads: Mapping[str, tuple[str, str]]) 
 
 def _renaming(names: Mapping[str, str], fed: Mapping[str, Parameter]) -> Locations:
     shapes = {own: fed[name].shape or () for name, own in names.items()}
-    whole = {name: (Location(full_box(shapes[own]), own, (0,) * len(shapes[own])),) for name, own in names.items()}
-    return Locations(whole, shapes)
+    return Locations({name: Location(own) for name, own in names.items()}, shapes)

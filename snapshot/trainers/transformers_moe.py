@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Mapping
 
-from snapshot.core.copies import full_box
 from snapshot.core.manifest import Parameter, Shape
 from snapshot.trainers.locations import Location, Locations
 from snapshot.trainers.naming import own_names, plain_name
@@ -40,14 +39,14 @@ def by_trained_name(names: Collection[str]) -> dict[str, str]:
 
 def stacked_experts(saved: Mapping[str, Parameter], find: Callable[[str], str | None]) -> Locations:
     """`find` gives the trainer's own name of a tensor, or None if it has none."""
-    by_name: dict[str, tuple[Location, ...]] = {}
+    by_name: dict[str, Location] = {}
     shapes: dict[str, Shape] = {}
     for name, parameter in saved.items():
         if (match := _EXPERT.fullmatch(name)) and parameter.shape and len(parameter.shape) == 2:
             expert, (rows, columns) = int(match["id"]), parameter.shape
             for stack, part, parts in _STACKS.get(match["module"], ()):
                 if own := find(f"{match['experts']}.{stack}{match['scale'] or ''}"):
-                    by_name[name] = (Location(full_box(parameter.shape), own, (expert, part * rows, 0)),)
+                    by_name[name] = Location(own, expert, part * rows)
                     shapes[own] = max(shapes.get(own, ()), (expert + 1, parts * rows, columns))
                     break
     return Locations(by_name, shapes)
