@@ -189,7 +189,7 @@ def test_a_live_trainers_own_head_is_held_against_the_tied_one():
     assert snapshot.assert_synced(rollout, weights | {"lm_head.weight": head}, QWEN2).ok
     with pytest.raises(AssertionError) as caught:
         snapshot.assert_synced(rollout, weights | {"lm_head.weight": head * 2}, QWEN2)
-    expected = {"values-differ": {"lm_head.weight"}, "left-behind": {"lm_head.weight", EMBEDDING}}
+    expected = {"stale": {"lm_head.weight"}, "left-behind": {"lm_head.weight", EMBEDDING}}
     assert keys_by_rule(caught.value.report) == expected
 
 
