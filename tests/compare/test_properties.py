@@ -50,8 +50,8 @@ manifests = st.lists(views(), min_size=1, max_size=2).map(lambda ranks: manifest
 
 
 def outline(report, mirrored=False):
-    def impact(change):  # a second name may come, but a sender may still use one that goes
-        return "breaking" if "second name" in change.reason else change.impact
+    def impact(change):  # an alias may come, but a sender may still use one that goes
+        return "breaking" if "alias" in change.reason else change.impact
 
     if mirrored:
         return Counter((MIRRORED.get(c.kind, c.kind), impact(c), c.new_keys, c.old_keys) for c in report.changes)

@@ -16,7 +16,7 @@ from snapshot.engines.fastdeploy.predictor.families import FAMILIES
 from snapshot.rules.receivers import STRATEGIES
 
 ONLY_OF_A_TRACED_LOADER = {"partly-filled", "rejected-by-loader"}
-IN_TEST_DEFAULTS = {"config-mismatch", "missing-on-rank"}
+PLANTED_ELSEWHERE = {"config-mismatch", "missing-on-rank", "stale"}  # in test_defaults.py and test_stale.py
 OPTIONS = [
     "none",
     "allow_partial",
@@ -87,7 +87,7 @@ def test_every_family_and_every_error_rule_is_planted():
     assert {ARCHITECTURES[variant.family] for variant in VARIANTS if variant.quantization} == set(FAMILIES)
     assert {ARCHITECTURES[variant.family] for variant in VARIANTS if not variant.quantization} == set(FAMILIES)
     errors = {rule for rule, level in LEVELS.items() if level == "error"}
-    assert {fault.rules[0] for fault in FAULTS if fault.rules} == errors - ONLY_OF_A_TRACED_LOADER - IN_TEST_DEFAULTS
+    assert {fault.rules[0] for fault in FAULTS if fault.rules} == errors - ONLY_OF_A_TRACED_LOADER - PLANTED_ELSEWHERE
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)

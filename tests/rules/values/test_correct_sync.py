@@ -85,7 +85,9 @@ def test_one_name_of_a_shared_tensor_is_enough(glm):
     sent = sync(glm, 2)
     for tensors in sent:
         del tensors["model.layers.1.mlp.experts.gate_correction_bias"]
-    assert_passes(glm.predict(2), glm.trainer, sent)
+    report = check_values(glm.predict(2), glm.trainer, sent)
+    assert (report.ok, report.findings) == (True, [])
+    assert compared(report) == len(sent[0]) + 1  # the alias is compared under its other name
 
 
 def test_negative_zero_equals_zero(glm):

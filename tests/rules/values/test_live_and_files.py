@@ -80,7 +80,7 @@ def test_live_fp8(glm, paddle):
 def test_a_lazy_tensor_is_an_error(glm, paddle):
     with paddle.LazyGuard():
         lazy = paddle.nn.Layer().create_parameter([32, 96], dtype="bfloat16")
-    with pytest.raises(snapshot.SnapshotError, match=f"{UP_GATE}, sent to rank 0: .*lazy"):
+    with pytest.raises(snapshot.SnapshotError, match=f"{UP_GATE}: .*lazy"):
         check_values(glm.predict(), glm.trainer, sync(glm, 1)[0] | {UP_GATE: lazy})
     with pytest.raises(snapshot.SnapshotError, match=f"the trainer's {UP_GATE}: .*lazy"):
         check_values(glm.predict(), glm.trainer | {UP_GATE: lazy}, sync(glm, 1))
