@@ -58,13 +58,13 @@ def convert(
     ] = None,
     gpus: Annotated[
         str | None,
-        typer.Option("--gpus", metavar="ID,...", help="Each rank's GPU id, for the file names. [default: its rank]"),
+        typer.Option("--gpus", metavar="ID,...", help="GPU ids for FastDeploy's file names. [default: the ranks]"),
     ] = None,
     trainer_format: options.TrainerFormatOption = None,
     adapter: options.AdapterOption = None,
     baselines_dir: options.BaselinesDir = None,
 ) -> int:
-    """Write the trainer's weights as the files that FastDeploy's ranks load.
+    """Write the trainer's weights as one file for each rank of a FastDeploy or vLLM rollout model.
 
     Example: snapshot convert rollout.json --trainer checkpoint/ -o weights/
     """
@@ -76,7 +76,7 @@ def convert(
         progress.notice("nothing was written, because the sync plan is incomplete")
         return print_report(checked.report, "text")
     paths = write_files(checked, output, ranks or (), gpus)
-    print(verdict_line(checked.plan, checked.report, "converted", len(paths)))
+    print(verdict_line(checked.plan, checked.report, "converted", ranks or ()))
     for path in paths:
         print(progress.one_line(str(path)))
     for label, text in remarks(checked.report):

@@ -270,7 +270,8 @@ class _Adviser:
         if self.new.traces:
             if any(step.action in ("rename", "reorder", "convert", "cast") for step in self.found.values()):
                 self._say(
-                    "note", "a sender that calls load_weights sends full tensors by name, and the loader converts them"
+                    "note",
+                    "if your sync calls load_weights, send full tensors by name: the loader converts them",
                 )
         elif self.changes_layout:
             form = self.settings.trainer.format

@@ -91,9 +91,8 @@ class JudgedDiff(Judged):
                 gap, joint = f"a part of the loader of {comparison.new} cannot be traced, so it was not compared", ";"
             else:
                 gap, joint = f"{comparison.new} records less than {comparison.old}. Capture what it lacks", ", or"
-            undecided.append(
-                gap if undecided else f"{gap}{joint} pass --allow_partial to compare only what both record"
-            )
+            remedy = "pass --allow_partial (allow_partial=True in Python) to compare only what both record"
+            undecided.append(gap if undecided else f"{gap}{joint} {remedy}")
         exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
         if undecided or not (comparison.changes or comparison.worth_accepting):
             comparison = replace(comparison, accept_command=None, accept_all_command=None)

@@ -31,8 +31,8 @@ RULES = {
     "config-mismatch": Rule("error", "Capture the baseline from the config of the model that is being trained."),
     "missing-in-trainer": Rule(
         "error",
-        "Correct the mapping or add the tensor to the trainer. If the sync renames it, add the rename to `rewrites` "
-        "in [tool.snapshot.trainer].",
+        "Add the tensor to the trainer. If the trainer has it under another name, add the rename to `rewrites` in "
+        "[tool.snapshot.trainer], or correct the model's name mapping if it has one.",
     ),
     "shape-mismatch": Rule(
         "error",
@@ -78,7 +78,9 @@ RULES = {
     ),
     "wrong-shard": Rule("error", "Send each rank the slices that `snapshot plan` lists for it."),
     "values-differ": Rule(
-        "error", "Check that both sides are from the same training step, then compare your sync with `snapshot plan`."
+        "error",
+        "Compare your sync with `snapshot plan`: look for swapped ranks or fused parts, a missed transpose, cast or "
+        "LoRA merge, and a tensor that is not sent. Check that both sides are from the same training step.",
     ),
     "stale": Rule("error", "Check that the sync runs before this call, and that nothing restores the old weights."),
     "not-checked": Rule(

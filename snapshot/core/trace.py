@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Origin = Literal["transformers", "trainer"]
 CPU_LAYOUT = "this is the layout of vLLM's CPU platform before post-processing; it has not been compared with a GPU's"
 CUDA_LAYOUT = "this is the layout of vLLM's CUDA platform for an H100 before post-processing, built without a GPU"
+TRACED_NAMES = "the names that were traced are "
 
 
 class Write(NamedTuple):

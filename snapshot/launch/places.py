@@ -35,7 +35,7 @@ def launcher_size() -> int:
     return place[1] if place and under_launcher() else 1
 
 
-def local_rank(model: Any, size: int) -> int:
+def local_rank(model: Any, size: int, remedy: str) -> int:
     """Which rank of a `size`-rank baseline this process is. Nothing is initialised, and no other rank is asked."""
     if size == 1:
         return 0
@@ -44,8 +44,8 @@ def local_rank(model: Any, size: int) -> int:
         if place is not None and place[1] == size:
             return place[0]
     raise SnapshotError(
-        f"the baseline holds {size} ranks, and this process is not one of {size}, going by vLLM, fleet, the launcher's "
-        "variables and the model's fd_config. Run at the baseline's size, or choose its part with baseline.rank(N)"
+        f"the baseline has {size} ranks, but neither vLLM, fleet, the launcher's variables nor the model's fd_config "
+        f"make this process one of {size}. {remedy}"
     )
 
 

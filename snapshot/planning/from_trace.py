@@ -125,13 +125,15 @@ class _Planner:
             return replace(target, unresolved=unknown_layout(message))
         if any(meta.shape is None for meta, _ in pairs):
             return replace(target, unresolved=NOT_WHOLE)
-        mismatches = tuple(
-            f"the trainer has {list(meta.shape or ())}, and the loader was traced with {list(traced.shape or ())}. "
-            f"To see what it does with that, {TRACE_AGAIN}"
-            for meta, traced in pairs
-            if meta.shape != traced.shape
-        )
-        if mismatches:
+        if any(meta.shape != traced.shape for meta, traced in pairs):
+            # Without its layer's prefix, so that all layers with the same fault share one finding.
+            shapes = [(".".join(name.split(".")[-2:]), held[name].shape, fed[name].shape) for name in target.sources]
+            mismatches = tuple(
+                f"the trainer has {list(shape or ())} for `{name}`, and the loader was traced with "
+                f"{list(traced or ())}. To see what it does with that, {TRACE_AGAIN}"
+                for name, shape, traced in dict.fromkeys(shapes)
+                if shape != traced
+            )
             return replace(target, mismatches=mismatches, unresolved=SHAPE_MISMATCH)
         if set(map(is_quantized, target.source_dtypes)) != {is_quantized(target.parameter.dtype)}:
             return replace(target, unresolved=unknown_layout("one side is quantized, and the loader only casts"))

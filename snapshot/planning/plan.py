@@ -83,6 +83,10 @@ class Target:
         return self.spec is not None and self.spec.kind == "scale"
 
     @property
+    def is_sent(self) -> bool:
+        return self.route is not None or self.is_scale
+
+    @property
     def dtype(self) -> str:
         """Of the numbers that it stores. A manifest that came through numpy calls FP8 int8."""
         quantize = self.step(Quantize)

@@ -19,6 +19,7 @@ from snapshot.core.findings import RULES, Finding
 from snapshot.core.manifest import particular
 from snapshot.core.patterns import fold, show_ids, split_indices
 from snapshot.core.progress import one_line
+from snapshot.core.trace import CPU_LAYOUT, CUDA_LAYOUT, TRACED_NAMES
 from snapshot.core.verdict import Judged
 from snapshot.report.folding import Row, key_rows, one_pattern, regrouping_rows, rename_rows, step_lines
 from snapshot.rules.verdict import JudgedCheck, JudgedChecks
@@ -47,6 +48,9 @@ _STAGE_REMEDIES = {
     "sent names": _AS_PUBLISHED,
     "sent shapes": _AS_PUBLISHED,
 }
+# The findings that a trace's platform, or the names that were traced, may explain.
+_PLATFORM_RULES = {"sent-mismatch", "never-sent", "unknown-to-rollout"}
+_NAME_RULES = {"missing-in-trainer", "left-behind", "unused-by-rollout", "rejected-by-loader", "not-checked"}
 
 
 class Fact(NamedTuple):
@@ -131,6 +135,17 @@ def marked(name: str, predicted: bool) -> str:
     return f"{one_line(name)} (predicted)" if predicted else one_line(name)
 
 
+def relevant_notices(notices: Iterable[str], *, platform: bool, names: bool) -> list[str]:
+    """A trace's notes on its platform and its names are shown only where they bear on the result. JSON has them all."""
+    shown = []
+    for notice in particular(notices):
+        if notice.startswith((CPU_LAYOUT.partition(";")[0], CUDA_LAYOUT)):
+            shown += [notice.replace("this is", "the manifest has", 1)] * platform  # a live model may have another
+        elif names or not notice.startswith(TRACED_NAMES):
+            shown.append(notice)
+    return shown
+
+
 def document_of(report: Judged) -> Document:
     if isinstance(report, JudgedDiff):
         return _diff_document(report)
@@ -203,7 +218,8 @@ def comparison_section(comparison: Comparison, fails: Callable[[Change], bool]) 
         section.after.append(Fact(TO_DO, [line for step in comparison.advice for line in step_lines(step)]))
     if comparison.lacking:
         section.after.append(fact("notice", one_line(lacking_notice(comparison))))
-    section.after += [fact("notice", one_line(notice)) for notice in particular(comparison.notices)]
+    notices = relevant_notices(comparison.notices, platform=bool(changed), names=bool(changed))
+    section.after += [fact("notice", one_line(notice)) for notice in notices]
     return section
 
 
@@ -294,9 +310,12 @@ def _check_section(name: str, report: JudgedCheck | SnapshotError) -> Section:
     section.groups = [_finding_group(finding, report) for finding in report.findings]
     conversions = [item for outcome in report.outcomes.values() for item in outcome.conversions.items()]
     if conversions and not (report.ok and "values" in report.outcomes):  # a verified sync has made them all
-        lines = [one_line(f"{what} ({counted(len(keys), 'key')})") for what, keys in conversions]
-        section.after.append(Fact("convert", lines))
-    section.after += [fact("notice", one_line(notice)) for notice in particular(report.notices)]
+        steps = "; ".join(f"{what} ({counted(len(keys), 'key')})" for what, keys in conversions)
+        section.after.append(fact("convert", one_line(steps)))
+    rules = {finding.rule for finding in report.findings}
+    platform = "sent tensors" in report.outcomes or bool(rules & _PLATFORM_RULES)
+    notices = relevant_notices(report.notices, platform=platform, names=bool(rules & _NAME_RULES))
+    section.after += [fact("notice", one_line(notice)) for notice in notices]
     section.after += [fact("error", why) for why in report.undecided]
     return section
 
@@ -324,7 +343,7 @@ def _check_summary(report: JudgedCheck) -> str:
 
 
 def _finding_group(finding: Finding, report: JudgedCheck) -> Group:
-    ranks = f" on rank {show_ids(finding.ranks)}" if finding.ranks else ""
+    ranks = f" on rank{'s' * (len(finding.ranks) > 1)} {show_ids(finding.ranks)}" if finding.ranks else ""
     heading = f"{finding.level} in {counted(len(finding.keys), 'key')}{ranks}: {one_line(finding.message)}"
     item = Listing(key_rows(finding.keys), [], finding.keys[0] if finding.keys else "", [*map(one_line, finding.paste)])
     remedy = RULES[finding.rule].remedy

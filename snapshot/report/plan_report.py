@@ -17,13 +17,13 @@ from typing import NamedTuple, TextIO
 
 from snapshot.core.copies import Box, Copy, box_shape, box_size
 from snapshot.core.findings import RULES
-from snapshot.core.manifest import Shape, particular
+from snapshot.core.manifest import Shape
 from snapshot.core.patterns import fill, fold, format_ids, natural_key, show_ids, split_indices
 from snapshot.core.progress import one_line
 from snapshot.planning.plan import Plan, Target
 from snapshot.planning.route import Route
 from snapshot.planning.steps import Cast, Dequantize, MergeLora, Quantize
-from snapshot.report.document import PREDICTED, marked, tensors_on_ranks
+from snapshot.report.document import PREDICTED, marked, relevant_notices, tensors_on_ranks
 from snapshot.report.folding import one_pattern
 from snapshot.report.json_report import to_json
 from snapshot.report.text import Line, print_lines
@@ -81,8 +81,11 @@ def print_plan(plan: Plan, report: JudgedCheck, stream: TextIO) -> None:
     print_lines([*lines, *(Line(f"{label:8}", text) for label, text in remarks(report))], stream)
 
 
-def verdict_line(plan: Plan, report: JudgedCheck, verb: str, ranks: int) -> str:
-    extent = tensors_on_ranks(len(plan.targets), ranks)
+def verdict_line(plan: Plan, report: JudgedCheck, verb: str, ranks: Sequence[int] = ()) -> str:
+    """It counts what is sent to these ranks, or to all, and not what the engine fills by itself."""
+    chosen = set(ranks or range(len(plan.manifest.views)))
+    sent = {target.key for target in plan if target.is_sent and not chosen.isdisjoint(target.ranks)}
+    extent = tensors_on_ranks(len(sent), len(chosen))
     return f"PASS: {marked(report.source, report.predicted)}: {verb} {extent} from the trainer"
 
 
@@ -102,7 +105,7 @@ def _body(plan: Plan, report: JudgedCheck) -> list[str]:
         for pattern in fold(keys):
             layer = match[0] if (match := _LAYER.match(pattern.text)) else ""
             layers[layer].append(("  " * bool(layer) + pattern.text.removeprefix(layer), filling))
-    lines = [verdict_line(plan, report, "planned", len(plan.manifest.views)), *_LEGEND, ""]
+    lines = [verdict_line(plan, report, "planned"), *_LEGEND, ""]
     for layer in sorted(layers, key=lambda text: natural_key(text.replace("{", ""))):
         lines += [layer] * bool(layer)
         for key, filling in sorted(layers[layer], key=lambda row: natural_key(row[0])):
@@ -316,5 +319,6 @@ def remarks(report: JudgedCheck) -> list[tuple[str, str]]:
         for one in report.findings
     ]
     rows += [("known", f"{known.kind} on {count} key(s): {known.reason}") for known, count in report.hidden.items()]
-    rows += [("notice", text) for text in [PREDICTED] * report.predicted + particular(report.notices)]
+    notices = relevant_notices(report.notices, platform=True, names=bool(report.findings))
+    rows += [("notice", text) for text in [PREDICTED] * report.predicted + notices]
     return [(label, one_line(text)) for label, text in rows]

@@ -153,13 +153,13 @@ def _edit_cause(edit: Edit, at_start: bool, example: str, only_some: bool) -> Mi
         origin = origin or (" (a wrapper)" if _WRAPPERS.intersection(edit.new) else "")
         cause = f"the trainer's names have an extra `{new}.`{origin}"
         if not at_start:
-            return MissingCause(f"{cause}. Correct the mapping, or declare a rewrite for each module that has it")
+            return MissingCause(f"{cause}. If the sync renames, declare a rewrite for each module that has it")
         if only_some:  # such a prefix must be declared with the segment that follows it
             old = example.partition(".")[0]
             new = f"{new}.{old}"
     if INDEX in old + new:
         return MissingCause(cause)
-    return MissingCause(f"{cause}. Correct the mapping or, if the sync renames, declare a rewrite", (old, new))
+    return MissingCause(f"{cause}. If the sync renames, declare a rewrite", (old, new))
 
 
 def _stacking_message(pattern: Segments, other: Segments) -> str:

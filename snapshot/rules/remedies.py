@@ -27,6 +27,7 @@ def advise(plan: Plan, settings: Settings, names: Outcome, shapes: Outcome) -> N
             found = recognize(plan.manifest, plan.trainer)
             if found and found[0].suits_loader:
                 advice = f"The trainer has {found[0].name}'s names, which --trainer_format auto translates"
+                advice += ' (trainer_format="auto" in Python)'
                 names.findings[0] = _and(names.findings[0], advice)
         return
     missing = [place for place, finding in enumerate(names.findings) if finding.rule == "missing-in-trainer"]

@@ -51,9 +51,8 @@ class JudgedCheck(Judged):
             self.notices += partial
         else:
             helps = allow_partial is not None and not undecided
-            self.undecided += [
-                f"{what}; pass --allow_partial to pass without that" if helps else what for what in partial
-            ]
+            remedy = "; pass --allow_partial (allow_partial=True in Python) to pass without that"
+            self.undecided += [what + remedy * helps for what in partial]
         if errors:
             self.notices += undecided
         self.exit_code = COULD_NOT_TELL if self.undecided else FAILED if failed else PASSED

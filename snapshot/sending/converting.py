@@ -33,7 +33,7 @@ class Converted(NamedTuple):
 
 def stored_forms(plan: Plan, rank: int) -> dict[str, tuple[Shape, str]]:
     """The shape and dtype of each array that the rank gets. It gets none for what its engine fills by itself."""
-    sent = (target for target in plan.of_rank(rank) if target.route or target.is_scale)
+    sent = (target for target in plan.of_rank(rank) if target.is_sent)
     return {target.key: (target.parameter.shape or (), target.dtype) for target in sent}
 
 

@@ -53,7 +53,7 @@ def accept_version(
             if lost and not allow_partial:
                 raise SnapshotError(
                     f"nothing was accepted: baseline {baseline.name} would lose {', '.join(lost)}. "
-                    "If that is intended, add --allow_partial"
+                    "If that is intended, add --allow_partial (allow_partial=True in Python)"
                 )
             gains = losses(current.manifest, manifest)
             # Plans follow the recipe, and the same shapes can stand for other numbers of heads.

@@ -59,7 +59,7 @@ def findings_of(faults: Iterable[Fault]) -> list[Finding]:
 def _finding(group: list[list[Fault]]) -> Finding:
     first = group[0]
     rule, cause, _ = first[0].mistake
-    message = f"{cause} ({_places(first)})"
+    message = f"{cause} ({places})" if (places := _places(first)) else cause
     measured = [(fault, fault.difference) for same in group for fault in same if fault.difference]
     if measured:
         message += f": {_extent(measured)}"
@@ -74,8 +74,11 @@ def _places(faults: list[Fault]) -> str:
     ranks: dict[tuple[str, str, tuple[int, ...]], list[int]] = {}
     for (instead, section, rank), held in experts.items():
         ranks.setdefault((instead, section, tuple(sorted(held))), []).append(rank)
-    places = []
+    places, all_ranks = [], {fault.rank for fault in faults}
     for (instead, section, ids), where in ranks.items():
+        if not instead and not ids and set(where) == all_ranks:  # the finding names its ranks already
+            places += [section] * bool(section)
+            continue
         verb = "have" if len(ids or where) > 1 else "has"
         place = f"{section} of {_place(sorted(where), ids)}" if section else _place(sorted(where), ids)
         places.append(f"{place} {verb} {instead}" if instead else place)

@@ -9,6 +9,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -106,6 +107,10 @@ class Parts:
     @cached_property
     def fingerprint(self) -> str:
         return hashlib.sha256(repr(self.entries).encode()).hexdigest()
+
+    @cached_property
+    def by_key(self) -> dict[str, list[Entry]]:
+        return {key: list(entries) for key, entries in groupby(self.entries, lambda entry: entry.key)}
 
     def _add(self, entry: Entry) -> None:
         self.entries.append(entry)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from snapshot.planning.plan import Plan
-from snapshot.planning.route import Mistake
+from snapshot.planning.route import Mistake, another_ranks_shard
 from snapshot.verify.checksums import RolloutChecksums, ShardSum, TrainerChecksums
 from snapshot.verify.faults import Fault
 from snapshot.verify.parts import Entry, Parts, boxes_of
@@ -54,10 +54,10 @@ def verify(
         matches |= is_padding & rollout.valid & (rollout.sums == 0)
         matches |= totals.has_mismatched_replicas[numbers]  # an error of its own, and there is no one right value
         is_decided = totals.is_complete[numbers] | is_padding
-        _record(result, parts, rollout, exact, is_decided, matches, valid)
+        _record(result, parts, totals, rollout, exact, is_decided, matches, valid)
         if result.projections and rollout.measured:
             agreement = compare_projections(result.projections, numbers, rollout.measured)
-            _record(result, parts, rollout, computed, agreement.is_decided, agreement.matches & valid, valid)
+            _record(result, parts, totals, rollout, computed, agreement.is_decided, agreement.matches & valid, valid)
             like_frozen = np.logical_or.reduceat(agreement.like_frozen, parts.of_rank(rollout.rank).starts)
             result.like_frozen.update(entry.key for entry in compress(entries, like_frozen))
     result.by_projection |= computed
@@ -67,6 +67,7 @@ def verify(
 def _record(
     result: Result,
     parts: Parts,
+    totals: _Totals,
     rollout: RolloutChecksums,
     keys: Container[str],
     is_decided: Array,
@@ -84,8 +85,20 @@ def _record(
             right_keys.append(entry.key)
         else:
             own = slice(start, start + len(boxes_of(entry.grid)))
-            result.record(replica, entry.key, _faults(result.plan, entry, rollout.rank, matches[own], valid[own]))
+            faults = _faults(result.plan, entry, rollout.rank, matches[own], valid[own])
+            if faults and valid[own].all() and (other := _shard_owner(parts, totals, entry, rollout.sums[own])):
+                faults = [Fault(another_ranks_shard(f"rank {other.ranks[0]}'s shard"), entry.key, rollout.rank, None)]
+            result.record(replica, entry.key, faults)
     result.record_matches(replica, right_keys)
+
+
+def _shard_owner(parts: Parts, totals: _Totals, entry: Entry, sums: Array) -> Entry | None:
+    """The same key on the other ranks that should have these checksums. Zeros are no rank's shard in particular."""
+    for other in parts.by_key[entry.key] if sums.any() else ():
+        expected = totals.sums[other.first : other.first + len(boxes_of(other.grid))]
+        if other is not entry and sums.sum() == expected.sum():  # in total, since padding cuts ranks into other parts
+            return other
+    return None
 
 
 def _faults(plan: Plan, entry: Entry, rank: int, matches: Array, valid: Array) -> list[Fault]:

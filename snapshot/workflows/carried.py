@@ -16,6 +16,7 @@ from snapshot.distributed.cache import SharedCache
 from snapshot.distributed.group import Group, name_ranks
 from snapshot.planning.plan import Plan
 from snapshot.planning.ties import Pair, undecided_pairs
+from snapshot.report.document import counted
 from snapshot.report.reports import CheckReport
 from snapshot.verify.checksums import RolloutChecksums, TrainerChecksums
 from snapshot.verify.parts import boxes_of
@@ -120,7 +121,7 @@ def _count_replicas(rollouts: list[Envelope], contract: Contract, outcome: Outco
     """The list may join several engines, each with its own replicas. The baseline speaks for one that cannot tell."""
     manifest = contract.source.manifest
     compared, recipe = len(rollouts) // len(manifest.views), manifest.recipe
-    outcome.notices.append(f"{compared} replica(s) of the rollout model were compared")
+    outcome.notices.append(f"compared {counted(compared, 'replica')} of the rollout model")
     for size in {envelope.replicas for envelope in rollouts}:
         counts = Counter((one.replica, one.rank) for one in rollouts if one.replicas == size)
         if size:

@@ -58,11 +58,14 @@ def run_check(
     manifest, settings = with_whole_lists(source.manifest), settings.for_baseline(source.baseline_name)
     require_mapping(source)
     if values and (trainer is None or sent is None):
-        raise SnapshotError("--values compares the trainer's tensors with those sent: give both --trainer and --sent")
+        raise SnapshotError(
+            "--values compares the trainer's tensors with those sent: give both --trainer and --sent "
+            "(trainer= and sent= in Python)"
+        )
     if trainer is None and trainer_format is not None:
-        raise SnapshotError("--trainer_format says how to read the trainer: give --trainer too")
+        raise SnapshotError("--trainer_format says how to read the trainer: give --trainer too (trainer= in Python)")
     if trainer is None and adapter is not None:
-        raise SnapshotError("--adapter needs the base weights: give them as --trainer")
+        raise SnapshotError("--adapter needs the base weights: give them as --trainer (trainer= in Python)")
     if strategy is not None:
         _require_strategy(strategy, manifest, sent)
     plan = loaded = None
@@ -180,7 +183,7 @@ def _require_strategy(strategy: str, manifest: Manifest, sent: Any) -> None:
     if strategy not in STRATEGIES:
         raise SnapshotError(f"strategy is {strategy!r}, but must be one of {', '.join(STRATEGIES)}")
     if sent is None:
-        raise SnapshotError("--strategy says how a sync is received: give --sent too")
+        raise SnapshotError("--strategy says how a sync is received: give --sent too (sent= in Python)")
     if manifest.provenance.engine == "vllm" and strategy != LOAD_WEIGHTS:
         raise SnapshotError(f"{strategy} is one of FastDeploy's strategies; a vLLM model takes {LOAD_WEIGHTS}")
 

@@ -148,7 +148,8 @@ def take_checksums(model: Any, side: str, rank: int | None, options: ChecksumOpt
 
 def of_rollout(model: Any, rank: int | None, contract: Contract, trainer_degree: int | None) -> Envelope:
     manifest = contract.source.manifest
-    rank = local_rank(model, len(manifest.views)) if rank is None else rank
+    if rank is None:
+        rank = local_rank(model, len(manifest.views), "Say which rank the model is: pass rank=N to snapshot.checksums")
     view = manifest.rank(rank).union
     [(live, weights)] = read_rollouts(model, trainer_degree)
     layout = rank_layout(live, rank, contract.source, contract.settings)
@@ -219,6 +220,8 @@ def _digest(*values: object) -> str:
 def is_checksums(given: Any) -> bool:
     if isinstance(given, list | tuple):
         return any(map(is_checksums, given))
+    if isinstance(given, str):  # still encoded, which read_envelopes says
+        return given.lstrip().startswith(("{", "[")) and f'"{_MARK}"' in given
     return isinstance(given, Mapping) and (_MARK in given or _is_failure(given))
 
 
@@ -231,6 +234,8 @@ def read_envelopes(given: Any, side: Side, contract: Contract) -> list[Envelope]
     envelopes = []
     for position, entry in enumerate(given if isinstance(given, list | tuple) else [given]):
         where = f"entry {position} of the {side}'s checksums"
+        if isinstance(entry, str) and is_checksums(entry):
+            raise SnapshotError(f"{where} is still a JSON string; decode it with json.loads")
         if not is_checksums(entry) or isinstance(entry, list | tuple):
             raise SnapshotError(f"{where} is {type(entry).__name__}, and not what snapshot.checksums returns")
         if _is_failure(entry):

@@ -1,4 +1,4 @@
-"""Carrying a plan out into the files that FastDeploy's receiver loads, one for each rank."""
+"""Carrying a plan out into one file for each rollout rank."""
 
 from __future__ import annotations
 

@@ -17,6 +17,8 @@ from snapshot.launch.places import local_rank
 from snapshot.report.reports import DiffReport
 from snapshot.workflows.sources import Source, as_source
 
+_ONE_RANK = "To compare rank N, pass snapshot.load(NAME).rank(N) as the baseline"
+
 
 def guard_report(
     model: Any,
@@ -29,6 +31,8 @@ def guard_report(
     allow_partial: bool,
 ) -> DiffReport:
     def read() -> tuple[Source, Settings, str, bool]:
+        if isinstance(model, list | tuple):
+            raise SnapshotError(f"assert_matches takes one rank's model or dict of tensors, not a list. {_ONE_RANK}")
         settings = read_settings()
         return as_source(baseline, settings.baselines_dir, "baseline"), settings, fail_on, allow_partial
 
@@ -42,7 +46,7 @@ def guard_report(
             raise SnapshotError(f"rank {others[0]} and rank 0 read different baselines for {source.name}")
     expected, name = source.manifest, source.name
     if group is None and len(expected.views) > 1:
-        rank = local_rank(model, len(expected.views))
+        rank = local_rank(model, len(expected.views), _ONE_RANK)
         expected, name = expected.rank(rank), f"{name} (rank {rank})"
     if isinstance(model, Manifest):
         actual = model

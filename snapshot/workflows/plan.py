@@ -67,7 +67,10 @@ class SyncPlan:
         return self.report.ok
 
     def copies(self, rank: int) -> list[Copy]:
-        """List the copies that fill one rollout rank. Whatever none of them writes is zero.
+        """List the copies that fill one rollout rank.
+
+        In a tensor that they fill, whatever none of them writes is zero padding. Leave a tensor that the engine fills
+        by itself as it is, such as vLLM's `_k_scale`: it has no copies.
 
         Args:
             rank: The rollout rank.

@@ -138,7 +138,8 @@ def _ranks(models: Sequence[RolloutRank], size: int, *, one_each: bool) -> tuple
         )
     if len(models) < size:
         raise SnapshotError(
-            f"the rollout model is incomplete: this call has {len(models)} of its {size} ranks. Give the group of all"
+            f"the rollout model is incomplete: this call has {len(models)} of its {size} ranks. Give a list of all "
+            "its ranks in order, such as [rank0, rank1], or the process group of all of them"
         )
     raise SnapshotError(f"nothing says which of the rollout model's {size} ranks each process holds; {_BY_RANK}")
 

@@ -60,7 +60,10 @@ def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> OpenTra
     base, weights = opened
     halves = list(filter(adapters.is_adapter_name, base.tensors))
     if halves and len(halves) == len(base.tensors):
-        raise SnapshotError("the trainer has only LoRA adapters: give it as --adapter, and its base as --trainer")
+        raise SnapshotError(
+            "the trainer has only LoRA adapters: give it as --adapter, and its base as --trainer "
+            "(adapter= and trainer= in Python)"
+        )
     if adapter is None:
         has_pefts_file = any(map(adapters.is_in_pefts_file, halves))
         if base.origin.in_files and (has_pefts_file or not halves):

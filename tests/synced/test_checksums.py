@@ -58,7 +58,8 @@ def test_a_right_sync_passes_in_any_order(moe, trainer, size):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_names_its_key_and_rank(moe, fault):
     [finding] = guard(plant(sync(moe, 2), fault), by_rows(moe.export, 3), moe.predict(2)).findings
-    assert (finding.rule, *finding.keys, *finding.ranks) == ("values-differ", FAULTS[fault][1], 1)
+    rule = "wrong-shard" if fault.startswith("another rank's") else "values-differ"
+    assert (finding.rule, *finding.keys, *finding.ranks) == (rule, FAULTS[fault][1], 1)
 
 
 def test_the_report_names_the_section_and_the_expert(moe):
@@ -66,7 +67,7 @@ def test_the_report_names_the_section_and_the_expert(moe):
     sent[0][QKV][5, 70] *= 2  # q has 64 columns, and k the next 32
     sent[1][DOWNS][2, 0, 0] *= 2
     text = " ".join(str(guard(sent, [moe.export], moe.predict(2))).split())
-    assert "(k of rank 0)" in text
+    assert "on rank 0: the values differ from the trainer's (k)" in text
     assert "(expert 2 on rank 1)" in text
 
 
@@ -103,7 +104,7 @@ def test_the_faults_that_a_careless_sum_misses(moe, fault, key):
 def test_ranks_that_are_exchanged(moe):
     sent = sync(moe, 2)
     split = {key for key in sent[0] if sent[0][key].tobytes() != sent[1][key].tobytes()}
-    assert keys_by_rule(guard(sent[::-1], [moe.export], moe.predict(2))) == {"values-differ": split}
+    assert keys_by_rule(guard(sent[::-1], [moe.export], moe.predict(2))) == {"wrong-shard": split}
 
 
 def test_nan_on_both_sides_and_zeros_on_both_sides_do_not_pass(moe):

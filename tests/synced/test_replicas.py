@@ -55,11 +55,11 @@ def test_an_engine_says_how_many_replicas_it_has(moe, engine):
     models = [[ENGINES[engine](tensors, replica, 2) for tensors in sent] for replica in (0, 1, 0, 1)]
     first, second, third, fourth = (carried(replica, baseline, "rollout") for replica in models)
     trainer = carried([moe.export], baseline, "trainer")
-    assert "2 replica(s)" in text(snapshot.assert_synced(second + first, trainer, baseline))
-    assert "4 replica(s)" in text(snapshot.assert_synced(first + second + third + fourth, trainer, baseline))
+    assert "2 replicas" in text(snapshot.assert_synced(second + first, trainer, baseline))
+    assert "4 replicas" in text(snapshot.assert_synced(first + second + third + fourth, trainer, baseline))
     with cannot_tell(r"numbered\s+\[1\]"):
         snapshot.assert_synced(first, trainer, baseline)
-    assert "1 replica(s)" in text(snapshot.assert_synced(first, trainer, baseline, allow_partial=True))
+    assert "1 replica of" in text(snapshot.assert_synced(first, trainer, baseline, allow_partial=True))
     for doubled in (first + third, first + second + third):
         with cannot_tell("twice"):
             snapshot.assert_synced(doubled, trainer, baseline, allow_partial=True)
@@ -87,4 +87,4 @@ def test_replicas_that_share_out_the_experts_are_one_model(moe):
     baseline = moe.predict(1, data_parallel_size=2, enable_expert_parallel=True)
     plan = snapshot.plan(baseline, moe.export)
     models = [fastdeploy(dict(plan.apply(moe.export, rank)), rank, 2) for rank in range(2)]
-    assert "1 replica(s)" in text(snapshot.assert_synced(carried(models, baseline, "rollout"), moe.export, baseline))
+    assert "1 replica of" in text(snapshot.assert_synced(carried(models, baseline, "rollout"), moe.export, baseline))

@@ -178,7 +178,7 @@ def test_calls_between_two_steps_do_not_push_earlier_steps_out(moe):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize(
     ("skipped", "key", "place"),
-    [("1.mlp.experts.2.down_proj", DOWNS, "expert 2 on rank 0"), ("1.self_attn.k_proj", QKV, "k of rank 0")],
+    [("1.mlp.experts.2.down_proj", DOWNS, "expert 2 on rank 0"), ("1.self_attn.k_proj", QKV, "(k)")],
 )
 def test_one_expert_or_section_that_the_sync_skips(moe, method, skipped, key, place):
     baseline, name, random = moe.predict(1, quantization=method), f"model.layers.{skipped}.weight", default_rng(0)

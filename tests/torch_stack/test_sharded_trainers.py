@@ -124,4 +124,4 @@ def test_a_load_that_is_refused_writes_nothing(results, case):
 
 
 def test_the_guard_finds_one_wrong_element(results):
-    assert "(rank 1): 1 of 64 values differ" in agreed(results, "guard, one wrong element", "MismatchError")
+    assert ": 1 of 64 values differ" in agreed(results, "guard, one wrong element", "MismatchError")

@@ -92,7 +92,7 @@ def test_what_the_cpu_platform_refuses_is_built_on_the_cuda_platform(trace):
     with pytest.raises(snapshot.SnapshotError, match=r"CPU platform cannot build this model: Sparse Attention"):
         trace(tiny.GLM_DSA, tensor_parallel_size=1, platform="cpu")
     report = snapshot.check(trace(tiny.GLM_DSA, tensor_parallel_size=1, kv_cache_dtype="auto", max_model_len=128))
-    assert report.ok and "CUDA platform" in str(report)
+    assert report.ok and "CUDA platform" in str(report.notices)
 
 
 @pytest.mark.parametrize("settings", [{}, {"enable_expert_parallel": True}, {"tensor_parallel_size": 1}], ids=str)

@@ -57,7 +57,7 @@ def test_the_command_traces_a_trainer_offline_and_the_gate_traces_it_again(trace
     assert snapshot.load(tmp_path / "manifest.json").traces[0].fed == fed
 
     (tmp_path / "model.safetensors").unlink()
-    assert "CPU platform" in command("diff", "manifest.json")
+    assert "CPU platform" in command("diff", "manifest.json", "--format", "json")
     assert set((tmp_path / "watched").read_text().splitlines()) == {"started"}
 
 

@@ -85,7 +85,7 @@ def test_it_is_the_cpu_platforms_layout_without_its_notes_too(tmp_path):
     del stored["provenance"]["notes"]
     (tmp_path / "bare.json").write_text(json.dumps(stored))
     for path in (GLM, tmp_path / "bare.json"):
-        assert str(snapshot.check(path)).count("vLLM's CPU platform") == 1
+        assert str(snapshot.check(path).notices).count("vLLM's CPU platform") == 1
 
 
 def test_scale_buffers_a_tied_head_and_aliases_are_no_findings():

@@ -16,7 +16,7 @@ import msgspec
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Parameter, Recipe
-from snapshot.core.trace import CPU_LAYOUT, CUDA_LAYOUT
+from snapshot.core.trace import CPU_LAYOUT, CUDA_LAYOUT, TRACED_NAMES
 from snapshot.core.validation import checked
 from snapshot.engines.building import build_in_one_worker
 from snapshot.engines.live import join_ranks, rank_manifest, with_trace
@@ -130,7 +130,7 @@ def _capture_on(platform: str, request: Request) -> Manifest:
         other_names, other_fed = next(spellings, (names, fed)) if _rejected(manifest) else (names, fed)
         if other_fed != fed and _rejected(other := _traced(request, config, other_fed)) < _rejected(manifest):
             manifest, names = other, other_names
-    notes = (CUDA_LAYOUT if platform == "cuda" else CPU_LAYOUT, f"the names that were traced are {names}")
+    notes = (CUDA_LAYOUT if platform == "cuda" else CPU_LAYOUT, TRACED_NAMES + names)
     return manifest.with_provenance(versions=loaded_versions(), notes=notes)
 
 

@@ -28,7 +28,7 @@ def swapped(array):
 def test_gate_and_up_swapped(glm):
     sent = sync(glm, 2)
     sent[1][UP_GATE] = swapped(sent[1][UP_GATE])
-    assert_only(glm, sent, "halves-swapped", UP_GATE, (1,), "rank 1")
+    assert_only(glm, sent, "halves-swapped", UP_GATE, (1,))
 
 
 def test_gate_and_up_swapped_in_one_expert(glm):
