@@ -54,8 +54,8 @@ def join_files(folder: Path, files: dict[str, Checkpoint]) -> Checkpoint:
             key = min(shared)
             other = next(other for other in files if key in files[other].tensors)
             raise SnapshotError(
-                f"{folder}: {other} and {name} both hold {key!r}, so they are not parts of one checkpoint. "
-                "Name one file; a folder with a file for each rollout rank goes to --sent"
+                f"{folder}: {other} and {name} both contain {key!r}, so they are not parts of one checkpoint. Name "
+                "one file; a folder with a file for each rollout rank goes to --sent"
             )
         tensors |= file.tensors
     return joined(tensors, files.values())

@@ -90,7 +90,7 @@ def _add_by_rank(delivery: Delivery, sent: Mapping[int, Any], read_live: Callabl
         elif given is not None:
             delivery.add(rank, {} if isinstance(given, Mapping) and not given else read_live(rank, given))
     if not delivery:
-        raise SnapshotError("`sent` holds nothing for any rank")
+        raise SnapshotError("`sent` has nothing for any rank")
 
 
 def _by_rank(sent: Any, ranks: int) -> Mapping[int, Any]:
@@ -117,13 +117,13 @@ def _add_file(delivery: Delivery, rank: int, path: Path) -> None:
     checkpoint = read_checkpoint(path)
     if checkpoint.nested:  # its joined names could match by chance, and pass
         raise SnapshotError(
-            f"{path}: its tensors lie in nested containers, which the receiver would skip; "
-            "save one flat dict of rollout key to tensor"
+            f"{path}: its tensors are in nested containers, which the receiver would skip; save one flat dict of "
+            "rollout key to tensor"
         )
     if "torch" in checkpoint.containers and path.suffix == ".pdparams":
         raise SnapshotError(f"{path}: torch.save wrote it, and FastDeploy cannot open that; save it as safetensors")
     if len(checkpoint.by_rank) > 1:
-        raise SnapshotError(f"{path}: holds the files of several ranks, but is given as what rank {rank} was sent")
+        raise SnapshotError(f"{path}: this has the files of several ranks, but is given as what rank {rank} was sent")
     delivery.notices += [f"{path.name}: {note}" for note in checkpoint.notes]
     delivery.checkpoints.append((rank, checkpoint))
     delivery.add(rank, checkpoint.tensors)
@@ -147,7 +147,7 @@ def _files_in_folder(folder: Path, ranks: int) -> _RankFiles:
     if not chosen:
         raise SnapshotError(
             f"{folder}: no file here has a name that FastDeploy loads: {_NAMINGS}. For vLLM, they are "
-            "rank<N>.safetensors. A whole checkpoint for the engine's own loader takes --strategy load_weights"
+            "rank<N>.safetensors. A full checkpoint for the engine's own loader takes --strategy load_weights"
         )
     if unused := [name for name in names if not any(name in files for files in chosen.values())]:
         notices.append(f"not read, as the receiver would not load them: {some(unused)}")
@@ -200,4 +200,4 @@ def _place_by_gpu(folder: Path, older: dict[int, str], free: list[int]) -> dict[
 
 def _assumption(placed: dict[int, str]) -> str:
     pairs = ", ".join(f"{name} as rank {rank}" for rank, name in placed.items())
-    return f"the older file names carry a GPU id and no rank; took {pairs}"
+    return f"the older file names carry a GPU id and no rank; assumed {pairs}"

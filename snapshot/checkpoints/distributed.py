@@ -54,7 +54,7 @@ def read_distributed(
     if metadata.kind != "Metadata" or type(described) is not dict or type(storage) is not dict:
         raise SnapshotError(f"{path}: damaged: not the metadata of a distributed checkpoint")
     homes: dict[object, str] = {}
-    where = f"{path}: damaged: a shard's description"
+    where = f"{path}: damaged: a shard's metadata"
     for record, file_name in storage.items():
         index = _fields(record, _BlockKey, where)
         homes.setdefault((index.tensor_key, index.place), file_name)
@@ -89,7 +89,9 @@ def _fields(record: Any, kind: type[_P], where: str) -> _P:
 
 def _as_described(path: Path, key: str, described: _BlockHeader, part: Tensor) -> StoredTensor:
     if not isinstance(part, StoredTensor):
-        raise SnapshotError(f"{path}: damaged: the file that is named for {key!r} holds one of torch's sharded tensors")
+        raise SnapshotError(
+            f"{path}: damaged: the file that is named for {key!r} contains one of torch's sharded tensors"
+        )
     shape = described.local_shape
     if len(shape) != len(described.global_offset) or not is_shape(shape):
         raise SnapshotError(f"{path}: damaged: a shard of {key!r} has no valid shape")
@@ -132,6 +134,6 @@ def _unflattened(where: str, box: Box, runs: list[tuple[int, StoredTensor]]) -> 
             raise SnapshotError(f"{where} overlap, or differ in their byte order")
         filled = start + math.prod(part.shape)
     if (held := sum(math.prod(part.shape) for _, part in runs)) < box_size(box):
-        raise SnapshotError(f"{where} hold only {held:,} of a block's {box_size(box):,} elements: a shard is missing")
+        raise SnapshotError(f"{where} cover only {held:,} of a block's {box_size(box):,} elements: a shard is missing")
     extents = tuple(extent for _, part in runs for extent in part.extents)
     return replace(runs[0][1], shape=box_shape(box), extents=extents, strides=None)

@@ -206,7 +206,9 @@ class _Walker:
         import pickletools  # slow to import, and only this message needs it
 
         opcode = next((each.name for each in pickletools.opcodes if each.code == chr(code)), None)
-        raise _PickleFault(f"the opcode {opcode} is in no checkpoint" if opcode else "damaged: not an opcode")
+        raise _PickleFault(
+            f"the opcode {opcode} does not belong in a checkpoint" if opcode else "damaged: not an opcode"
+        )
 
     def _text(self, extent: Extent) -> str | Extent:
         as_payload = extent._replace(as_text=True)
@@ -290,7 +292,7 @@ def _set_state(target: Any, state: Any) -> None:
 
 def _foreign(name: str) -> _PickleFault:
     return _PickleFault(
-        f"the pickle names foreign code, {name[:200]!r}, which is no part of a checkpoint's data. Nothing was run; "
+        f"the pickle names foreign code, {name[:200]!r}, which is not part of a checkpoint's data. Nothing was run; "
         "save a plain state dict instead"
     )
 
@@ -321,7 +323,7 @@ def _dtype(code: Any, *_flags: Any) -> _Dtype:
     if type(code) is _Global and code.name in _ML_DTYPES:
         return _Dtype(code.name.partition(".")[2], _ML_DTYPES[code.name])
     if not isinstance(code, str) or not _NUMPY_CODE.fullmatch(code):
-        raise _PickleFault("it holds an array of objects, text or records, which is not a tensor")
+        raise _PickleFault("it contains an array of objects, text or records, which is not a tensor")
     size = int(code[1:])
     # Paddle has no uint16: it saves bfloat16 as that, and loads that as bfloat16.
     name = {"b1": "bool", "u2": "bfloat16"}.get(code) or f"{_NUMPY_KINDS[code[0]]}{8 * size}"

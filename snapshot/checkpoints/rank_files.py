@@ -39,7 +39,9 @@ def read_torch_ranks(folder: Path, matches: list[re.Match[str]], read: ReadFile)
     else:
         numbers = {int(match["number"]) for match in matches}
         missing = [f"shard-{number:05}-model-*" for number in range(1, max(numbers)) if number not in numbers]
-        notes = [f"{folder}: joined the shards of {len(numbers)} rank(s); the files do not tell if more ranks saved"]
+        notes = [
+            f"{folder}: joined the shards of {len(numbers)} rank(s); the files do not show whether more ranks saved"
+        ]
     if missing:
         raise SnapshotError(f"{folder}: a rank's file is missing: {some(missing)}")
     return join_shards(folder, [read(folder / match[0]) for match in matches], *notes)
@@ -66,14 +68,17 @@ def read_paddle_ranks(folder: Path, matches: list[re.Match[str]], read: ReadFile
             _require_same_keys(folder, "expert-parallel", stage_files, experts)
         by_rank.append(join_files(folder, {stage_names[s]: join_shards(folder, by_stage[s]) for s in by_stage}))
     if ranks == 1:
-        note = f"{folder}: took {some(list(names.values()))} for the whole model; no name tells how many ranks saved"
+        note = (
+            f"{folder}: assumed that {some(list(names.values()))} is the full model; the file names do not show how "
+            "many ranks saved"
+        )
         return joined(by_rank[0].tensors, by_rank, note)
     _require_same_keys(folder, "tensor-parallel", by_rank, experts)
     tensors: dict[str, Tensor] = {}
     for key in dict.fromkeys(key for rank in by_rank for key in rank.tensors):
         parts = [rank.tensors[key] for rank in by_rank if key in rank.tensors]
         if 1 < len(parts) < ranks:
-            raise SnapshotError(f"{folder}: {len(parts)} of {ranks} tensor-parallel ranks hold {key!r}, not one or all")
+            raise SnapshotError(f"{folder}: {len(parts)} of {ranks} tensor-parallel ranks have {key!r}, not one or all")
         tensors[key] = RankParts(parts) if len(parts) == ranks else parts[0]
     return joined(tensors, by_rank)
 
@@ -106,8 +111,8 @@ def _expert_keys(folder: Path, files: dict[tuple[int, int, int], Checkpoint]) ->
         for key in filter(_ROUTED_EXPERTS.search, file.tensors):
             if owners.setdefault(key, expert_rank) != expert_rank:
                 raise SnapshotError(
-                    f"{folder}: expert-parallel ranks {owners[key]} and {expert_rank} both hold {key!r}, and the files "
-                    "do not say which experts each has. Save a distributed checkpoint of sharded_state_dict()"
+                    f"{folder}: expert-parallel ranks {owners[key]} and {expert_rank} both have {key!r}, and the "
+                    "files do not say which experts each has. Save a distributed checkpoint of sharded_state_dict()"
                 )
     return set(owners)
 
@@ -116,7 +121,7 @@ def _require_same_keys(folder: Path, kind: str, ranks: list[Checkpoint], experts
     for rank, checkpoint in enumerate(ranks):
         if odd := (checkpoint.tensors.keys() ^ ranks[0].tensors.keys()) - experts:
             raise SnapshotError(
-                f"{folder}: {kind} ranks 0 and {rank} are not of one save: only one holds {some(sorted(odd))}"
+                f"{folder}: {kind} ranks 0 and {rank} are from different saves: only one has {some(sorted(odd))}"
             )
 
 
@@ -133,7 +138,9 @@ def join_shards(path: Path, files: Collection[Checkpoint], *notes: str) -> Check
             tensors[key] = parts[0]
             continue
         if len({(part.dtype, len(part.shape)) for part in parts}) > 1:
-            raise SnapshotError(f"{path}: the ranks disagree on the dtype or axes of {key!r}; they are not of one save")
+            raise SnapshotError(
+                f"{path}: the ranks disagree on the dtype or axes of {key!r}; they are from different saves"
+            )
         shards = [shard for part in parts for shard in _shards(part) if box_size(shard.box)]
         held = [part.shape for part in parts if any(box_size(shard.box) for shard in _shards(part))]
         shape = tuple(map(max, zip(*held or [parts[0].shape], strict=True)))  # safetensors record no global shape

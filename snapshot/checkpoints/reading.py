@@ -48,7 +48,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if collecting:
             gc.enable()
     if not checkpoint.tensors:
-        raise SnapshotError(f"{path}: the checkpoint holds no tensors")
+        raise SnapshotError(f"{path}: the checkpoint has no tensors")
     require_one_version(checkpoint.files)
     return checkpoint
 
@@ -70,13 +70,13 @@ def _read_folder(folder: Path) -> Checkpoint:
 
 def _read_named_file(path: Path) -> Checkpoint:
     if (rank_file := TORCH_RANK_FILE.fullmatch(path.name)) and rank_file["world_size"] != "1":
-        raise SnapshotError(f"{path}: holds only one rank's shards; give its folder")
+        raise SnapshotError(f"{path}: the file has only one rank's shards; give its folder")
     if path.suffix == ".distcp" and _format_of(StoredFile.at(path)) == "zip":
-        raise SnapshotError(f"{path}: holds only chunks without names; give its folder")
+        raise SnapshotError(f"{path}: the file has only chunks without names; give its folder")
     checkpoint = _read_entry(path)
     numbered = _NUMBERED_SHARD.fullmatch(path.name)
     if path.suffix == ".distcp" or (numbered and int(numbered["count"]) != 1):
-        note = f"{path.name} is one shard of a checkpoint; give its folder for the whole"
+        note = f"{path.name} is one shard of a checkpoint; give its folder to read all of it"
         return checkpoint._replace(notes=(note, *checkpoint.notes))
     return checkpoint
 
@@ -140,7 +140,7 @@ def _checkpoint_files(folder: Path) -> tuple[list[str], tuple[str, ...]]:
         indexes = [name for name in indexes if name.removesuffix(".index.json").endswith(_WEIGHTS)] or indexes
         require_one(folder, indexes)
         others = [name for name in weights if not _NUMBERED_SHARD.fullmatch(name)]
-        return indexes, (f"{folder}: read through {indexes[0]}; it also holds {some(others)}",) if others else ()
+        return indexes, (f"{folder}: read through {indexes[0]}; it also contains {some(others)}",) if others else ()
     if saves := [name for name in names if name.endswith(".metadata")]:
         if not all(name.removesuffix(".metadata").isdigit() for name in saves):
             require_one(folder, saves)
@@ -179,14 +179,14 @@ def _read_index(path: Path) -> Checkpoint:
     tensors = {}
     for key, name in weight_map.items():
         if key not in files[name].tensors:
-            raise SnapshotError(f"{path}: the index puts {key!r} in {name}, which does not hold it")
+            raise SnapshotError(f"{path}: the index puts {key!r} in {name}, which does not contain it")
         tensors[key] = files[name].tensors[key]
     unlisted = {
         name: Checkpoint({key: tensor for key, tensor in file.tensors.items() if key not in tensors})
         for name, file in files.items()
     }
     extra = join_files(path.parent, unlisted).tensors
-    note = f"{path.name} does not list {some(list(extra))}, which its shards hold; they are included"
+    note = f"{path.name} does not list {some(list(extra))}, which its shards contain; they are included"
     return joined(tensors | extra, files.values(), *([note] if extra else []))
 
 
@@ -202,7 +202,7 @@ def _shard_paths(index: Path, names: Iterable[Any]) -> dict[str, Path]:
     distinct = sorted(set(names))
     for name in distinct:
         if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
-            raise SnapshotError(f"{index}: the shard {name!r} lies outside the checkpoint's folder")
+            raise SnapshotError(f"{index}: the shard {name!r} is outside the checkpoint's folder")
     if missing := [name for name in distinct if not os.path.exists(index.parent / name)]:
         raise SnapshotError(f"{index}: missing shard: {some(missing)} ({len(missing)} of {len(distinct)} files)")
     return {name: index.parent / name for name in distinct}

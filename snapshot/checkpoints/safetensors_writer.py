@@ -34,11 +34,13 @@ class SafetensorsWriter:
     def write(self, key: str, array: Array) -> None:
         """The tensor, or its next run along the first axis, in a true number dtype such as `ml_dtypes.bfloat16`."""
         if key not in self._unwritten:
-            raise SnapshotError(f"{self.path}: {key} came, but the header has no place for it")
+            raise SnapshotError(f"{self.path}: {key} was produced, but the header has no place for it")
         shape, dtype = self._unwritten.pop(key)
         is_run = array.shape[1:] == shape[1:] and () < array.shape[:1] < shape[:1]
         if array.dtype.name != dtype or not (is_run or array.shape == shape):
-            raise SnapshotError(f"{self.path}: {key} came as {array.dtype} {array.shape}, and not as {dtype} {shape}")
+            raise SnapshotError(
+                f"{self.path}: {key} was produced as {array.dtype} {array.shape}, and not as {dtype} {shape}"
+            )
         if is_run:
             self._unwritten[key] = (shape[0] - len(array), *shape[1:]), dtype
         with writing(self.path):
@@ -76,7 +78,7 @@ def _header(path: Path, table: Table) -> tuple[bytes, dict[str, int]]:
     """The header, and where in the file each tensor starts."""
     for key, (_, dtype) in table.items():
         if dtype not in _CODES:
-            raise SnapshotError(f"{path}: {key} is {dtype}, which safetensors cannot hold")
+            raise SnapshotError(f"{path}: {key} is {dtype}, which safetensors cannot store")
     entries, offsets, end = {}, {}, 0
     for key in sorted(table, key=lambda key: -_CODES[table[key][1]][1]):  # widest first, so that each is aligned
         shape, dtype = table[key]

@@ -47,7 +47,7 @@ class Collector:
         self.repeats += len(container) * (id(container) in self.seen)
         self.seen.add(id(container))
         if depth > _MOST_DEPTH or self.repeats > _MOST_REPEATS:
-            raise SnapshotError(f"{self.path}: its containers are nested too deeply, or hold themselves")
+            raise SnapshotError(f"{self.path}: its containers are nested too deeply, or contain themselves")
         entries = dict(container if type(container) is dict else enumerate(container))
         names = entries.pop(_NAME_TABLE, None)
         if _SPLIT_TABLE in entries:

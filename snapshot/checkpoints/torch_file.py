@@ -66,7 +66,7 @@ def model_names(path: Path, prefixes: Mapping[str, str]) -> tuple[dict[str, str]
     names = {name.removeprefix(model) if prefix == model else name: name for name, prefix in kept.items()}
     if len(names) < len(kept):
         raise SnapshotError(f"{path}: a tensor under {model!r} has the same name as one outside it")
-    notes = [f"{path.name}: took the dict {model[:-1]!r} for the model"] if model else []
+    notes = [f"{path.name}: read the dict {model[:-1]!r} as the model"] if model else []
     if state := [name for name in prefixes if name not in kept]:
         notes.append(f"{path.name}: left out the training state: {some(state)}")
     return names, tuple(notes)
@@ -116,7 +116,7 @@ class Archive:
             if subclass.name == "ShardedTensor":
                 return self._sharded_tensor(as_shape(arguments[2]), arguments[1].name, state[0])
             if subclass.name not in ("Tensor", "Parameter"):  # these two come here if they have attributes
-                raise SnapshotError(f"it is a {subclass.name}, which is not modelled")
+                raise SnapshotError(f"it is a {subclass.name}, which is not supported")
             return self._rebuild(Record(rebuild.name, arguments))
         return record
 

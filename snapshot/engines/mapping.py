@@ -45,13 +45,13 @@ def read_mapping(model: Any, trainer_degree: int | None, *, refuse_stale: bool =
         note = "the mapping is the one that the model had cached, which differs from its default: the recipe lacks "
         return ModelMapping(current.mapping, (note + "the trainer_degree that it was built for",))
     stale = (
-        f"the model has cached a mapping other than that of trainer_degree={trainer_degree}, "
-        "and hands out the cached one whatever it is asked"
+        f"the model has cached a mapping other than that of trainer_degree={trainer_degree}, and returns the cached "
+        "one for any argument"
     )
     if refuse_stale:
         raise SnapshotError(f"{stale}. Pass trainer_degree in the first call of {_METHOD}()")
     return ModelMapping(
-        fresh.mapping, (f"{stale}; this manifest holds the mapping of trainer_degree={trainer_degree}",)
+        fresh.mapping, (f"{stale}; this manifest records the mapping of trainer_degree={trainer_degree}",)
     )
 
 

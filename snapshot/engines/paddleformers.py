@@ -35,7 +35,9 @@ def _why_unavailable() -> str | None:
 def _build(request: Request) -> Manifest:
     recipe = request.recipe
     if foreign := [name for name in _FOR_ROLLOUT_MODELS if name in recipe.settings]:
-        raise SnapshotError(f"{foreign[0]} is a setting of the rollout model; the paddleformers engine has none such")
+        raise SnapshotError(
+            f"{foreign[0]} is a setting of the rollout model; the paddleformers engine does not take it"
+        )
     if (dtype := recipe.settings.get("dtype", _DTYPES[0])) not in _DTYPES:
         raise SnapshotError(f"dtype is {dtype!r}, but must be one of {', '.join(_DTYPES)}")
     size, text_config = recipe.settings["tensor_parallel_size"], recipe.config.get("text_config")
@@ -91,7 +93,7 @@ def check_applied(parameters: Mapping[str, Parameter], size: int, settings: Mapp
     if size > 1 and (whole or not any(parameter.placement for parameter in text.values())):
         raise SnapshotError(
             f"tensor_parallel_size={size} was not applied: PaddleFormers left {whole[0] if whole else 'the model'} "
-            "whole. Capture this model at size 1"
+            "unsharded. Capture this model at size 1"
         )
     ignored = {}
     for name, projection in _UNFUSED.items():

@@ -51,6 +51,6 @@ def check_recipe(recipe: Recipe) -> None:
     # A recipe is read from a file that a pull request can edit, so it must not set PYTHONPATH or the like.
     if foreign := sorted(recipe.environment.keys() - LAYOUT_VARIABLES):
         raise SnapshotError(
-            f"the recipe sets {', '.join(foreign)}, which this release does not know to change a layout; "
-            "remove it from the manifest, or upgrade rollout-snapshot"
+            f"the manifest's environment sets {', '.join(foreign)}, which this release does not recognize; remove it "
+            "from the manifest, or upgrade rollout-snapshot"
         )

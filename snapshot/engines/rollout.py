@@ -17,8 +17,8 @@ RELOAD = (
     "finalize_layerwise_reload, which post-process again"
 )
 _REQUANTIZED = (
-    "DeepGEMM has quantized it anew, which only assert_synced with both live models can follow. Start the engine with "
-    "VLLM_USE_DEEP_GEMM_E8M0=0, and it keeps the trainer's bytes"
+    "DeepGEMM has quantized the tensor again, which only assert_synced with both live models can follow. Start the "
+    "engine with VLLM_USE_DEEP_GEMM_E8M0=0, and it keeps the trainer's bytes"
 )
 _GIVE_THE_MODEL = "give vLLM's model itself, not its state dict"
 
@@ -153,4 +153,4 @@ def _give_up_on_engines_tensors(rollout: LiveRollout) -> None:
 
 def _doubts(unknown: dict[str, str]) -> list[str]:
     firsts = {reason: key for key, reason in reversed(unknown.items())}
-    return [f"nothing can be said of {key} and its like: {reason}" for reason, key in firsts.items()]
+    return [f"{key} and similar tensors cannot be checked: {reason}" for reason, key in firsts.items()]

@@ -29,7 +29,7 @@ POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 120.0
 _LINGER_SECONDS = 3  # the launcher looks at its ranks once a second
 _GREETING = {"rollout-snapshot": 1}
-_GONE = {"error": "its process has gone"}
+_GONE = {"error": "its process has exited"}
 
 Message = dict[str, Any]
 
@@ -99,7 +99,7 @@ class Channel:
         """A clause that names the ranks which have died, since that is why a launcher stops the rest."""
         self._opened = True
         gone = [rank for rank, line in self._lines.items() if line.poll() and _read(line) == _GONE]
-        return f", after {name_ranks(sorted(gone))} had gone" if gone else ""
+        return f", after {name_ranks(sorted(gone))} had exited" if gone else ""
 
     def _open(self, deadline: float) -> None:
         if not self._opened:
@@ -209,7 +209,7 @@ def _agreed_code(channel: Channel, work: Callable[[], Value], verdict: Callable[
     channel.wait_for_all()
     if not channel.leads:
         channel.receive()  # raises ExitOrdered, with the code
-        raise SnapshotError("rank 0 was given other arguments than this rank")
+        raise SnapshotError("rank 0 was given different arguments from this rank")
     code = verdict(result)
     sys.stdout.flush()
     return code

@@ -43,26 +43,26 @@ from snapshot.trainers.trainer import Trainer
 _FUSED_ATTENTION = re.compile(r"qkv|q_k_v|kv_|query_key_value|c_attn|w_pack|in_proj", re.IGNORECASE)
 _FUSED_MLP = re.compile(r"gate_up|up_gate|w13|linear_fc1")
 _HEAD_OR_ROUTER = re.compile(r"head|router|\bgate\.", re.IGNORECASE)
-_NO_SPEC = "there is no description of these parameters"
+_NO_SPEC = "the layout of these tensors is unknown"
 _SOME_RANKS = Unresolved(
-    Cause.UNKNOWN_RANK, "the manifest holds only some ranks, and does not say which; give that of all ranks"
+    Cause.UNKNOWN_RANK, "the manifest covers only some ranks, and does not say which; give a manifest of all ranks"
 )
 _UNKNOWN_ORDER = Unresolved(
     Cause.UNKNOWN_ORDER,
-    "the trainer's fused tensor comes from tensor-parallel shards, and nothing tells whether each has its own gate "
+    "the trainer's fused tensor comes from tensor-parallel shards, and it is not known whether each has its own gate "
     "and up (or q, k and v). Give a fleet model or its sharded_state_dict(), or declare fused_shards in "
     "[tool.snapshot.trainer]: the number of such shards, or 1 if all of gate comes before all of up",
 )
 _UNKNOWN_GROUPING = Unresolved(
     Cause.UNKNOWN_ORDER,
-    "the trainer's format groups a fused qkv by KV head, and nothing tells whether it groups these declared parts too. "
-    'Declare qkv_order = "grouped" or "blocks" in [tool.snapshot.trainer]',
+    "the trainer's format groups a fused qkv by KV head, and it is not known whether it groups these declared parts "
+    'too. Declare qkv_order = "grouped" or "blocks" in [tool.snapshot.trainer]',
 )
-_UNEVEN = unknown_layout("the trainer divides or shapes these tensors unevenly")
-_PER_SHARD = "each shard of the trainer's checkpoint was taken to hold its own gate and up, as in Paddle"
+_UNEVEN = unknown_layout("the trainer's shards of these tensors are uneven")
+_PER_SHARD = "each shard of the trainer's checkpoint was assumed to have its own gate and up, as in Paddle"
 _IN_ONE_PIECE = (
-    "bare tensors do not show how they were put together: a fused one was taken to hold all of gate, then all of up. "
-    "If it was concatenated from tensor-parallel shards, declare their number as fused_shards"
+    "plain tensors do not show how they were gathered, so a fused one was assumed to have all of gate, then all of "
+    "up. If it was concatenated from tensor-parallel shards, declare their number as fused_shards"
 )
 
 Rows = list[tuple[TensorMeta, ...]]  # the distinct rows of tensors behind a key's rows of names
@@ -161,7 +161,7 @@ class _Planner:
         rows = list(dict.fromkeys(tuple(map(self.trainer.tensors.__getitem__, row)) for row in layout.names))
         target = replace(target, source_dtypes=tuple(dict.fromkeys(meta.dtype for row in rows for meta in row)))
         if shape is None or not self.trainer.has_shapes:
-            message = f"the {'manifest' if shape is None else 'trainer'} holds no shapes"
+            message = f"the {'manifest' if shape is None else 'trainer'} records no shapes"
             return replace(target, unresolved=Unresolved(Cause.NO_SHAPES, message))
         if any(meta.shape is None for row in rows for meta in row):
             return replace(target, unresolved=NOT_WHOLE)
@@ -173,7 +173,7 @@ class _Planner:
             return replace(target, unresolved=unknown_layout(message))
         mismatches = (*target.mismatches, *trainer_mismatches(spec, layout, shapes))
         if not mismatches and self._is_repacked(target):
-            message = "its codes or scales are packed into int32, in a layout that is not known"
+            message = "the quantized values or scales are packed into int32, in a layout that is not known"
             return replace(target, unresolved=unknown_layout(message))
         if mismatches or shape != rank_shape(spec, self.size):
             return replace(target, mismatches=mismatches, unresolved=SHAPE_MISMATCH)
@@ -241,7 +241,7 @@ class _Planner:
         scale_key = spec.scale_key or ""
         scale, scale_spec = self.manifest.views[target.ranks[0]].parameters.get(scale_key), self.specs.get(scale_key)
         if target.parameter.dtype not in ((FP8, "int8") if spec.block else ("int8",)) or not (scale and scale_spec):
-            return unknown_layout("it is quantized in a layout that is not known")
+            return unknown_layout("the tensor is quantized in a layout that is not known")
         if scale.shape != rank_shape(scale_spec, self.size) or not is_float(scale.dtype):
             return unknown_layout("its scales are in a layout that is not known")
         *_, outputs, inputs = unquantized_shape(spec, self.size)
@@ -265,7 +265,7 @@ class _Planner:
             return with_steps(replace(target, route=route, unresolved=doubt), self.derived)
         if mismatch := mismatch_without_spec(shape, target.parameter.dtype, stack, sources, self.rank_count):
             return replace(target, mismatches=(*target.mismatches, mismatch), unresolved=SHAPE_MISMATCH)
-        return replace(target, unresolved=unknown_layout(f"{_NO_SPEC} to say which conversions are right"))
+        return replace(target, unresolved=unknown_layout(f"{_NO_SPEC}, so the right conversion is not known"))
 
     def _why_no_plain_copy(self, target: Target, shape: Shape, rows: Rows) -> Unresolved | None:
         """Why a tensor whose shape is the trainer's may still need converting."""
@@ -275,7 +275,7 @@ class _Planner:
         if self.locator.groups_qkv and _FUSED_ATTENTION.search(both_names):
             why = "and a fused qkv cannot be regrouped without its head counts"
         elif any(self._may_be_fused_per_shard(meta, both_names) for (meta,) in rows):
-            why = "to say how the trainer's shards join"
+            why = "so the trainer's shards cannot be concatenated"
         elif is_square and (is_out_in or _HEAD_OR_ROUTER.search(both_names)):
             why = "and a square matrix does not show whether it must be transposed"
         else:

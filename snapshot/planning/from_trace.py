@@ -31,11 +31,11 @@ from snapshot.trainers.formats import LITERAL
 from snapshot.trainers.trainer import Trainer
 
 TRACE_AGAIN = "trace this trainer with `snapshot capture --engine vllm --trainer`"
-_SOME_RANKS = Unresolved(Cause.UNKNOWN_RANK, "the manifest holds only some ranks; give that of all ranks")
+_SOME_RANKS = Unresolved(Cause.UNKNOWN_RANK, "the manifest covers only some ranks; give a manifest of all ranks")
 _UNKNOWN_ORDER = Unresolved(
     Cause.UNKNOWN_ORDER,
     "the loader takes all of gate and then all of up (or q, k and v), but the trainer's fused tensor comes from "
-    "tensor-parallel shards. If it has that order all the same, declare fused_shards = 1 in [tool.snapshot.trainer]",
+    "tensor-parallel shards. If it has that order anyway, declare fused_shards = 1 in [tool.snapshot.trainer]",
 )
 
 
@@ -121,7 +121,7 @@ class _Planner:
         pairs = dict.fromkeys(zip(map(held.__getitem__, target.sources), map(fed.__getitem__, target.sources)))  # noqa: B905
         target = replace(target, source_dtypes=tuple(dict.fromkeys(meta.dtype for meta, _ in pairs)))
         if not self.trainer.has_shapes:
-            message = "the trainer holds no shapes, and a trace holds only for those that were fed"
+            message = "the trainer records no shapes, and a trace is valid only for the shapes that were traced"
             return replace(target, unresolved=unknown_layout(message))
         if any(meta.shape is None for meta, _ in pairs):
             return replace(target, unresolved=NOT_WHOLE)

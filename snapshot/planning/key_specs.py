@@ -41,21 +41,24 @@ def specs_of_keys(manifest: Manifest, settings: Settings) -> KeySpecs:
             else:
                 specs = _where_they_fit(manifest, predictor.describe_usual(recipe, keys), size)
                 notices.append(
-                    f"{recipe.architecture} is of no known family: {len(specs)} of its {len(keys)} keys have the "
-                    "usual names, and are taken to be laid out as usual"
+                    f"{recipe.architecture} is not a known architecture: {len(specs)} of its {len(keys)} keys have "
+                    "the usual names, and are assumed to have the usual layout"
                 )
         except SnapshotError as error:
-            notices.append(f"there is no description of this model's parameters: {error}")
+            notices.append(f"the layout of this model's tensors is unknown: {error}")
     if flipped := _flipped_keys(manifest, specs, size):
         specs |= {key: replace(specs[key], transposed=not specs[key].transposed) for key in flipped}
         notices.append(
-            f"the rollout model stores {len(flipped)} matrices the other way round than the newest FastDeploy does; "
-            "the check follows the manifest"
+            f"the rollout model stores {len(flipped)} matrices transposed, compared with the newest FastDeploy; the "
+            "check follows the manifest"
         )
     for layout in settings.layout:
         declared = [key for key in filter(layout.matches, manifest.mapping) if key in manifest.parameters]
         if overruled := len(specs.keys() & declared):  # shapes cannot show that it is wrong
-            notices.append(f"the layout declared for `{layout.keys}` is taken on trust for {overruled} known key(s)")
+            notices.append(
+                f"the layout declared for `{layout.keys}` overrides the built-in layout of {overruled} key(s), and is "
+                "not verified"
+            )
         for key in declared:
             specs |= _with_scale(key, _declared_spec(manifest, key, specs.get(key), layout, size))
     return KeySpecs(specs, size, notices)
@@ -131,7 +134,9 @@ def _declared_spec(
     if spec is None or layout.kind is not None:
         return _new_spec(manifest, key, layout, size)
     if layout.fused is not None or layout.quantization is not None:
-        raise _unusable(layout, key, "`fused` and `quantization` describe a tensor anew, so give its `kind` too")
+        raise _unusable(
+            layout, key, "`fused` and `quantization` replace a tensor's built-in layout, so give its `kind` too"
+        )
     if layout.split is not None:
         spec = replace(spec, split_axis=_split_axis(layout, spec.full_shape))
     return spec if layout.orientation is None else replace(spec, transposed=_is_transposed(layout, spec.kind))
@@ -141,7 +146,7 @@ def _new_spec(manifest: Manifest, key: str, layout: KeyLayout, size: int) -> Par
     """The full shape is worked out from the rank's."""
     stored, names = manifest.parameters[key].shape, manifest.mapping[key]
     if layout.kind is None or (layout.split is None and layout.axis is None and size > 1):
-        raise _unusable(layout, key, "no family describes it, so give its `kind` and its `split` or `axis`")
+        raise _unusable(layout, key, "it has no built-in layout, so give its `kind` and its `split` or `axis`")
     experts = None if isinstance(names, str) else len(names)
     shape = list(stored or ())[experts is not None :]
     if (layout.kind != "plain" and len(shape) != 2) or not shape or not stored or not stored[0]:
@@ -196,7 +201,7 @@ def _declared_parts(layout: KeyLayout, key: str, shape: Shape, split_axis: int |
     for part in parts:
         if not part.divides_over(ranks):
             amount = f"{part.heads} heads" if part.heads else f"a size of {part.size} and no `heads`"
-            raise _unusable(layout, key, f"{part.label} has {amount}, which {ranks} ranks cannot share evenly")
+            raise _unusable(layout, key, f"{part.label} has {amount}, which {ranks} ranks cannot split evenly")
     axis = next(one for one in (split_axis, layout.axis, -1) if one is not None) % len(shape) - len(shape)
     widths = [len(part.rank_slice(ranks, 0)) for part in parts]
     if sum(widths) != shape[axis]:

@@ -47,7 +47,7 @@ MISSING_SOURCE = Unresolved(Cause.FAULT, "the trainer lacks a training name")
 SHAPE_MISMATCH = Unresolved(Cause.FAULT, "the shapes do not fit")
 NOT_WHOLE = Unresolved(
     Cause.TRAINER_NOT_WHOLE,
-    "the trainer holds only a rank's part of these tensors. Give a merged or distributed checkpoint, or the model "
+    "the trainer has only one rank's shard of these tensors. Give a merged or distributed checkpoint, or the model "
     "with the group of its ranks",
 )
 
@@ -188,11 +188,11 @@ def unknown_cast(target: Target) -> Unresolved | None:
     """Where a cast would take one side's bits for numbers, or drop a part of each number."""
     dtypes = {target.parameter.dtype, *target.source_dtypes}
     if len(set(map(is_wide_integer, dtypes))) > 1:
-        return unknown_layout("one side holds a weight as integers, which may be bits or packed codes")
+        return unknown_layout("one side stores a weight as integers, which may be raw bits or packed quantized values")
     if len({(dtype or "").startswith("complex") for dtype in dtypes}) > 1:
-        return unknown_layout("only one side holds complex numbers")
+        return unknown_layout("only one side has complex numbers")
     if len(dtypes) > 1 and all(map(is_quantized, dtypes)):
-        return unknown_layout("the two sides hold codes of different types, which may be the same bits")
+        return unknown_layout("the two sides have quantized values of different dtypes, which may be the same bits")
     return None
 
 

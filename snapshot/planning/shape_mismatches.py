@@ -79,7 +79,7 @@ def _cause(spec: ParameterSpec, expected: Shape, found: Shape) -> str:
     axis = axes[0]
     wanted, length = expected[axis], found[axis]
     if spec.experts is not None and len(expected) == 3 and axis == 0:
-        return "the stack length differs"
+        return "the number of stacked tensors differs"
     if spec.kind in ("embedding", "head") and wanted != spec.full_shape[spec.kind == "embedding"]:
         return "the vocabulary size differs" + _ratio(wanted, length)
     if spec.kind == "router" and wanted == spec.full_shape[-1]:
@@ -94,9 +94,9 @@ def _cause(spec: ParameterSpec, expected: Shape, found: Shape) -> str:
 
 def _ratio(wanted: int, length: int) -> str:
     if 0 < length < wanted and wanted % length == 0:
-        return f", or it is one rank's part of {wanted // length}"
+        return f", or it is one of {wanted // length} ranks' shards"
     if 0 < wanted < length and length % wanted == 0:
-        return f", or it still has to be split in {length // wanted}"
+        return f", or it still has to be split over {length // wanted} ranks"
     return ""
 
 

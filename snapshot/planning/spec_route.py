@@ -28,7 +28,9 @@ from snapshot.planning.route import PADDING, TRANSPOSED, Matrix, Mistake, Route,
 from snapshot.trainers.formats import SourceLayout
 
 Spans = list[range]
-_ONE_PIECE = Mistake("wrong-shard", "the fused axis was split in one piece; each of its parts must be split on its own")
+_ONE_PIECE = Mistake(
+    "wrong-shard", "the fused axis was sharded as a whole, but each of its parts must be sharded separately"
+)
 _PADDED_LATE = Mistake("wrong-shard", "the vocabulary was split before it was padded; FastDeploy pads first")
 
 
@@ -275,7 +277,7 @@ def _wrong_spans(route: SpecRoute, rank: int) -> Iterator[tuple[Mistake, Spans]]
         if other != rank:
             yield another_ranks_shard(f"rank {other}'s shard"), route.spans(other)
     if fused and not route.layout.grouped and route.groups > 1:
-        cause = f"the trainer's shards, each with its own {fused}, were joined as they are"
+        cause = f"the trainer's shards, each with its own {fused}, were concatenated without regrouping"
         yield Mistake("wrong-shard", cause), replace(route, groups=1).spans(rank)
     if route.size > 1:
         width = -(-sum(sections(route.spec)) // route.size)
@@ -297,7 +299,7 @@ def _wrong_orders(route: SpecRoute, fused: Fused, rank: int) -> Iterator[tuple[M
             for group in range(count)
             for block, width in zip(blocks, widths, strict=True)
         )
-        cause = f"{fused} are grouped by KV head; FastDeploy wants each as one block on each rank"
+        cause = f"{fused} are grouped by KV head; FastDeploy expects each as one block on each rank"
         yield Mistake("qkv-order", cause), _in_turn(groups)
 
         in_blocks = "three blocks" if len(blocks) == 3 else "in blocks"
@@ -309,9 +311,12 @@ def _wrong_orders(route: SpecRoute, fused: Fused, rank: int) -> Iterator[tuple[M
 
     for order in _other_orders(len(blocks)):
         if len(blocks) == 2:
-            cause = f"{labels[1]} comes before {labels[0]}; FastDeploy wants {labels[0]} first"
+            cause = f"{labels[1]} comes before {labels[0]}; FastDeploy expects {labels[0]} first"
         else:
-            cause = f"the blocks come as {', '.join(labels[n] for n in order)}; FastDeploy wants {', '.join(labels)}"
+            cause = (
+                f"the blocks are in the order {', '.join(labels[n] for n in order)}; FastDeploy expects "
+                f"{', '.join(labels)}"
+            )
         yield Mistake("qkv-order" if fused.kv_heads else "halves-swapped", cause), _in_turn(blocks[n] for n in order)
 
 
@@ -325,7 +330,7 @@ def _other_orders(count: int) -> list[tuple[int, ...]]:
 def _wrong_slices(route: SpecRoute, fused: Fused, rank: int) -> Iterator[tuple[Mistake, Spans]]:
     """Some parts are the rank's own, and others are another rank's."""
     own = route.blocks(rank)
-    cause = "a rank holds the wrong copy of a KV head; neighbouring ranks share one"
+    cause = "the wrong KV head was sent; a replicated head goes to neighbouring ranks"
     for heads in sorted({part.heads for part in fused.parts if part.heads and part.is_replicated(route.size)}):
         for head in range(heads):
             other = route.blocks(head * route.size // heads)

@@ -53,8 +53,8 @@ def in_trainers_names(
     ]
     notices += [
         f"the trainer stacks its experts, such as in {own}, and the loader was traced with one tensor for each. So a "
-        "sync must split the stacks, as the plan does. Whether load_weights takes them whole is not known until it is "
-        "traced with this trainer"
+        "sync must split the stacks, as the plan does. Whether load_weights takes them stacked is not known until it "
+        "is traced with this trainer"
         for own in list(stacks.shapes)[:1]
     ]
     return Manifest(views, manifest.holds, manifest.provenance, manifest.recipe), notices

@@ -125,7 +125,7 @@ class TraceRoute(Route):
             names = {write.target[self.stacked :]: _section(write) for write in self._writes(matrix.rank)}
             for order in list(permutations(parts))[1:] if len(axes) == 1 else ():
                 shown = (names.get(copy.target[self.stacked :]) or _module(copy.name) for copy in order)
-                cause = f"the parts come as {', '.join(shown)}"
+                cause = f"the parts are in the order {', '.join(shown)}"
                 yield Mistake("halves-swapped" if len(parts) == 2 else "qkv-order", cause), _end_to_end(order, axes[0])
         own_targets = [write.target for write in self._writes(matrix.rank)]
         for other in range(len(self.traces.by_rank)):

@@ -38,7 +38,7 @@ def check_loader(plan: Plan, *, trainer_is_assumed: bool) -> Outcome:
         gaps.append(f"what the loader does with {len(loader.untraceable)} tensor(s) is not known")
     if lacking := loader.untraceable_lacking:
         outcome.undecided.append(
-            f"the loader computes with {len(lacking)} tensor(s) that the trainer lacks or holds in another shape, "
+            f"the loader computes with {len(lacking)} tensor(s) that the trainer lacks or has in a different shape, "
             f"such as {min(lacking, key=natural_key)}"
         )
     if untraced := loader.untraced:

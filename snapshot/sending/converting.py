@@ -146,5 +146,5 @@ def checked_cast(given: Array, dtype: str, name: str) -> Array:
     if not lost_in_cast(given, values):
         return values
     if not np.isfinite(widen(given)).all():
-        raise SnapshotError(f"the trainer's {name} holds NaN or infinity. Has the training diverged?")
-    raise SnapshotError(f"the trainer's {name} has values beyond {dtype}, which a cast would lose")
+        raise SnapshotError(f"the trainer's {name} contains NaN or infinity. Has the training diverged?")
+    raise SnapshotError(f"the trainer's {name} has values that overflow {dtype}")

@@ -59,16 +59,18 @@ class Loader:
             elif tensor.shape != shape or not tensor.stands_for(dtype):
                 raise self._unfit(f"its {key} is {tensor.dtype} {list(tensor.shape)}, and not {dtype} {list(shape)}")
             elif not tensor.is_writable and 0 not in shape:
-                raise self._unfit(f"its {key} cannot be written: it is lazy, freed, read-only or no live tensor")
+                raise self._unfit(f"its {key} cannot be written: it is lazy, freed, read-only or not a live tensor")
         if others := sorted(rollout.keys() - self._view.parameters.keys()):
             raise self._unfit(f"it has {len(others)} tensor(s) that the plan does not fill, such as {others[0]}")
         first_keys: dict[Hashable, str] = {}
         for key in (key for key in self._forms if key in rollout and 0 not in rollout[key].shape):
             if (first := first_keys.setdefault(rollout[key].identity, key)) not in self._ties.get(key, (key,)):
-                raise self._unfit(f"its {first} and {key} are one tensor, and the plan fills them apart")
+                raise self._unfit(f"its {first} and {key} are one tensor, and the plan fills them separately")
 
     def _unfit(self, cause: str) -> SnapshotError:
-        return SnapshotError(f"nothing was written, as the rollout model is not the plan's rank {self.rank}: {cause}")
+        return SnapshotError(
+            f"nothing was written, because the rollout model does not match the plan for rank {self.rank}: {cause}"
+        )
 
     def write(self, reader: TrainerReader, rollout: Weights) -> None:
         # An alias is written once. If the model holds apart what the baseline ties, each key is written.

@@ -46,8 +46,8 @@ def _paddle(method: str) -> Any:
         import paddle.nn.quant
     except ImportError as error:
         raise SnapshotError(
-            f"{method} weights are made by Paddle's own quantizer, and Paddle cannot be imported ({error}); "
-            "its CPU build will do: pip install paddlepaddle"
+            f"{method} weights are made by Paddle's own quantizer, and Paddle cannot be imported ({error}); its CPU "
+            "build is enough: pip install paddlepaddle"
         ) from error
     return paddle
 
@@ -72,4 +72,4 @@ def _block_wise_fp8(matrix: Array, block: tuple[int, int]) -> tuple[Array, Array
 def _require_finite(values: Array) -> None:
     """Quantizing would turn a NaN into an ordinary code, or spoil all the values that share its scale."""
     if not np.isfinite(values).all():
-        raise SnapshotError("the weight holds NaN or infinity, which cannot be quantized")
+        raise SnapshotError("the weight contains NaN or infinity, which cannot be quantized")

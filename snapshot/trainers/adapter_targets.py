@@ -53,8 +53,8 @@ def require_targets(config: Mapping[str, Any], path: str, adapters: Sequence[Ada
     if trainer.origin.adapter_apart or adapters[0].name is None:  # a whole model's state dict has its own copies
         _require_saved_modules(config, path, base, trainer.replaced)
     return [
-        f"{path} targets {len(frozen)} matrices of experts that have no adapter, such as {name}. They are taken to be "
-        "frozen, as they are where the trained model stacks its experts"
+        f"{path} targets {len(frozen)} matrices of experts that have no adapter, such as {name}. They are assumed to "
+        "be frozen, as they are where the trained model stacks its experts"
         for name in frozen[:1]
     ]
 
@@ -67,7 +67,9 @@ def _require_saved_modules(config: Mapping[str, Any], path: str, base: Metadata,
     frozen = {*base, *([] if HEAD in map(plain_name, base) else [HEAD])} - set(replaced)  # a tied head is not stored
     for module in listed(config.get("modules_to_save")):
         if lacking := [name for name in frozen if f".{module}." in f".{name}"]:
-            raise SnapshotError(f"{path} has {module} in modules_to_save, but the adapter does not hold {min(lacking)}")
+            raise SnapshotError(
+                f"{path} has {module} in modules_to_save, but the adapter does not contain {min(lacking)}"
+            )
 
 
 def _parameters(base: Metadata) -> dict[str, str]:

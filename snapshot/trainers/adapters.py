@@ -98,7 +98,9 @@ def set_aside_adapters(trainer: Trainer, known: LiveScalings | ScalingOf | None,
             )
         ingredients |= {name: tensors.pop(name) for name in (adapter.a, adapter.b)}
         adapters.append(adapter._replace(scaling=(declared.lora_scaling if scaling is None else scaling) or 0.0))
-    doubts = tuple(f"{len(lone)} LoRA tensor(s) lack their other half, such as {name}" for name in lone[:1])
+    doubts = tuple(
+        f"{len(lone)} LoRA tensor(s) have only one of lora_A and lora_B, such as {name}" for name in lone[:1]
+    )
     return replace(trainer, tensors=tensors, ingredients=ingredients, adapters=tuple(adapters), doubts=doubts)
 
 
@@ -112,7 +114,7 @@ def _measured(pair: Adapter, trainer: Trainer, bases: Callable[[], Mapping[str, 
         raise not_modelled("LoRA on something other than a matrix or a stack of matrices", pair.a)
     rank, other = (a[0], b[1]) if pair.out_in else (a[-1], b[-2])
     if rank != other or a[:-2] != b[:-2] or 0 in a:
-        raise SnapshotError(f"{pair.a} is {list(a)} and {pair.b} is {list(b)}: they are not the halves of one adapter")
+        raise SnapshotError(f"{pair.a} is {list(a)} and {pair.b} is {list(b)}: they are not the A and B of one adapter")
     if is_paddles_stack:
         return pair._replace(rank=rank, experts=a[0])
     module = f"{pair.module}.".replace(".base_layer", "")

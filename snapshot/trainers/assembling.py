@@ -15,7 +15,7 @@ from snapshot.trainers.trainer import Trainer
 from snapshot.trainers.usage import Usage
 
 _USUAL_BLOCK = (128, 128)
-_TAKEN_FOR_FP8 = "int8 weights with a `_scale_inv` are taken for float8, which numpy does not have"
+_TAKEN_FOR_FP8 = "int8 weights with a `_scale_inv` are treated as float8, which numpy does not have"
 
 
 def needs_assembling(trainer: Trainer) -> bool:

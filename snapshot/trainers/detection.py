@@ -37,7 +37,7 @@ def in_own_format(
     base = replace(trainer, tensors={own: meta for own, meta in trainer.tensors.items() if not is_adapter_name(own)})
     if name == "auto" and (found := recognize(manifest, base)):
         form, telltale = found
-        notice = f"the trainer's format is taken to be {form.name} ({form.summary}): it has {telltale}"
+        notice = f"the trainer's format was detected as {form.name} ({form.summary}): it has {telltale}"
         trainer, name = replace(trainer, notices=(*trainer.notices, notice)), form.name
     if name in FORMATS and (views := FORMATS[name].views):
         trainer = trainer.with_views(views(base, manifest, declared))
@@ -133,14 +133,16 @@ class _Sample:
             self._require_clear_shapes(best, fits)
         if not named and self.locator.declared.qkv_order is None and (qkv := self._fused_qkv()):
             raise SnapshotError(
-                f"the trainer's shapes fit {best.format.name}, but its names do not, and nothing tells the order of "
+                f"the trainer's shapes fit {best.format.name}, but its names do not, and nothing shows the order of "
                 f"the heads in {qkv}. Declare qkv_order in [tool.snapshot.trainer], or give --trainer_format"
             )
-        notices = [f"the trainer's format is taken to be {best.format.name} ({best.format.summary}): {self._why(best)}"]
+        notices = [
+            f"the trainer's format was detected as {best.format.name} ({best.format.summary}): {self._why(best)}"
+        ]
         if best.against and (clean := [fit.format for fit in fits if not fit.against]):
             notices.append(
-                f"its shapes alone would fit {clean[0].name} ({clean[0].summary}), but so would damage. "
-                f"If you know it to be that, give --trainer_format {clean[0].name}"
+                f"its shapes alone would fit {clean[0].name} ({clean[0].summary}), but so would wrongly transposed "
+                f"tensors. If it really has that format, give --trainer_format {clean[0].name}"
             )
         return best.format, notices
 
@@ -154,8 +156,8 @@ class _Sample:
                     if rival.layout[name][0] != best.layout[name][0]:
                         raise SnapshotError(
                             f"the trainer's shapes fit {best.format.name}, but {self.trainer.origin.evidence}, as in "
-                            f"{rival.format.name}, and nothing tells which way round {name} lies. "
-                            "Say which it is with --trainer_format"
+                            f"{rival.format.name}, and nothing shows whether {name} is transposed. Say which it is "
+                            "with --trainer_format"
                         )
 
     def _fit(self, form: TrainerFormat) -> _Fit:
@@ -178,14 +180,12 @@ class _Sample:
 
     def _why(self, fit: _Fit) -> str:
         hints, agreeing = self.locator.hints, len(self.out_in) - len(fit.against)
-        reasons = (
-            [f"{agreeing} of {len(self.out_in)} matrices that were looked at have its shapes"] if self.out_in else []
-        )
+        reasons = [f"{agreeing} of {len(self.out_in)} inspected matrices have its shapes"] if self.out_in else []
         if fit.format.has_names(hints):
             reasons += ["its names start with `ernie.`"] * hints.ernie_root + ["it has fused tensors"] * hints.fused
         if self.trainer.origin.evidence and hints.framework in fit.format.frameworks:
             reasons.append(self.trainer.origin.evidence)
-        return "; ".join(reasons) or "nothing speaks against it"
+        return "; ".join(reasons) or "this is the default, and nothing contradicts it"
 
     def number_experts(self, locator: Locator) -> list[str]:
         """Detects how ERNIE-VL's experts are numbered. An explicit trainer_degree overrides detection."""

@@ -76,8 +76,8 @@ _FAMILY_NAMES = {
 }
 # Settings that change what the tensors mean, and that no name or shape shows.
 _NOT_MODELLED = {
-    "layernorm_zero_centered_gamma": "each norm holds its weight less 1",
-    "apply_layernorm_1p": "each norm holds its weight less 1",  # the same, among Megatron-LM's arguments
+    "layernorm_zero_centered_gamma": "each norm stores its weight minus 1",
+    "apply_layernorm_1p": "each norm stores its weight minus 1",  # the same, among Megatron-LM's arguments
     "moe_mlp_glu_interleave_size": "gate and up alternate in blocks",
 }
 _LARGEST_VOCABULARY_MULTIPLE = 11  # as a power of two: Megatron's default of 128, times 16 ranks
@@ -100,7 +100,7 @@ def views(trainer: Trainer, manifest: Manifest, declared: Conventions) -> Viewed
         if (match := _OWN.fullmatch(stored)) and not stored.endswith("_extra_state"):
             for name, view in viewer.views_of(stored, match["path"]):
                 if (other := found.setdefault(name, view)) != view:
-                    raise SnapshotError(f"the trainer holds {name} twice: as {other} and as {view}")
+                    raise SnapshotError(f"the trainer has {name} twice: as {other} and as {view}")
     return Viewed(found, tuple(viewer.notices.values()))
 
 
@@ -144,7 +144,7 @@ class _Viewer:
             expert_number = expert["id"] or expert["last_id"] or "\0"
             rest = f"mlp.experts.{expert_number}.{expert['rest']}"
         elif rest in ("mlp.experts.weight1", "mlp.experts.weight2"):
-            raise SnapshotError(f"{stored} holds its experts flattened. Give the model, or its sharded_state_dict()")
+            raise SnapshotError(f"{stored} stores its experts flattened. Give the model, or its sharded_state_dict()")
         name = f"model.layers.{number}.{_replaced(rest, _IN_LAYERS)}"
         return name, name.count("\0")
 
@@ -199,7 +199,7 @@ class _Viewer:
         multiples = (count << power for count in (1, ranks) for power in range(_LARGEST_VOCABULARY_MULTIPLE + 1))
         if not any(shape[0] == size + -size % multiple for multiple in multiples):
             return None
-        self.notices["padding"] = f"the trainer's vocabulary of {shape[0]} was taken to be padded from {size}"
+        self.notices["padding"] = f"the trainer's vocabulary of {shape[0]} was assumed to be padded from {size}"
         return ((0, size),)
 
     def _count(self, field: str) -> int:

@@ -52,8 +52,8 @@ def merge_adapters(
     for name in filter(usages.__contains__, trainer.replaced):
         if usages[name].spec.kind in ORIENTATION_SETTINGS and not usages[name].layout.out_in:
             raise SnapshotError(
-                f"the adapter holds {name} in full and as [out, in], but the base is laid out as [in, out]. "
-                "Give the base in the layout that was trained"
+                f"the adapter has a full copy of {name} as [out, in], but the base is laid out as [in, out]. Give the "
+                "base in the layout that was trained"
             )
     merger = _Merger(trainer, usages, declared)
     merges: dict[str, list[Merge]] = {}
@@ -73,9 +73,9 @@ def merge_adapters(
     notices = []
     if scalings := sorted({adapter.scaling for adapter in trainer.adapters} - {0}):
         shown = ", ".join(f"{scaling:g}" for scaling in scalings)
-        notices.append(f"{len(merges)} tensor(s) are taken with their LoRA adapters merged, at a scaling of {shown}")
+        notices.append(f"{len(merges)} tensor(s) are used with their LoRA adapters merged, at a scaling of {shown}")
     if replaced := trainer.replaced:
-        notices.append(f"{len(replaced)} tensor(s), such as {replaced[0]}, are the adapter's own and not the base's")
+        notices.append(f"{len(replaced)} tensor(s), such as {replaced[0]}, come from the adapter instead of the base")
     if idle := sum(not adapter.scaling for adapter in trainer.adapters):
         notices.append(f"{idle} LoRA adapter(s) add nothing, because they are already merged or are switched off")
     all_notices, all_doubts = (*trainer.notices, *notices), (*trainer.doubts, *doubts)
@@ -107,7 +107,7 @@ class _Merger:
         else:
             each = [self._bases(f"{parent}{expert}.", module, ".weight") for expert in range(adapter.experts + 1)]
             if each[0] and (each[-1] or not all(each[:-1])):
-                raise _fits_nothing(adapter, f"it holds {adapter.experts} experts, and the base has another number")
+                raise _fits_nothing(adapter, f"it has {adapter.experts} experts, and the base has a different number")
             found = [(expert, base) for expert, bases in enumerate(each) for base in bases]
         if not found:
             raise _fits_nothing(adapter, "there is no matrix of that name")
@@ -135,7 +135,7 @@ class _Merger:
     ) -> Merge:
         meta, usage = self.trainer.tensors[base], self.usages.get(base)
         if meta.shape is None or len(meta.shape) != 2 + is_stack:
-            raise _BaseUnclear(f"{base} is no full {'stack of matrices' if is_stack else 'matrix'}")
+            raise _BaseUnclear(f"{base} is not a full {'stack of matrices' if is_stack else 'matrix'}")
         if is_stack and not (adapter.experts == meta.shape[0] if expert is None else expert < meta.shape[0]):
             raise _fits_nothing(adapter, f"{base} stacks {meta.shape[0]} experts")
         if usage and not usage.fits(meta.shape, usage.layout.out_in):
@@ -151,14 +151,14 @@ class _Merger:
             half = outputs // 2 if base_section is None else outputs
             shards = self._require_shapes(adapter, base, inputs, half if base_section is None else 2 * half)
             if (base_shards if base_section is None else shards) != 1:
-                raise _BaseUnclear(f"it or {base} is split over ranks, and no description says how")
+                raise _BaseUnclear(f"it or {base} is split over ranks, and the layout is unknown")
             runs = [Run((own_section or 0) * half, (base_section or 0) * half, half)]
         elif not (usage and spec and spec.fused) or sharded_axis(spec) == 0:  # its outputs are not fused
             if only is not None:
-                raise _BaseUnclear(f"only one of it and {base} is fused, and no description says how")
+                raise _BaseUnclear(f"only one of it and {base} is fused, and the layout is unknown")
             shards = self._require_shapes(adapter, base, inputs, outputs)
             if shards != base_shards and plain_name(adapter.module).endswith(tuple(SEPARATE)):
-                raise _BaseUnclear(f"it and {base} are split differently, and no description says how")
+                raise _BaseUnclear(f"it and {base} are split differently, and the layout is unknown")
             runs = [Run(0, 0, outputs)]
         else:
             lengths, runs = sections(spec), []
@@ -190,7 +190,7 @@ class _Merger:
             names = (self.own.get(f"{parent}.{stack}") for stack in ("up_gate_proj", "down_proj"))
             gate_up, down = (self.trainer.tensors[name].shape if name else None for name in names)
             if not gate_up or not down:
-                raise _BaseUnclear(f"nothing tells which way round {base} lies")
+                raise _BaseUnclear(f"nothing shows whether {base} is transposed")
             return gate_up[1] == 2 * down[-1]
         # The shapes of a stack's adapter must not decide: one version of peft had its inputs and outputs exchanged.
         if shape[0] != shape[1] and not adapter.experts:
@@ -200,7 +200,7 @@ class _Merger:
         if self.trainer.origin.framework is not None:
             return self.trainer.origin.framework == "torch"
         if self.trainer.origin.adapter_apart:
-            raise _BaseUnclear(f"nothing tells which way round {base} lies")
+            raise _BaseUnclear(f"nothing shows whether {base} is transposed")
         return adapter.out_in
 
     def _require_shapes(self, adapter: Adapter, base: str, inputs: int, outputs: int) -> int:
@@ -214,7 +214,7 @@ class _Merger:
         for name, wanted in zip((adapter.a, adapter.b), shapes, strict=True):
             possible = self.trainer.stored(name).possible_shapes
             if adapter.experts and len(possible) > 1:
-                raise _fits_nothing(adapter, "it lies in several ranks' files, and nothing says how those join")
+                raise _fits_nothing(adapter, "it is sharded over several ranks' files, along an unknown axis")
             if wanted not in possible:
                 raise _fits_nothing(adapter, f"{base} needs {name} to be {list(wanted)}, but it is {list(possible[0])}")
             if self.ingredients[name].candidate_shapes:
@@ -245,7 +245,7 @@ def _spans(spec: ParameterSpec, section: int, groups: int, only: int | None) -> 
     if only is not None:
         return [range(sections(spec)[section])]
     if any(length % groups for length in sections(spec)):
-        raise SnapshotError(f"the trainer's {groups} ranks divide a fused tensor with a LoRA adapter unevenly")
+        raise SnapshotError(f"the trainer's {groups} ranks shard a fused tensor with a LoRA adapter unevenly")
     return section_spans(spec, section, groups)
 
 

@@ -96,11 +96,11 @@ def _flattened_experts(
     if first and second and ((first.shape or ())[-1:], (second.shape or ())[-1:]) == ((hidden,), (width,)):
         raise SnapshotError(
             f"the trainer's {stored} is [out, in], as under using_sonic_moe. Some versions of PaddleFleet interleave "
-            "gate and up there and some do not, and nothing tells which. Give the experts as [in, out]"
+            "gate and up there and some do not, and the tensor does not show which. Give the experts as [in, out]"
         )
     if len(shape) == 4:
         raise SnapshotError(
-            f"the trainer's {stored} is {list(shape)}, as under the allgather token dispatcher, which is not modelled"
+            f"the trainer's {stored} is {list(shape)}, as under the allgather token dispatcher, which is not supported"
         )
     module, rows = ("up_gate_proj", hidden) if match["which"] == "1" else ("down_proj", width)
     if len(shape) == 2 and type(rows) is int and rows > 0 and shape[0] % rows == 0:

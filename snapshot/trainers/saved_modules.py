@@ -42,13 +42,14 @@ def copies_in_use(names: Collection[str], active: Mapping[str, str | None]) -> R
 
 
 def several_adapters(count: int) -> SnapshotError:
-    return SnapshotError(f"the trainer holds {count} adapters, and only a live model says which are active")
+    return SnapshotError(f"the trainer has {count} adapters, and only a live model says which are active")
 
 
 def tied_adapter(name: str) -> SnapshotError:
     return SnapshotError(
         f"{name} has a LoRA adapter, and the model ties its head to its embedding. The adapter was trained on one of "
-        "the two and a merge changes both, so no tied rollout model is the trained one. Untie them before training"
+        "the two and a merge changes both, so a tied rollout model cannot match the trained one. Untie them before "
+        "training"
     )
 
 
@@ -63,17 +64,17 @@ def replacements(base: Trainer, saved: Collection[str]) -> tuple[Renames, Rename
         # A head may be new, but no part of a layer. A base with other names, such as Megatron's, may have it after all.
         if plain not in own and (EMBEDDING not in own or re.search(r"\.[0-9]+\.", plain)):
             raise SnapshotError(
-                f"the adapter holds {name} in full, and the base has no such tensor for it to replace. Give the base "
-                "in the layout that was trained, or the live model"
+                f"the adapter has a full copy of {name}, and the base has no such tensor for it to replace. Give the "
+                "base in the layout that was trained, or the live model"
             )
         place = own.get(plain, name.removeprefix(PEFT_ROOT))
         if place in taken:
-            raise SnapshotError(f"the adapter holds {place} twice, so its folder may hold the base too. Name its file")
+            raise SnapshotError(f"the adapter has {place} twice, so its folder may contain the base too. Name its file")
         if place not in base.replaced:
             taken.add(place)
             places[name] = place
         elif ".base_layer." not in name:
-            raise SnapshotError(f"two of the adapters hold {place} in full, and only one copy can be in use")
+            raise SnapshotError(f"two of the adapters have a full copy of {place}, and only one copy can be in use")
     kept = {name: name for name in base.tensors if name not in taken}
     is_tied = HEAD not in own and base.config.get("tie_word_embeddings") is not False
     if is_tied and own.get(EMBEDDING) in taken and HEAD not in taken:

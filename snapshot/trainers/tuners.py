@@ -15,7 +15,7 @@ _MARKS = {
     r"\.lora_E\b": "AdaLoRA",
     r"\.lora_B\.([^.]+\.)?bias$": "LoRA with a bias",
     r"(^|\.)(prefix|prompt)_encoder\.": "prefix or prompt tuning",
-    r"\.(ia3_l|hada_\w+|lokr_\w+|vera_\w+|oft_\w+|trainable_tokens_delta)\b": "an adapter that is no LoRA",
+    r"\.(ia3_l|hada_\w+|lokr_\w+|vera_\w+|oft_\w+|trainable_tokens_delta)\b": "an adapter other than LoRA",
 }
 _ANY_MARK = re.compile("|".join(_MARKS))
 _PLAIN_IN_WRAPPER = re.compile(r"base_layer$|lora_(embedding_)?[AB]$|weight|bias")

@@ -112,7 +112,7 @@ def _stored(copy: Copy, view: View) -> Iterator[Copy]:
         low, high = max(first, offset), min(last, offset + stop - start)
         if low < high:
             if (low, high) != (first, last) and paired_axes(copy) is None:
-                raise SnapshotError(f"{copy.key} reshapes {view}, which no copies of boxes can do")
+                raise SnapshotError(f"{copy.key} reshapes {view}, which cannot be done by copying slices")
             source = with_side(copy.source, 0, low - offset + start, high - offset + start)
             part = with_source(copy, with_side(copy.source, 0, low, high))
             yield part._replace(name=view.name, source=leading + source)
@@ -123,7 +123,7 @@ def _not_viewed(stored: Mapping[str, Stored], views: Views) -> dict[str, Stored]
     behind = {view.name for view in views.values()}
     kept = {name: tensor for name, tensor in stored.items() if name not in behind}
     if twice := kept.keys() & views.keys():
-        raise SnapshotError(f"the trainer holds {min(twice)} twice: under that name, and as {views[min(twice)]}")
+        raise SnapshotError(f"the trainer has {min(twice)} twice: under that name, and as {views[min(twice)]}")
     return kept
 
 

@@ -32,7 +32,7 @@ class ArrayTensor(Tensor):
         except RuntimeError as error:  # a lazy module's parameter in torch
             raise SnapshotError(f"the tensor has no shape yet: {error}") from error
         except TypeError as error:
-            raise SnapshotError(f"not a tensor: its shape, {raw.shape!r}, is not a list of whole numbers") from error
+            raise SnapshotError(f"not a tensor: its shape, {raw.shape!r}, is not a list of integers") from error
         if self.shape and min(self.shape) < 0:
             raise SnapshotError(f"the shape {list(self.shape)} has an axis of unknown length")
 

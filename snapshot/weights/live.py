@@ -53,7 +53,7 @@ def state_dict_of(model: Any, whose: str = "the model", *, sharded: bool = False
             f"found {type(state).__name__}"
         )
     if not state:
-        raise SnapshotError(f"{whose} is empty: it holds no tensors")
+        raise SnapshotError(f"{whose} is empty: it has no tensors")
     for name in state:
         if not isinstance(name, str) or not name:
             raise SnapshotError(f"{whose}'s keys must be text, and not empty; found {name!r}")
@@ -112,7 +112,7 @@ def collectives_of(group: Any) -> Collectives:
 
         return PaddleCollectives(group)
     raise SnapshotError(
-        f"group must be a Paddle process group or one of torch, found {type(group).__name__}; "
-        "fleet.get_hybrid_communicate_group().get_model_parallel_group() gives the tensor-parallel one, "
-        "and vllm.distributed.get_world_group().cpu_group that of vLLM's ranks"
+        f"group must be a Paddle or torch process group, found {type(group).__name__}; "
+        "fleet.get_hybrid_communicate_group().get_model_parallel_group() gives the tensor-parallel one, and "
+        "vllm.distributed.get_world_group().cpu_group that of vLLM's ranks"
     )

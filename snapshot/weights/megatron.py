@@ -68,4 +68,4 @@ def _sharded_tensors(entry: Any) -> Iterator[Any]:
     elif hasattr(entry, "prepend_axis_num"):
         yield entry
     elif hasattr(entry, "shape"):
-        raise SnapshotError("Megatron's sharded state dict holds a plain tensor, which does not say where it lies")
+        raise SnapshotError("Megatron's sharded state dict contains a plain tensor, which has no shard offsets")

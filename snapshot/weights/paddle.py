@@ -28,13 +28,13 @@ def wrap_paddle(raw: Any) -> Tensor:
 def from_sharded_weight(weight: Any, local: Tensor) -> Tensor:
     """An entry of `sharded_state_dict()`, whose `local_tensor` is `local`."""
     if getattr(weight, "is_flattened", False):
-        raise SnapshotError("it is a flattened shard, as an optimizer holds them; give the model's")
+        raise SnapshotError("it is a flattened shard, as in optimizer state; give the model's tensors")
     shape = tuple(map(int, weight.global_shape))
     # A layer that splits its weight and has no `sharded_state_dict()` of its own calls each shard the full tensor.
     if isinstance(local, DistributedTensor) or (shape == local.shape and local.split_axis is not None):
         return local
     if not len(shape) == len(weight.global_offset) == len(local.shape):
-        raise SnapshotError(f"a shard of {list(local.shape)} does not lie in a tensor of {list(shape)}")
+        raise SnapshotError(f"a shard of {list(local.shape)} does not fit in a tensor of {list(shape)}")
     axes = {axis for axis, length in enumerate(shape) if local.shape[axis] != length}
     shard = LocalShard(box_at(weight.global_offset, local.shape), local)
     return DistributedTensor(shape, shard, axes, fused_per_shard=True)

@@ -90,7 +90,7 @@ class Tensor:
         if box is None:
             box = full_box(self.shape)
         elif not lies_in(box, self.shape):
-            raise SnapshotError(f"the box [{show_box(box)}] does not lie in a tensor of shape {list(self.shape)}")
+            raise SnapshotError(f"the slice [{show_box(box)}] is outside a tensor of shape {list(self.shape)}")
         if 0 in (shape := box_shape(box)):  # Paddle reports a tensor with no elements as uninitialized
             return empty(shape, self.dtype)
         return as_numbers(self._read_bits(box), shape, self.dtype)
@@ -179,11 +179,11 @@ class ShardedTensor(Tensor):
                 values = tensor.read(relative_to(common, around))
                 if (first := pieces.setdefault(common, values)) is not values and first.tobytes() != values.tobytes():
                     raise SnapshotError(
-                        "several ranks' files hold it, but with other values: they are not of one step, or the "
-                        "replicas have drifted apart"
+                        "several ranks' files contain it, with different values: they are from different steps, or "
+                        "the replicas have drifted apart"
                     )
         if sum(map(box_size, pieces)) != box_size(box):
-            raise SnapshotError(f"this process holds only a shard of [{show_box(box)}], and not all of it")
+            raise SnapshotError(f"this process has only a shard of [{show_box(box)}], and not all of it")
         return assemble(box, pieces.items(), self.dtype)
 
     def _shard_around(self, box: Box) -> LocalShard | None:
@@ -219,7 +219,7 @@ class DistributedTensor(ShardedTensor):
         self.split_axes = split_axes
         if not lies_in(shard.box, shape) or box_shape(shard.box) != shard.tensor.shape:
             local = list(shard.tensor.shape)
-            raise SnapshotError(f"its shard of {local} does not lie at [{show_box(shard.box)}] in {list(shape)}")
+            raise SnapshotError(f"its shard of {local} does not fit at [{show_box(shard.box)}] in {list(shape)}")
 
     @property
     def local(self) -> Tensor:
@@ -260,7 +260,7 @@ class RankParts(Tensor):
         return ShardedTensor(shape, self.dtype, list(map(LocalShard, boxes, self.parts)), fused_per_shard=True)
 
     def _read_bits(self, box: Box) -> Array:
-        raise SnapshotError("it lies in several ranks' files, and nothing says how their parts join")
+        raise SnapshotError("it is sharded over several ranks' files, along an unknown axis")
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def _from_sharded_tensor(raw: Any) -> Tensor:
     metadata, shards = raw.metadata(), raw.local_shards()
     shape = tuple(metadata.size)
     if len(shards) > 1:
-        raise SnapshotError("it is a ShardedTensor with several shards on one rank, which is not modelled")
+        raise SnapshotError("it is a ShardedTensor with several shards on one rank, which is not supported")
     sizes = [shard.shard_sizes for shard in metadata.shards_metadata]
     axes = {axis for axis, length in enumerate(shape) if any(size[axis] != length for size in sizes)}
     if not shards or not shards[0].tensor.numel():
@@ -66,7 +66,7 @@ def _from_sharded_tensor(raw: Any) -> Tensor:
 
 def _empty_shard(shape: Shape, dtype: Any, box: Box | None = None) -> LocalShard:
     if not shape:
-        raise SnapshotError("it is a scalar that this process does not hold, which is not modelled")
+        raise SnapshotError("it is a scalar that this process does not have, which is not supported")
     box = box or box_at([0] * len(shape), (0, *shape[1:]))
     return LocalShard(box, TorchTensor(torch.empty(box_shape(box), dtype=dtype)))
 

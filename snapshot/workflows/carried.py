@@ -134,7 +134,7 @@ def _count_replicas(rollouts: list[Envelope], contract: Contract, outcome: Outco
                 raise SnapshotError(f"{gap}, or has others twice")
         else:
             recorded = recipe.data_parallel_size // recipe.replicas if recipe else 1
-            gap = f"the baseline has {recorded} data-parallel replicas, and the list {compared}"
+            gap = f"the baseline has {recorded} data-parallel replicas, and the list has {compared}"
             is_short = compared % recorded > 0
         if is_short:
             outcome.partial.append(f"{gap}. Give the checksums of every worker of every replica")

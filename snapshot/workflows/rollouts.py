@@ -55,7 +55,7 @@ def read_rollouts(
     if isinstance(given, str | os.PathLike):
         raise SnapshotError("assert_synced takes a live rollout model; for files, use check(..., values=True)")
     if isinstance(given, Mapping) and given and all(type(rank) is int for rank in given):
-        raise SnapshotError(f"a dict by rank does not tell how many ranks the rollout model has; {_BY_RANK}")
+        raise SnapshotError(f"a dict by rank does not show how many ranks the rollout model has; {_BY_RANK}")
     by_rank = isinstance(given, list | tuple)
     found: list[tuple[RolloutRank, Weights]] = []
     for rank, model in enumerate(given if by_rank else [given]):
@@ -92,7 +92,7 @@ def join_rollouts(of_ranks: Sequence[Sequence[RolloutRank]], baseline: Source | 
     if unlike:
         outcome.undecided.append("the rollout model's replicas differ in their layout, so not all were compared")
     if who not in ("", "the list"):
-        outcome.notices.append(f"which rollout rank a process holds was taken from {who}")
+        outcome.notices.append(f"each process's rollout rank was taken from {who}")
     outcome.findings = causes.findings()
     usable = (None if n in unlike else rank for n, rank in enumerate(ranks))
     return Rollout(manifest, [[next(usable) for _ in own] for own in of_ranks], outcome)
@@ -110,7 +110,7 @@ def _size(models: Sequence[RolloutRank], baseline: Source | None) -> int:
             raise SnapshotError(f"the rollout model is incomplete: it is one rank of an unknown number; {_BY_RANK}")
     if len(sizes) > 1:
         raise SnapshotError(
-            f"the rollout model is said to have {' and '.join(map(str, sorted(sizes)))} ranks, by its config or "
+            f"the rollout model is reported to have {' and '.join(map(str, sorted(sizes)))} ranks, by its config or "
             "baseline, by the length of its list, or by different ranks of the group"
         )
     return sizes.pop() if sizes else 1
@@ -133,15 +133,15 @@ def _ranks(models: Sequence[RolloutRank], size: int, *, one_each: bool) -> tuple
     if answers:
         absent = sorted(set(range(size)) - set([*answers.values()][-1]))
         raise SnapshotError(
-            f"the rollout model is incomplete: no rank in this call holds its {name_ranks(absent)}, of {size}. "
-            f"Give the group of all its ranks. Where a process has another rank than in fleet, {_BY_RANK}"
+            f"the rollout model is incomplete: no rank in this call has its {name_ranks(absent)}, of {size}. Give the "
+            f"group of all its ranks. Where a process has a different rank than fleet reports, {_BY_RANK}"
         )
     if len(models) < size:
         raise SnapshotError(
             f"the rollout model is incomplete: this call has {len(models)} of its {size} ranks. Give a list of all "
             "its ranks in order, such as [rank0, rank1], or the process group of all of them"
         )
-    raise SnapshotError(f"nothing says which of the rollout model's {size} ranks each process holds; {_BY_RANK}")
+    raise SnapshotError(f"it is not known which of the rollout model's {size} ranks each process runs; {_BY_RANK}")
 
 
 def _answers(models: Sequence[RolloutRank], size: int) -> Iterator[tuple[str, list[int]]]:
@@ -163,7 +163,9 @@ def _layout(model: RolloutRank, rank: int, size: int, baseline: Source | None) -
         return live
     contract, has_mapping = baseline.manifest, "mapping" in live.holds
     if not has_mapping and len(contract.views) != size and "shapes" in contract.holds:
-        raise SnapshotError(f"{baseline.name} holds {len(contract.views)} rank(s), and not all {size}; give them all")
+        raise SnapshotError(
+            f"{baseline.name} covers {len(contract.views)} rank(s), and not all {size}; give a baseline of all ranks"
+        )
     known = contract.views[min(rank, len(contract.views) - 1)]
     parameters = {}
     for key, parameter in live.union.parameters.items():
@@ -211,7 +213,7 @@ def _compare_layouts(contract: Source, live: Manifest, settings: Settings, cause
     notices = [notice for notice in comparison.notices if notice not in live.provenance.notes]  # a report has those
     outcome = Outcome(compared=comparison.compared, notices=notices)
     if comparison.lacking:
-        outcome.partial.append(f"the rollout model shows less than {contract.name}: {', '.join(comparison.lacking)}")
+        outcome.partial.append(f"the rollout model lacks what {contract.name} records: {', '.join(comparison.lacking)}")
     return outcome
 
 

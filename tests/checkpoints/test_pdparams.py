@@ -160,12 +160,12 @@ def _doubling():
     ("make", "cause"),
     [
         (lambda: np.ones(2), "not a dict"),
-        (lambda: {"epoch": 3}, "holds no tensors"),
+        (lambda: {"epoch": 3}, "has no tensors"),
         (lambda: {"w": np.array(["text"])}, "not a tensor"),
         (lambda: {"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "both called 'a.b'"),
         (lambda: {(1, 2): np.ones(1)}, "neither text nor a number"),
         (lambda: {"": np.ones(1)}, "key is empty"),
-        (_cycle, "hold themselves"),
+        (_cycle, "contain themselves"),
         (_doubling, "nested too deeply"),
     ],
 )

@@ -109,14 +109,14 @@ FAULTS = {
     f"{SECOND}: not a checkpoint": lambda folder: (folder / SECOND).write_text("<html>404 Not Found</html>"),
     "a zip archive": lambda folder: (folder / SECOND).write_bytes(b"PK\3\4" + bytes(40)),
     "not a regular file": lambda folder: [(folder / SECOND).unlink(), os.mkfifo(folder / SECOND)],
-    "puts 'c' in .*, which does not hold it": lambda folder: write_index(folder, {"c": FIRST}),
+    "puts 'c' in .*, which does not contain it": lambda folder: write_index(folder, {"c": FIRST}),
     "outside the checkpoint's folder": lambda folder: write_index(folder, {"c": f"../{FIRST}"}),
     "file name is not text": lambda folder: write_index(folder, {"c": [FIRST]}),
     "named as a shard, but it is JSON": lambda folder: write_index(folder, {"c": INDEX}),
     'no "weight_map"': lambda folder: (folder / INDEX).write_text('{"metadata": {}}'),
-    "holds no tensors": lambda folder: write_index(folder, {}),
+    "has no tensors": lambda folder: write_index(folder, {}),
     "more than one checkpoint": lambda folder: (folder / "other.safetensors.index.json").write_text("{}"),
-    "both hold 'c'": lambda folder: [(folder / INDEX).unlink(), save(folder / "other.safetensors", "c")],
+    "both contain 'c'": lambda folder: [(folder / INDEX).unlink(), save(folder / "other.safetensors", "c")],
     "no checkpoint here": lambda folder: [path.unlink() for path in list(folder.iterdir())],
 }
 

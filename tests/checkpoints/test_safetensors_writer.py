@@ -53,7 +53,7 @@ def test_safetensors_reads_an_empty_tensor_and_an_odd_name(tmp_path):
     ("tensors", "cause"),
     [
         ({"int8": TENSORS["int8"]}, "bfloat16 is in the header, but was not written"),
-        (TENSORS | {"int8": NUMBERS}, "int8 came as"),
+        (TENSORS | {"int8": NUMBERS}, "int8 was produced as"),
         (TENSORS | {"other": NUMBERS}, "no place for it"),
     ],
 )

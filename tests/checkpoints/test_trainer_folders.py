@@ -48,7 +48,7 @@ def test_tensor_parallel_files_give_parts_by_rank_and_never_whole_tensors(tmp_pa
         "b": [3, 4],
     }
     assert [list(view.parameters) for view in snapshot.load(tmp_path).views] == [["a", "b"], ["a", "b"]]
-    with pytest.raises(SnapshotError, match="nothing says how their parts join"):
+    with pytest.raises(SnapshotError, match="along an unknown axis"):
         read_array(parts["a"])
     with pytest.raises(SnapshotError, match="files of several ranks"):
         open_sent([tmp_path], 1)
@@ -65,7 +65,7 @@ def test_tensor_parallel_files_give_parts_by_rank_and_never_whole_tensors(tmp_pa
             2,
             "missing .* rank 1, pipeline stage 1",
         ),
-        ({"tp00": {"a": 1, "b": 1}, "tp01": {"a": 1}}, 2, "not of one save: only one holds b"),
+        ({"tp00": {"a": 1, "b": 1}, "tp01": {"a": 1}}, 2, "from different saves: only one has b"),
         ({"moe00": {"a": 1}, "moe02": {"a": 1}}, 1, "missing .* expert-parallel rank 1"),
         ({"tp00_moe00": {"a": 1}, "tp01_moe00": {"a": 1}, "tp00_moe01": {"a": 1}}, 2, "rank 1, .*parallel rank 1"),
         (
@@ -73,8 +73,8 @@ def test_tensor_parallel_files_give_parts_by_rank_and_never_whole_tensors(tmp_pa
             2,
             "missing .* tensor-parallel rank 1, .* expert-parallel rank 3",
         ),
-        ({"moe00": {"a": 1, "b": 1}, "moe01": {"a": 1}}, 1, "expert-parallel ranks 0 and 1 .* only one holds b"),
-        ({"moe00": {"experts.0.w": 1}, "moe01": {"experts.0.w": 2}}, 1, "both hold 'experts.0.w'"),
+        ({"moe00": {"a": 1, "b": 1}, "moe01": {"a": 1}}, 1, "expert-parallel ranks 0 and 1 .* only one has b"),
+        ({"moe00": {"experts.0.w": 1}, "moe01": {"experts.0.w": 2}}, 1, "both have 'experts.0.w'"),
         (
             {f"tp0{rank}_moe_sharding0{rank}": {"mlp.grouped_gemm_experts.weight1": rank} for rank in range(2)},
             2,

@@ -65,7 +65,7 @@ def test_a_bad_time_out_is_refused(timeout):
 
 def test_a_stored_recipe_cannot_set_other_variables():
     recipe = Recipe(make_recipe(QWEN, {}).config, {"tensor_parallel_size": 1}, {"LANG": "C"})
-    with pytest.raises(snapshot.SnapshotError, match="the recipe sets LANG"):
+    with pytest.raises(snapshot.SnapshotError, match="environment sets LANG"):
         build(recipe, "fastdeploy", folder=None, timeout=None)
 
 

@@ -133,7 +133,7 @@ def test_a_cache_of_another_name_stays_free_for_the_trainers_degree():
         (Model({"a": ""}), {}, "malformed entry"),
         (Model({"a": ["b", 3]}), {}, "malformed entry"),
         (Model({}), {"trainer_degree": 0}, "trainer_degree: Expected `int` >= 1"),
-        (Model({}), {"group": "world"}, "must be a Paddle process group"),
+        (Model({}), {"group": "world"}, "must be a Paddle or torch process group"),
     ],
 )
 def test_bad_input_is_refused(model, options, cause):

@@ -67,7 +67,7 @@ def test_a_rank_that_the_launcher_loses_is_named(site):
     os.kill(site.record("hanging", 1)["parent"], signal.SIGKILL)
 
     assert site.finish(process).returncode != 0
-    assert re.search(r"rank 1(: its process has| had) gone", (site.records / "workerlog.0").read_text())
+    assert re.search(r"rank 1(: its process has| had) exited", (site.records / "workerlog.0").read_text())
     site.assert_no_orphans()
 
 

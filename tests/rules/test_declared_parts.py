@@ -81,10 +81,14 @@ def test_the_plan_gives_each_rank_its_heads(name, size):
 @pytest.mark.parametrize(
     ("sent", "rule", "cause"),
     [
-        (synced(4, owner=lambda part, rank: rank % 2 * 2 if part in "kv" else rank), "wrong-shard", "of a KV head"),
+        (
+            synced(4, owner=lambda part, rank: rank % 2 * 2 if part in "kv" else rank),
+            "wrong-shard",
+            "the wrong KV head",
+        ),
         (synced(4, owner=lambda part, rank: 0 if part == "gate" else rank), "wrong-shard", "rank 0's slice of"),
         (synced(4)[::-1], "wrong-shard", "the wrong shard"),
-        (synced(4, order=("q", "gate", "k", "v")), "qkv-order", "the blocks come as"),
+        (synced(4, order=("q", "gate", "k", "v")), "qkv-order", "the blocks are in the order"),
     ],
 )
 def test_faults_are_named(name, sent, rule, cause):
@@ -179,7 +183,7 @@ def test_stacked_experts_with_their_own_names_for_gate_and_up():
     [
         ({"parts": [{"size": 32}, {"size": 16}]}, r"32 \+ 16 give each of 4 ranks 8 \+ 4 = 12, and .* has 24 outputs"),
         ({"split": "none"}, r"32 \+ 8 \+ 8 \+ 32 add up to 80, and the rollout tensor has 24"),
-        ({"parts": [{"size": 96, "heads": 6}]}, "part 1 has 6 heads, which 4 ranks cannot share"),
+        ({"parts": [{"size": 96, "heads": 6}]}, "part 1 has 6 heads, which 4 ranks cannot split"),
         ({"parts": [{"size": 94}, {"size": 2}]}, "part 1 has a size of 94 and no `heads`"),
         ({"parts": [{"size": 96, "heads": 5}]}, r"parts\[0\]: a size of 96 does not divide into 5 heads"),
         ({"parts": []}, "length >= 1"),

@@ -211,7 +211,7 @@ def test_a_late_failure_leaves_every_old_file(tiny, convert):
     before = written(tiny)
     tiny.export[DOWN][-1, -1] = np.nan
     resave(tiny, tiny.export)
-    with pytest.raises(snapshot.SnapshotError, match=r"down_proj_weight, for rank 1: the trainer's .* holds NaN"):
+    with pytest.raises(snapshot.SnapshotError, match=r"down_proj_weight, for rank 1: the trainer's .* contains NaN"):
         convert(quantization="block_wise_fp8")
     assert written(tiny) == before
     assert list(before) == FILES
@@ -284,7 +284,7 @@ def test_a_value_beyond_the_dtype_is_not_written_as_infinity(tiny, convert, sour
     tiny.export[DOWN] = tiny.export[DOWN].astype(source)
     tiny.export[DOWN][0, 0] = value
     resave(tiny, tiny.export)
-    with pytest.raises(snapshot.SnapshotError, match=f"3.down_proj.weight has values beyond {dtype}"):
+    with pytest.raises(snapshot.SnapshotError, match=f"3.down_proj.weight has values that overflow {dtype}"):
         convert(dtype=dtype)
     assert not written(tiny)
 
@@ -306,4 +306,4 @@ def test_a_declared_layout_without_the_trainers_parts(tiny, fused):
     report = snapshot.plan(tiny.predict(2), tiny.export, settings={"layout": [layout]}).report
     assert report.exit_code == 1
     assert "model.layers.0.self_attn.qkv_proj.weight" in report.findings[0].keys
-    assert "the layout declared for `qkv_proj.weight` is taken on trust" in " ".join(report.notices)
+    assert "the layout declared for `qkv_proj.weight` overrides the built-in layout" in " ".join(report.notices)

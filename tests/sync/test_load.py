@@ -194,9 +194,9 @@ def in_float32(tensors):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda trainer: changed(trainer, LAST_EXPERT, np.nan), f"{LAST_EXPERT} holds NaN"),
-        (lambda trainer: changed(trainer, NORM, -np.inf), f"{NORM} holds NaN or infinity"),
-        (lambda trainer: changed(in_float32(trainer), LAST_EXPERT, 3.4e38), "values beyond bfloat16"),
+        (lambda trainer: changed(trainer, LAST_EXPERT, np.nan), f"{LAST_EXPERT} contains NaN"),
+        (lambda trainer: changed(trainer, NORM, -np.inf), f"{NORM} contains NaN or infinity"),
+        (lambda trainer: changed(in_float32(trainer), LAST_EXPERT, 3.4e38), "overflow bfloat16"),
         (lambda trainer: {name: one for name, one in trainer.items() if name != LAST_EXPERT}, "missing-in-trainer"),
         (lambda trainer: trainer | {"model.layers.1.extra.weight": np.ones((3, 3))}, "left-behind"),
         (lambda trainer: trainer | {NORM: trainer[NORM][:60]}, "shape-mismatch"),

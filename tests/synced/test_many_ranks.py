@@ -67,7 +67,7 @@ def test_a_sample_meets_every_trainer_shard_of_a_merged_tensor(ranks, moe, shard
 def test_replicas_must_say_which_rank_they_are(ranks, moe):
     sent, baseline = sync(moe, 2), moe.predict(2)
     trainers = [sharded(moe, 2, rank % 2) for rank in range(4)]
-    assert "nothing says which" in str(ranks.call(sent * 2, trainers, baseline))
+    assert "not known which" in str(ranks.call(sent * 2, trainers, baseline))
     assert ranks.call([by_rank(sent, rank // 2) for rank in range(4)], trainers, baseline).ok
 
     def configured(tensors, rank):

@@ -274,8 +274,8 @@ def test_what_is_not_compared_needs_allow_partial():
     [
         (lambda sent: sent[0], "incomplete: this call has 1 of its 2 ranks"),
         (lambda sent: dict(enumerate(sent)), "giving a list by rank"),
-        (lambda sent: [None, sent[1]], "incomplete: no rank in this call holds its rank 0"),
-        (lambda sent: [*sent, sent[0]], "said to have 2 and 3 ranks"),
+        (lambda sent: [None, sent[1]], "incomplete: no rank in this call has its rank 0"),
+        (lambda sent: [*sent, sent[0]], "reported to have 2 and 3 ranks"),
         (lambda sent: None, "no rank was given a rollout model"),
     ],
 )
@@ -296,7 +296,7 @@ def test_other_things_that_cannot_be_told(moe):
         snapshot.assert_synced(sync(moe, 2), moe.export, moe.predict(2).rank(0))
     with cannot_tell(r"the trainer's .* no values"):
         snapshot.assert_synced(sent, dict(snapshot.capture(moe.export).parameters), baseline)
-    with cannot_tell("must be a Paddle process group"):
+    with cannot_tell("must be a Paddle or torch process group"):
         snapshot.assert_synced(sent, moe.export, baseline, "world")
 
 

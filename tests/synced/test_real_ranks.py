@@ -89,7 +89,7 @@ def test_a_stale_step(results, sample):
     ("case", "rule", "keys", "words"),
     [
         ("a stale replica", "values-differ", {NORM}, "the group's rank 1"),
-        ("shards joined", "wrong-shard", {UP_GATE, "model.layers.1.mlp.shared_experts.up_gate_proj.weight"}, "joined"),
+        ("shards joined", "wrong-shard", {UP_GATE, "model.layers.1.mlp.shared_experts.up_gate_proj.weight"}, "regroup"),
         ("wint4, halves swapped", "halves-swapped", {UP_GATE}, "up comes before gate"),
         ("pipeline, halves swapped", "halves-swapped", {UP_GATE}, "up comes before gate"),
         ("replicas disagree", "values-differ", {DOWNS}, "ranks 0..1 have different values"),

@@ -188,7 +188,7 @@ def test_targets_that_met_no_expert_because_they_were_stacked(run):
     file.write_text(json.dumps(json.loads(file.read_text()) | targets))
     report = run.check(merged(model), trainer=run.checkpoint, adapter=file.parent)
     assert report.ok, str(report)
-    assert "taken to be frozen" in " ".join(report.notices)
+    assert "assumed to be frozen" in " ".join(report.notices)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_an_adapters_file_in_the_folder_of_its_base(dense):
 
 def test_a_saved_module_does_not_go_over_a_transposed_base(dense):
     adapter = dense.saved(dense.trained(target_modules=["q_proj"], modules_to_save=["o_proj"]))
-    with pytest.raises(snapshot.SnapshotError, match=r"o_proj.weight in full and as \[out, in\]"):
+    with pytest.raises(snapshot.SnapshotError, match=r"o_proj.weight as \[out, in\]"):
         dense.check(dense.frozen, trainer=in_out(dense.frozen), adapter=adapter)
 
 

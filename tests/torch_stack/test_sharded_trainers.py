@@ -99,11 +99,11 @@ def test_a_shard_is_never_taken_for_the_full_tensor(results, case):
         ("shard_order", "shard_order"),
         ("expanded", "model.norm.weight cannot be written"),
         *((f"drifted, {call}", "e_score_correction_bias differ between ranks 0 and 1") for call in ("load", "apply")),
-        ("NaN in the last shard", "rank 2: the trainer's model.norm.weight holds NaN"),
+        ("NaN in the last shard", "rank 2: the trainer's model.norm.weight contains NaN"),
         ("fsdp1, no baseline on a rank", "rank 0: absent.json"),
         ("fsdp1, no rank on a rank", "rank 0: give both"),
         *((f"packed, {how}{call}", "declare fused_shards") for how in PACKED for call in ("", ", guard")),
-        ("packed, no spec", "how the trainer's shards join"),
+        ("packed, no spec", "shards cannot be concatenated"),
     ],
 )
 def test_every_rank_raises_the_same_error(results, case, words):

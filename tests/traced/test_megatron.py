@@ -175,7 +175,7 @@ def test_the_guard_passes_the_right_sync_and_sees_one_element_on_one_rank(jobs, 
     for rank in jobs[name].ranks:
         (code, findings, text), (wrong_code, wrong_findings, wrong_text) = rank[engine]["right"], rank[engine]["wrong"]
         assert (code, list(findings)) == (0, []), text
-        assert "format is taken to be megatron" in text
+        assert "format was detected as megatron" in text
         keys = {key for finding in wrong_findings for key in finding.keys if "._shared_experts." not in key}  # an alias
         assert wrong_code == 1 and len(keys) == 1 and ("down_proj" in min(keys) or "w2" in min(keys)), wrong_text
 

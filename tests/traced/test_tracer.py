@@ -88,7 +88,7 @@ NOT_UNDERSTOOD = {
     "aten.fill_": only_a(lambda weight, a: weight.fill_(1)),
     "aten._local_scalar_dense": only_a(lambda weight, a: weight.fill_(a[0, 0].item())),
     "a third dtype": only_a(lambda weight, a: weight.copy_(a.half())),
-    "not fed": only_a(lambda weight, a: weight.copy_(torch.ones(4, 6))),
+    "not passed to it": only_a(lambda weight, a: weight.copy_(torch.ones(4, 6))),
     "overlap in part": only_a(lambda weight, a: weight.copy_(a)[:2].zero_()),
     "replaces the tensor": replace_it,
     "the loader replaces": turn_it,

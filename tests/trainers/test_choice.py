@@ -68,7 +68,7 @@ def test_two_kinds_of_matrix_do_not_turn_the_square_ones_against_the_metadata(tm
     model = Published("qwen3_moe", tmp_path)
     tensors, metadata = layouts(model)[form]
     tensors = {name: a.T if name.endswith(("down_proj.weight", ".gate.weight")) else a for name, a in tensors.items()}
-    with pytest.raises(snapshot.SnapshotError, match=r"which way round \S+o_proj.weight lies.*--trainer_format"):
+    with pytest.raises(snapshot.SnapshotError, match=r"whether \S+o_proj.weight is transposed.*--trainer_format"):
         make_plan(model.manifest(), model.save(tensors, metadata=metadata))
 
 

@@ -27,7 +27,7 @@ def assert_converts(model, trainer, form, **settings):
     manifest = model.manifest(**settings)
     plan = make_plan(manifest, trainer)
     assert exactly(converted(plan)) == exactly(model.sync(manifest))
-    assert f"format is taken to be {form} (" in " ".join(plan.report.notices)
+    assert f"format was detected as {form} (" in " ".join(plan.report.notices)
     report = snapshot.check(manifest, trainer, model.sync(manifest), values=True, trainer_format="auto")
     assert report.ok, str(report)
     assert exactly(converted(make_plan(manifest, trainer, trainer_format=form))) == exactly(model.sync(manifest))

@@ -77,8 +77,8 @@ def test_ranks_files_that_disagree_on_what_each_holds_whole(moe, tmp_path, monke
     assert snapshot.check(manifest, save_ranks(moe, tmp_path / "alike"), sent, True, trainer_format="auto").ok
     unlike = save_ranks(moe, tmp_path / "unlike", NORM)
     with pytest.raises(
-        snapshot.SnapshotError, match=r"norm\.weight: several ranks' files hold it, but with other values"
+        snapshot.SnapshotError, match=r"norm\.weight: several ranks' files contain it, with different values"
     ):
         snapshot.check(manifest, unlike, sent, True, trainer_format="auto", allow_partial=True)
-    with pytest.raises(snapshot.SnapshotError, match="but with other values"):
+    with pytest.raises(snapshot.SnapshotError, match="with different values"):
         command(monkeypatch, capsys, "convert", moe.manifest_file(2), "--trainer", unlike, "-o", tmp_path / "out")

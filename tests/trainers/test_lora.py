@@ -312,7 +312,7 @@ ONES = np.ones((4, 32), "float32")
         (PEFT, {f"{Q}2.lora_A.weight": ONES}, "not part of a complete LoRA adapter"),
         (PEFT, {f"{Q}2.lora_A.weight": ONES, f"{Q}2.lora_B.weight": ONES.T}, "fits no base tensor"),
         (PEFT, {f"{Q}.lora_B.weight": ONES.T[:16]}, "fits no base tensor"),
-        (PEFT, {f"{Q}.lora_B.weight": ONES}, "not the halves of one adapter"),
+        (PEFT, {f"{Q}.lora_B.weight": ONES}, "not the A and B of one adapter"),
     ],
 )
 def test_what_cannot_be_merged_is_refused(qwen, config, tensors, cause):

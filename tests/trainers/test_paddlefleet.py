@@ -63,7 +63,7 @@ def fleet(model, experts="separate", empty_layers=0):
 def assert_converts(model, trainer, **settings):
     plan = make_plan(manifest := model.manifest(**settings), trainer)
     assert exactly(converted(plan)) == exactly(model.sync(manifest))
-    assert "format is taken to be paddlefleet" in " ".join(plan.report.notices)
+    assert "format was detected as paddlefleet" in " ".join(plan.report.notices)
     assert snapshot.check(manifest, trainer, model.sync(manifest), values=True, trainer_format="paddlefleet").ok
     return plan
 

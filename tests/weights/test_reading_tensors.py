@@ -36,7 +36,7 @@ def test_dtype_names(dtype, name):
     assert wrap(SimpleNamespace(shape=(), dtype=dtype)).dtype == name
 
 
-@pytest.mark.parametrize(("shape", "cause"), [([-1, 2], "unknown length"), ([None, 2], "whole numbers")])
+@pytest.mark.parametrize(("shape", "cause"), [([-1, 2], "unknown length"), ([None, 2], "integers")])
 def test_shapes_that_are_not_known(shape, cause):
     with pytest.raises(SnapshotError, match=cause):
         wrap(SimpleNamespace(shape=shape, dtype="float32"))
@@ -177,5 +177,5 @@ def test_only_the_rows_of_a_box_are_read(forms, monkeypatch, name, box, elements
 
 @pytest.mark.parametrize("box", [((0, 4), (0, 5)), ((0, 5), (0, 5), (0, 6)), ((2, 1), (0, 5), (0, 6))])
 def test_a_box_outside_the_tensor_is_refused(forms, box):
-    with pytest.raises(SnapshotError, match="does not lie in a tensor of shape"):
+    with pytest.raises(SnapshotError, match="is outside a tensor of shape"):
         read_box(forms["safetensors"][0], box)

@@ -33,7 +33,7 @@ def add_layers(rollout: LiveRollout, model: Any) -> None:
                     rollout.tensors.pop(prefix + name, None)
     if _experts_under_lora(model):
         rollout.notices.append(
-            "with enable_lora, vLLM's load_weights skips an expert's tensor in silence unless its name has base_layer, "
+            "with enable_lora, vLLM's load_weights silently skips an expert's tensor unless its name has base_layer, "
             "as in experts.0.up_proj.base_layer.weight. plan.load needs no such names"
         )
     storages = {tensor.untyped_storage()._cdata for tensor in _loaded_tensors(model)}

@@ -132,7 +132,7 @@ def _feed_all(model: Any, recorder: _Recorder, fed: Mapping[str, Parameter]) -> 
             elif names[batch[0]] not in recorder.unclear_names:  # else it may be the lack of values that it minds
                 rejected[names[batch[0]]] = _in_short(error)
     if first_error and not rejected and not recorder.unclear_names:
-        raise SnapshotError(f"the loader fails on these tensors together, and on none alone: {first_error}")
+        raise SnapshotError(f"the loader fails on these tensors together, but not on any one alone: {first_error}")
     return rejected
 
 
@@ -266,7 +266,9 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if found := self._target(walk.reordered(_outer_first(walk)), target):
             self.events.append(_Event(found[0], Write((), (), found[1])))
         else:
-            self.unclear_keys.update((held.key, "zeros that are no box") for held in self._held[_storage(target)])
+            self.unclear_keys.update(
+                (held.key, "zeroing a region that is not a rectangular slice") for held in self._held[_storage(target)]
+            )
 
     def _copy(self, target: Any, tensor: Any) -> None:
         if tensor.shape != target.shape:
@@ -280,7 +282,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         if isinstance(source, _Computed):
             operation = source.operation
         elif source is None:
-            operation = "a copy from a tensor that was not fed"
+            operation = "a copy from a tensor that was not passed to it"
         elif not _casts_lose_nothing(source, tensor.dtype, target.dtype):
             operation = "a cast or a view through a third dtype"
         else:
@@ -288,7 +290,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
             if events := self._pieces(target, to.reordered(axes), source, _walk(tensor).reordered(axes)):
                 self.events += events
                 return
-            operation = "a copy that is no box"
+            operation = "a copy that is not a rectangular slice"
         self._give_up_on(source, operation)
         self.unclear_keys.update((held.key, operation) for held in self._held[_storage(target)])
 

@@ -19,7 +19,7 @@ UP_GATE = "model.layers.0.mlp.up_gate_proj.weight"
         (QKV, (64, 32), QKV, "declare orientation"),
         (QKV, (16, 128), QKV, "different configs"),
         (QKV, (2048,), QKV, "number of axes"),
-        (QKV, (32, 32), QKV, "one rank's part of 2"),  # the rollout's own shape
+        (QKV, (32, 32), QKV, "one of 2 ranks' shards"),  # the rollout's own shape
         (QKV, (32, 96), QKV, "numbers of heads"),
         (UP_GATE, (32, 48), UP_GATE, "gate and up are not fused"),
         (f"{LAYER}.mlp.experts.11.down_proj.weight", (32, 16), DOWNS, "transposed"),
@@ -52,7 +52,7 @@ def with_last_view(manifest, parameters=(), mapping=()):
     [
         (DOWNS, (12, 32, 8), "transposed"),  # alone among the experts' matrices
         (DOWNS, (6, 16, 32), "different configs"),  # split by expert, without expert parallelism
-        (DOWNS, (11, 8, 32), "stack length"),
+        (DOWNS, (11, 8, 32), "number of stacked tensors"),
         (UP_GATE, (16, 96), "different configs"),  # split on the other axis
         ("model.norm.weight", (16,), "axis 0 differs"),
     ],

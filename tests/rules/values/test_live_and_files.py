@@ -131,4 +131,4 @@ def test_each_shard_of_a_distributed_checkpoint_holds_its_own_gate_and_up(glm, p
         assert "its own gate and up" in str(report)
     finding = only_finding(check_values(glm.predict(), tmp_path, sync(glm, 1)[0] | {UP_GATE: whole[UP_GATE]}))
     assert (finding.rule, finding.keys) == ("wrong-shard", (UP_GATE,))
-    assert "joined as they are" in finding.message
+    assert "without regrouping" in finding.message

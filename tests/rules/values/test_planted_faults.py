@@ -148,13 +148,13 @@ def test_two_ranks_exchange_their_parts(glm, key):
 def test_gate_and_up_split_in_one_piece(glm):
     sent = sync(glm, 2)
     sent[0][UP_GATE], sent[1][UP_GATE] = np.split(glm.trainer[UP_GATE], 2, axis=1)
-    assert_only(glm, sent, "wrong-shard", UP_GATE, (0, 1), "in one piece")
+    assert_only(glm, sent, "wrong-shard", UP_GATE, (0, 1), "sharded as a whole")
 
 
 def test_qkv_regrouped_and_then_split_in_one_piece(glm):
     sent = sync(glm, 2)
     sent[0][QKV], sent[1][QKV] = np.split(sync(glm, 1)[0][QKV], 2, axis=1)
-    assert_only(glm, sent, "wrong-shard", QKV, (0, 1), "in one piece")
+    assert_only(glm, sent, "wrong-shard", QKV, (0, 1), "sharded as a whole")
 
 
 def test_the_vocabulary_split_before_it_is_padded(glm):

@@ -65,13 +65,13 @@ class Config:
     def integers(self, name: str, *, least: int = 0, most: int = MAX_LENGTH) -> list[int]:
         values = self._required(name)
         if not isinstance(values, list | tuple):
-            raise self.wrong(name, "a list of whole numbers")
-        return [self._in_range(name, value, least, most, "a list of whole numbers") for value in values]
+            raise self.wrong(name, "a list of integers")
+        return [self._in_range(name, value, least, most, "a list of integers") for value in values]
 
     def pair(self, name: str, *, least: int = 1, most: int = MAX_LENGTH) -> tuple[int, int]:
         values = self._required(name)
         if not isinstance(values, list | tuple) or len(values) != 2:
-            raise self.wrong(name, "a list of two whole numbers")
+            raise self.wrong(name, "a list of two integers")
         first, second = self.integers(name, least=least, most=most)
         return first, second
 
@@ -103,7 +103,7 @@ class Config:
             raise self.error(name, "is missing, and the layout depends on it")
         return self._values[name]
 
-    def _in_range(self, name: str, value: Any, least: int, most: int, what: str = "a whole number") -> int:
+    def _in_range(self, name: str, value: Any, least: int, most: int, what: str = "an integer") -> int:
         if type(value) is not int or not least <= value <= most:
             raise self.wrong(name, f"{what} from {least} to {most:,}")
         return value

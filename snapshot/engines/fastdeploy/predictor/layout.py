@@ -290,7 +290,7 @@ def moe_names(root: str, layers: range, experts: int, *, moe_statics: bool = Fal
 def limit_experts(layers: int, experts: int) -> None:
     if layers * experts > MAX_EXPERTS_IN_MODEL:
         raise SnapshotError(
-            f"config.json: {layers:,} layers of {experts:,} experts pass the limit of {MAX_EXPERTS_IN_MODEL:,} "
+            f"config.json: {layers:,} layers of {experts:,} experts exceed the limit of {MAX_EXPERTS_IN_MODEL:,} "
             "experts in one model"
         )
 

@@ -97,7 +97,9 @@ def refuse_unmodelled(recipe: Recipe) -> None:
             hint = f"did you mean {close[0]}?" if close else f"those that change a layout are {', '.join(known)}"
             raise SnapshotError(f"unknown setting {name!r} for the predict engine; {hint}")
     if unknown := sorted(recipe.environment.keys() - {*_INERT_VARIABLES, _TORCH_FORMAT, _MOE_BACKEND, _BLACKWELL, _RL}):
-        raise SnapshotError(f"the recipe sets {', '.join(unknown)}, whose effect on a layout cannot be predicted")
+        raise SnapshotError(
+            f"the baseline's environment sets {', '.join(unknown)}, whose effect on a layout cannot be predicted"
+        )
 
 
 def forces_torch_format(environment: Mapping[str, str]) -> bool:
