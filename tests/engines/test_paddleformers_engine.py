@@ -8,6 +8,8 @@ import snapshot
 from snapshot.core.manifest import Parameter
 from snapshot.engines.paddleformers import check_applied
 
+pytestmark = pytest.mark.slow
+
 CAPTURE = "capture --engine paddleformers --model_path"
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
 

@@ -9,6 +9,8 @@ import pytest
 
 import snapshot
 
+pytestmark = pytest.mark.slow
+
 CAPTURE = "capture --tensor_parallel_size 2 --model_path"
 
 

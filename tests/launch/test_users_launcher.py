@@ -12,6 +12,8 @@ from command_site import LAUNCH
 
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 RUN_DIST = ROOT / "scripts" / "run_dist.sh"
 QWEN2_KEY = "qwen2.layers.0.self_attn.o_proj.weight"
 

@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_fails_on_an_edited_model_and_ends_with_a_passing_check(tmp_path):

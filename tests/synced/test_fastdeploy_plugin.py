@@ -16,6 +16,8 @@ from sync.tiny_moe import TINY
 import snapshot
 from support import ROOT, keys_by_rule
 
+pytestmark = pytest.mark.slow
+
 if sys.version_info >= (3, 11):
     import tomllib
 else:

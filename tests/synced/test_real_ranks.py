@@ -9,6 +9,8 @@ from synced.planted import DOWNS, FAULTS, NORM, OUTPUT, UP_GATE
 
 from support import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def results(shared_site):

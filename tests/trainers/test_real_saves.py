@@ -12,6 +12,8 @@ from trainers.real_saves import saved
 import snapshot
 from support import keys_by_rule
 
+pytestmark = pytest.mark.slow
+
 WAYS = {"native": "paddleformers", "unified": "paddleformers", "flex": "paddleformers"}
 FUSED = {f"fused-{way}": form for way, form in (WAYS | {"default": "paddleformers_mixed"}).items()}
 UNFUSED = {f"unfused-{way}": form for way, form in (WAYS | {"default": "huggingface"}).items()}
