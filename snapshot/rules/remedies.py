@@ -37,7 +37,9 @@ def advise(plan: Plan, settings: Settings, names: Outcome, shapes: Outcome) -> N
     findings, place = (names.findings, missing[-1]) if missing else (shapes.findings, mismatches[-1])
     if not plan.format.translates and (form := _format_that_fits(plan, settings)):
         findings[place] = _and(
-            findings[place], f"With --trainer_format auto the trainer is read as {form}, and all names and shapes fit"
+            findings[place],
+            f"With --trainer_format auto the trainer is read as {form}, and all names and shapes fit "
+            '(trainer_format="auto" in Python)',
         )
     if missing:
         rewrites, left = _rewrites(plan, settings.trainer)

@@ -127,14 +127,15 @@ class _Sample:
             if len(rival.against) <= len(best.against) + 1 and rival.layout != best.layout:
                 raise SnapshotError(
                     f"the trainer's names and shapes fit both {best.format.name} and {rival.format.name}, which lay "
-                    "values out differently. Say which it is with --trainer_format"
+                    "values out differently. Say which it is with --trainer_format (trainer_format= in Python)"
                 )
         if hints.framework is not None and hints.framework not in best.format.frameworks:
             self._require_clear_shapes(best, fits)
         if not named and self.locator.declared.qkv_order is None and (qkv := self._fused_qkv()):
             raise SnapshotError(
                 f"the trainer's shapes fit {best.format.name}, but its names do not, and nothing shows the order of "
-                f"the heads in {qkv}. Declare qkv_order in [tool.snapshot.trainer], or give --trainer_format"
+                f"the heads in {qkv}. Declare qkv_order in [tool.snapshot.trainer], or give --trainer_format "
+                "(trainer_format= in Python)"
             )
         notices = [
             f"the trainer's format was detected as {best.format.name} ({best.format.summary}): {self._why(best)}"
@@ -142,7 +143,8 @@ class _Sample:
         if best.against and (clean := [fit.format for fit in fits if not fit.against]):
             notices.append(
                 f"its shapes alone would fit {clean[0].name} ({clean[0].summary}), but so would wrongly transposed "
-                f"tensors. If it really has that format, give --trainer_format {clean[0].name}"
+                f"tensors. If it really has that format, give --trainer_format {clean[0].name} "
+                f'(trainer_format="{clean[0].name}" in Python)'
             )
         return best.format, notices
 
@@ -157,7 +159,7 @@ class _Sample:
                         raise SnapshotError(
                             f"the trainer's shapes fit {best.format.name}, but {self.trainer.origin.evidence}, as in "
                             f"{rival.format.name}, and nothing shows whether {name} is transposed. Say which it is "
-                            "with --trainer_format"
+                            "with --trainer_format (trainer_format= in Python)"
                         )
 
     def _fit(self, form: TrainerFormat) -> _Fit:
