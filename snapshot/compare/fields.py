@@ -83,7 +83,7 @@ def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Chan
 
 def _differing_entries(old: list[Entry], new: list[Entry]) -> Iterator[tuple[list[int], Entry, Entry]]:
     if len(old) != len(new):
-        # No rank corresponds to another, so each distinct entry is held against the other side's first.
+        # No rank corresponds to another, so each distinct entry is compared with the other side's first.
         before, after = (list(dict.fromkeys(_held(entries))) for entries in (old, new))
         yield from (([], entry, after[0]) for entry in before if entry not in after)
         yield from (([], before[0], entry) for entry in after if entry not in before)
@@ -94,7 +94,7 @@ def _differing_entries(old: list[Entry], new: list[Entry]) -> Iterator[tuple[lis
         pairs.setdefault((id(old_entry), id(new_entry)), ([], old_entry, new_entry))[0].append(rank)
     first_old, first_new = _held(old)[0], _held(new)[0]
     for ranks, old_entry, new_entry in pairs.values():
-        # What a rank gains or loses by the move is held against a rank that has it on the other side.
+        # What a rank gains or loses by the move is compared with a rank that has it on the other side.
         if old_entry == NOTHING and new_entry.parameter:
             old_entry = first_old
         elif new_entry == NOTHING and old_entry.parameter:
@@ -209,7 +209,7 @@ def _first_difference(old: tuple[str, ...], new: tuple[str, ...], key: str) -> s
 
 
 def tie_changes(old: Side, new: Side, pairings: Iterable[Pairing]) -> list[Change]:
-    """Only keys that both sides have count: a second name that comes or goes is reported as added or removed."""
+    """Only keys that both sides have count: an alias that comes or goes is reported as added or removed."""
     if old.uniform and new.uniform:
         views = [(old.views[0], new.views[0])]
     elif old.ranks == new.ranks:

@@ -119,7 +119,7 @@ def _stranding(passing: Iterable[Change]) -> list[str]:
         key: None
         for change in passing
         if change.kind not in ("remapped", "retied", "revalued") and change.reason != NO_TENSOR[1]
-        if change.impact == "breaking" or change.kind == "renamed"  # a new second name need not be sent
+        if change.impact == "breaking" or change.kind == "renamed"  # a new alias need not be sent
         for key in change.old_keys or change.new_keys
     }
     if not keys:

@@ -20,7 +20,7 @@ FUSIONS = {
     ("q_proj", "k_proj", "v_proj"): ("qkv_proj",),
     ("gate_proj", "up_proj"): ("up_gate_proj", "gate_up_fused_proj", "gate_up_proj"),
 }
-# Past this many pairs of names, only those that share their rarest words are held against each other.
+# Past this many pairs of names, only those that share their rarest words are compared with each other.
 _MOST_PAIRS = 10_000
 _FEW_RIVALS, _MOST_RIVALS = 6, 100
 # Words that tell sibling tensors apart. No refactor turns one into another of its row.

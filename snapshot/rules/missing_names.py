@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
 
 class MissingCause(NamedTuple):
     message: str
-    rewrite: tuple[str, ...] = ()  # where a declaration would mend it: the mapping's segments, and the trainer's
+    rewrite: tuple[str, ...] = ()  # where a declaration would fix it: the mapping's segments, and the trainer's
 
 
 def inline_table(mapping: str, trainer: str) -> str:

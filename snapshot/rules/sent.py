@@ -1,4 +1,4 @@
-"""What a sync delivers, held against what each rank has: what the receiver would skip, never get, or reject."""
+"""What a sync delivers, compared with what each rank has: what the receiver would skip, never get, or reject."""
 
 from __future__ import annotations
 

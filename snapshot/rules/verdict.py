@@ -61,7 +61,7 @@ class JudgedCheck(Judged):
         return self.fail_on == "warning" or finding.level == "error"
 
     def _shown_part(self, finding: Finding) -> Finding | None:
-        # Who declares that the rollout model does not use a tensor, declares that it may be left behind.
+        # Suppressing unused-by-rollout also suppresses left-behind.
         kinds = (finding.rule, "unused-by-rollout") if finding.rule == "left-behind" else (finding.rule,)
         declarations = [declared for declared in self.declared if declared.kind in kinds]
         keys = []

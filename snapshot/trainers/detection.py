@@ -104,14 +104,14 @@ class _Sample:
         for name, out_in in self.out_in.items():
             if usages[name].layout.slots is not None:
                 stacks.setdefault(usages[name].spec.fused is None, []).append(out_in)
-        turned = [2 * sum(votes) < len(votes) for votes in stacks.values()]
+        transposed = [2 * sum(votes) < len(votes) for votes in stacks.values()]
         has_tower = any(spec.tower for spec in self.specs.values())  # Qwen3-VL-MoE is published that way round
         heads = [out_in for name, out_in in self.out_in.items() if usages[name].spec.kind == "head"]
         return hints._replace(
             fused=any(map(PADDLES_FUSED.search, usages)),
             ernie_root=any(map(has_ernie_root, usages)),
             ernie_vl=ernie_vl,
-            stacks_in_out=all(turned) and len(turned) >= (1 if has_tower else 2),
+            stacks_in_out=all(transposed) and len(transposed) >= (1 if has_tower else 2),
             head_in_out=ernie_vl and heads == [False],
         )
 

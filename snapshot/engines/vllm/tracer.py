@@ -191,7 +191,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         for key, tensor in state.items():
             held = _ModelTensor(key, tuple(tensor.shape), tensor.dtype, tensor.storage_offset())
             others = self._held[_storage(tensor)]
-            if all(other[1:] != held[1:] for other in others):  # a second name stands under the first
+            if all(other[1:] != held[1:] for other in others):  # an alias is recorded under the first name
                 others.append(held)
                 if not tensor.is_contiguous():
                     self.unclear_keys[key] = "the tensor is not contiguous"
