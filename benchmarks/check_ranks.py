@@ -25,12 +25,12 @@ def write_trainer(rollout, path):
 
 def main(folder, rounds):
     alike, one_differs, own_lists = write_ranks(folder)
-    # No family describes these keys, so their shapes are only partly judged.
+    # No family describes these keys, so their shapes are only partly checked.
     with_trainer = ("--trainer", write_trainer(alike, folder / "trainer.json"), "--allow_partial")
     for what, options in (("alone", ()), ("with --trainer", with_trainer)):
         commands = {
             f"{what}, {RANKS} ranks that are alike": (0, *CHECK, alike, *options),
-            f"{what}, one key on rank 0 only": (0, *CHECK, one_differs, *options),
+            f"{what}, one key on rank 0 only": (1, *CHECK, one_differs, *options),  # missing-on-rank
             f"{what}, a list for each rank": (0, *CHECK, own_lists, *options),
         }
         uniform, *others = in_turn(commands, rounds, turn_seconds=0.5)
