@@ -6,7 +6,6 @@ tensors are tiny. Only rank 0 runs: what the others would send it is made before
 
 import json
 import pickle
-import re
 import runpy
 import tempfile
 import time
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from glm import CONFIG
-from measure import show
+from measure import megabytes, show
 
 import snapshot
 from snapshot.verify.checksums import TrainerChecksums, rollout_checksums, trainer_share
@@ -60,10 +59,6 @@ class OtherRanks(Collectives):
         for rank in range(RANKS):
             rollout = of_shards[rank % SIZE]._replace(rank=rank, process=rank)
             yield own._replace(process=rank, parts=own.parts + rank * stride), [rollout]
-
-
-def megabytes(field: str) -> float:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def main() -> None:
