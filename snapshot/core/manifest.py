@@ -276,6 +276,9 @@ class Manifest:
         changed._recipe = recipe
         return changed
 
+    def with_config_file(self, file: Path | None) -> Manifest:
+        return self.with_recipe(replace(self._recipe, config_file=file)) if self._recipe else self
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the manifest to a file, atomically.
 

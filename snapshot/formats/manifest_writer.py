@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import textwrap
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ def to_json(manifest: Manifest, project: Path | None = None) -> str:
 
 def portable_json(manifest: Manifest) -> str:
     """The JSON without the config's path, so that processes in different folders get the same text."""
-    return to_json(manifest.with_recipe(replace(manifest.recipe, config_file=None)) if manifest.recipe else manifest)
+    return to_json(manifest.with_config_file(None))
 
 
 def _provenance(manifest: Manifest, project: Path | None) -> dict[str, Any]:

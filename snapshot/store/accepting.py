@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,7 +39,7 @@ def accept_version(
         raise SnapshotError(f"{baseline.folder} is a link to a place outside {baseline.root}, so nothing was written")
     recipe = manifest.recipe
     if base is None and recipe and recipe.config_file and not os.path.isfile(recipe.config_file):
-        manifest = manifest.with_recipe(replace(recipe, config_file=None))  # it was captured in another project
+        manifest = manifest.with_config_file(None)  # it was captured in another project
     config_path = baseline.config_path(manifest)
     with _locked(baseline):
         current = baseline.read() if baseline.exists() else None

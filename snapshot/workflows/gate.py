@@ -107,7 +107,7 @@ def compare_capture(
         notices.append("captured with the declared settings, which the stored version does not have yet")
     elif notices and not comparison.changes and old.manifest.recipe and capture.recipe:
         # Only the path is to be accepted, so a prediction does not cost the baseline its real capture.
-        capture = old.manifest.with_recipe(replace(old.manifest.recipe, config_file=capture.recipe.config_file))
+        capture = old.manifest.with_config_file(capture.recipe.config_file)
     comparison = replace(comparison, worth_accepting=bool(notices), notices=[*comparison.notices, *notices])
     try:
         if not (comparison.changes or comparison.worth_accepting):
