@@ -9,7 +9,8 @@ from typing import Any
 from snapshot.compare.verdict import JudgedComparison, JudgedDiff
 from snapshot.core.changes import PAIRED_KINDS, Change, Step
 from snapshot.core.verdict import Judged
-from snapshot.report.document import NEVER_ACCEPTED, STATUS_OF_EXIT_CODE, UNDECLARED, lacking_notice
+from snapshot.report.diff_document import NEVER_ACCEPTED, UNDECLARED, lacking_notice
+from snapshot.report.document import STATUS_OF_EXIT_CODE
 from snapshot.report.folding import step_lines
 from snapshot.rules.verdict import JudgedCheck, JudgedChecks
 

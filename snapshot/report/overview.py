@@ -12,7 +12,8 @@ from snapshot.core.manifest import REPLICATED, Manifest, Parameter, View
 from snapshot.core.patterns import fold, natural_key
 from snapshot.core.progress import one_line
 from snapshot.core.project import path_in_project, project_root
-from snapshot.report.document import Document, comparison_section, condensed
+from snapshot.report.diff_document import comparison_section
+from snapshot.report.document import Document, condensed
 from snapshot.report.text import Line, align, fact_lines, section_lines
 from snapshot.store.accepting import Acceptance
 from snapshot.store.baseline import LogEntry

@@ -6,15 +6,26 @@ from typing import TextIO
 
 from snapshot.compare.verdict import JudgedDiff
 from snapshot.core.verdict import Judged
-from snapshot.report.document import document_of
+from snapshot.report.check_document import check_document
+from snapshot.report.diff_document import diff_document
+from snapshot.report.document import Document
 from snapshot.report.github import to_annotations
 from snapshot.report.json_report import to_json
 from snapshot.report.junit import to_junit
 from snapshot.report.markdown import to_markdown
 from snapshot.report.text import document_lines, print_lines, to_text
-from snapshot.rules.verdict import JudgedCheck
+from snapshot.rules.verdict import JudgedCheck, JudgedChecks
 
 _FROM_DOCUMENT = {"text": to_text, "markdown": to_markdown, "github": to_annotations, "junit": to_junit}
+
+
+def document_of(report: Judged) -> Document:
+    if isinstance(report, JudgedDiff):
+        return diff_document(report)
+    if isinstance(report, JudgedChecks):
+        return check_document(report, report.checks)
+    assert isinstance(report, JudgedCheck)
+    return check_document(report, {report.source: report})
 
 
 def render(report: Judged, output_format: str) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from snapshot.compare.comparison import Comparison
 from snapshot.core.errors import COULD_NOT_TELL, PASSED, SnapshotError
 from snapshot.core.settings import DeclaredBaseline, Settings
-from snapshot.report.document import UNDECLARED
+from snapshot.report.diff_document import UNDECLARED
 from snapshot.report.overview import acceptance_lines, baseline_lines, log_lines
 from snapshot.report.text import Line
 from snapshot.store.accepting import accept_all, accept_version, accept_waiting

@@ -1,0 +1,109 @@
+"""The document of a check: what was compared, and each finding with its remedy."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from snapshot.core.errors import SnapshotError
+from snapshot.core.findings import RULES, Finding
+from snapshot.core.patterns import show_ids
+from snapshot.core.progress import one_line
+from snapshot.core.verdict import Judged
+from snapshot.report.document import (
+    PREDICTED,
+    STATUS_OF_EXIT_CODE,
+    Document,
+    Group,
+    Listing,
+    Section,
+    counted,
+    declared_facts,
+    fact,
+    marked,
+    overall_headline,
+    relevant_notices,
+    tensors_on_ranks,
+)
+from snapshot.report.folding import key_rows
+from snapshot.rules.verdict import JudgedCheck
+
+# The last stage that a check ran names what it compared, and with what.
+_SCOPES = {
+    "values": ("the values of {}", "the trainer"),
+    "sent tensors": ("the names, shapes and dtypes of {}", "what was sent"),
+    "sent shapes": ("the names and shapes of {}", "what was sent to load_weights"),
+    "trainer shapes": ("the names and shapes of {}", "the trainer"),
+}
+# These stages borrow the rules of others, whose remedies would mislead.
+_AS_PUBLISHED = "Send full tensors, with the names, shapes and dtypes of the model's published checkpoint."
+_STAGE_REMEDIES = {
+    "layout": "Build every rank with the baseline's config and settings, or capture and accept a new baseline.",
+    "sent names": _AS_PUBLISHED,
+    "sent shapes": _AS_PUBLISHED,
+}
+# The findings that a trace's platform, or the names that were traced, may explain.
+_PLATFORM_RULES = {"sent-mismatch", "never-sent", "unknown-to-rollout"}
+_NAME_RULES = {"missing-in-trainer", "left-behind", "unused-by-rollout", "rejected-by-loader", "not-checked"}
+
+
+def check_document(report: Judged, checks: Mapping[str, JudgedCheck | SnapshotError]) -> Document:
+    sections = [_check_section(name, check) for name, check in checks.items()]
+    made = [check for check in checks.values() if isinstance(check, JudgedCheck)]
+    rules = {finding.rule for check in made for finding in check.findings}
+    facts = list(declared_facts(report, rules))
+    if predicted := any(check.predicted for check in made):
+        facts.append(fact("notice", PREDICTED))
+    headline = overall_headline(sections, marked("baselines checked", predicted))
+    return Document("snapshot check", sections, facts, STATUS_OF_EXIT_CODE[report.exit_code], headline)
+
+
+def _check_section(name: str, report: JudgedCheck | SnapshotError) -> Section:
+    if isinstance(report, SnapshotError):
+        return Section(one_line(name), "not checked", "could not tell", after=[fact("error", str(report))])
+    title, status = marked(report.source, report.predicted), STATUS_OF_EXIT_CODE[report.exit_code]
+    section = Section(title, _check_summary(report), status, file=report.source_file)
+    section.groups = [_finding_group(finding, report) for finding in report.findings]
+    conversions = [item for outcome in report.outcomes.values() for item in outcome.conversions.items()]
+    if conversions and not (report.ok and "values" in report.outcomes):  # a verified sync has made them all
+        steps = "; ".join(f"{what} ({counted(len(keys), 'key')})" for what, keys in conversions)
+        section.after.append(fact("convert", one_line(steps)))
+    rules = {finding.rule for finding in report.findings}
+    platform = "sent tensors" in report.outcomes or bool(rules & _PLATFORM_RULES)
+    notices = relevant_notices(report.notices, platform=platform, names=bool(rules & _NAME_RULES))
+    section.after += [fact("notice", one_line(notice)) for notice in notices]
+    section.after += [fact("error", why) for why in report.undecided]
+    return section
+
+
+def _check_summary(report: JudgedCheck) -> str:
+    if stage := next((stage for stage in _SCOPES if stage in report.outcomes), None):
+        subject, other = _SCOPES[stage]
+        subject = subject.format(tensors_on_ranks(report.outcomes[stage].compared, report.ranks))
+        passed, doing = f"{subject} match {other}", f"comparing {subject} with {other}"
+    else:
+        entries = max(outcome.compared for outcome in report.outcomes.values())
+        subject = f"the name mapping of {tensors_on_ranks(entries, report.ranks)}"
+        passed, doing = f"{subject} is consistent", f"checking {subject}"
+    keys_by_level: dict[str, set[str]] = defaultdict(set)
+    for finding in report.findings:
+        keys_by_level[finding.level].update(finding.keys)
+    found = " and ".join(f"{level}s in {counted(len(keys), 'key')}" for level, keys in keys_by_level.items())
+    if report.undecided:
+        return f"no verdict after {doing}; see the error below"
+    if not report.ok:
+        return f"{found}, after {doing}"
+    if report.hidden:
+        passed += ", apart from what is declared as known"
+    return f"{passed}, with {found}" if found else passed
+
+
+def _finding_group(finding: Finding, report: JudgedCheck) -> Group:
+    ranks = f" on rank{'s' * (len(finding.ranks) > 1)} {show_ids(finding.ranks)}" if finding.ranks else ""
+    heading = f"{finding.level} in {counted(len(finding.keys), 'key')}{ranks}: {one_line(finding.message)}"
+    item = Listing(key_rows(finding.keys), [], finding.keys[0] if finding.keys else "", [*map(one_line, finding.paste)])
+    remedy = RULES[finding.rule].remedy
+    for stage in _STAGE_REMEDIES.keys() & report.outcomes.keys():
+        if finding.level == "error" and any(one.message == finding.message for one in report.outcomes[stage].findings):
+            remedy = _STAGE_REMEDIES[stage]
+    return Group(finding.rule, heading, report.fails(finding), [item], remedy)
