@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import gc
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Annotated, Any
 
@@ -53,6 +55,19 @@ def capture_model(
     return capture_here() if group is None else join_ranks(on_every_rank(capture_here, group))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Thousands of short-lived wrappers would make Python search the caller's whole heap for cycles."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def rank_manifest(
     model: Any,
     answer: ModelMapping | None,
@@ -105,7 +120,7 @@ def _parameters(tensors: Weights, fd_config: Any) -> dict[str, Parameter]:
     parameters: dict[str, Parameter] = {}
     first_keys: dict[Hashable, str] = {}
     is_unsharded = configured_size(fd_config) == 1
-    shared = cache(Parameter)  # layers repeat, and each new object brings the garbage collector nearer
+    shared = cache(Parameter)  # layers repeat, so they share their entries
     for key in sorted(tensors):
         tensor, placement, global_shape = tensors[key], None, None
         if isinstance(tensor, DistributedTensor):

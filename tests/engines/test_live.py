@@ -1,5 +1,6 @@
 """`snapshot.capture` on plain objects. Real Paddle models are in test_live_ranks.py."""
 
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -42,6 +43,23 @@ def test_a_mapping_of_tensors_gives_shapes_and_ties_but_no_training_names():
     assert {key: item.same_as for key, item in manifest.parameters.items()} == {"b": None, "c": None, "z": "b"}
     assert manifest.parameters["c"][:3] == ((4,), "float32", None)
     assert manifest.holds == {"shapes", "ties"}
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_many_tensors_start_no_garbage_collection_and_the_collector_is_left_as_it_was(enabled):
+    model = {f"layer.{index}": tensor(2, 3) for index in range(10_000)}
+    snapshot.capture({"a": tensor(1)})  # for its imports
+    gc.collect()
+    (gc.enable if enabled else gc.disable)()
+    try:
+        before = gc.get_stats()[1:]
+        snapshot.capture(model)
+        assert gc.get_stats()[1:] == before  # the older generations, which are slow to search
+        with pytest.raises(snapshot.SnapshotError):
+            snapshot.capture({})
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 def test_lists_keep_their_order_and_are_copied():
