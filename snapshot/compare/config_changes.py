@@ -54,7 +54,7 @@ def with_config_changes(changes: list[Change], old: Manifest, new: Manifest) -> 
 
 def _effective_fields(recipe: Recipe, engine: str) -> dict[str, Any]:
     """What the plan takes from the config even if a field is absent, or only from the rollout model's config."""
-    from snapshot.engines.fastdeploy.predictor import loads_torch_layout  # most diffs need no predictor
+    from snapshot.engines.fastdeploy.predictor.layout import loads_torch_layout  # most diffs need no predictor
 
     config = recipe.config
     hidden, heads, quantization = (

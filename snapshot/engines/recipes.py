@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
 from typing import Annotated
 
 from msgspec import Meta
@@ -54,3 +56,11 @@ def check_recipe(recipe: Recipe) -> None:
             f"the manifest's environment sets {', '.join(foreign)}, which this release does not recognize; remove it "
             "from the manifest, or upgrade rollout-snapshot"
         )
+
+
+def refuse_unknown_settings(names: Iterable[str], known: Collection[str], whose: str) -> None:
+    for name in names:
+        if name not in known:
+            close = get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
+            raise SnapshotError(f"{whose} has no setting {name!r}; {hint}")

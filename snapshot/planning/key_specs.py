@@ -14,7 +14,9 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Shape, names_in, swap_last_axes
 from snapshot.core.settings import KeyLayout, Settings
 from snapshot.core.specs import Fused, ParameterSpec, Part, fused_gate_up, fused_qkv, rank_shape
-from snapshot.engines.fastdeploy import predictor
+from snapshot.engines.fastdeploy.predictor.families import check_families, family_of
+from snapshot.engines.fastdeploy.predictor.families.usual import describe_usual
+from snapshot.engines.fastdeploy.predictor.prediction import lay_out
 from snapshot.planning.route import PADDING
 
 
@@ -29,17 +31,15 @@ def specs_of_keys(manifest: Manifest, settings: Settings) -> KeySpecs:
     size = (recipe.settings.get("tensor_parallel_size") if recipe else None) or len(manifest.views)
     specs: dict[str, ParameterSpec] = {}
     notices = []
-    predictor.check_families(settings.families)
+    check_families(settings.families)
     if recipe is not None:
         keys = manifest.parameters
         try:
-            if predictor.has_family(recipe, settings.families):
-                known = predictor.describe(recipe, settings.families, keys)
-                specs = _from_family(
-                    manifest, known, predictor.training_names(recipe, settings.families, keys), settings
-                )
+            if family_of(recipe, settings.families):
+                predicted = lay_out(recipe, settings.families, keys)
+                specs = _from_family(manifest, predicted.described(), predicted.mapping(), settings)
             else:
-                specs = _where_they_fit(manifest, predictor.describe_usual(recipe, keys), size)
+                specs = _where_they_fit(manifest, describe_usual(recipe, keys), size)
                 notices.append(
                     f"{recipe.architecture} is not a known architecture: {len(specs)} of its {len(keys)} keys have "
                     "the usual names, and are assumed to have the usual layout"

@@ -11,7 +11,8 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Finding
 from snapshot.core.manifest import Manifest, Shape, TrainingNames, names_in
 from snapshot.core.patterns import Template, split_indices
-from snapshot.engines.fastdeploy import predictor
+from snapshot.engines.fastdeploy.predictor.families import family_of
+from snapshot.engines.fastdeploy.predictor.prediction import lay_out
 
 # With more rivals than this, a word is a respelling that the whole mapping has, and tells no siblings apart.
 _MOST_RIVALS = 100
@@ -50,10 +51,10 @@ def check_crossed(manifest: Manifest, families: Mapping[str, str] | None) -> lis
 def _by_family(manifest: Manifest, families: Mapping[str, str] | None) -> Iterator[tuple[str, str]]:
     """Each key whose names the family gives to another key, with that key, unless the two share them."""
     recipe = manifest.recipe
-    if recipe is None or not predictor.has_family(recipe, families):
+    if recipe is None or not family_of(recipe, families):
         return
     try:
-        usual = predictor.training_names(recipe, families, manifest.parameters)
+        usual = lay_out(recipe, families, manifest.parameters).mapping()
     except SnapshotError:  # the plan says that there is no description
         return
     owners: dict[TrainingNames | None, str] = {names: key for key, names in usual.items() if key in manifest.variants}

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from snapshot.core.findings import Causes, Finding, Outcome
 from snapshot.core.manifest import Manifest, View, names_in
 from snapshot.core.patterns import split_indices
-from snapshot.engines.fastdeploy.predictor import is_draft, known_twins
+from snapshot.engines.fastdeploy.predictor.families import is_draft, known_aliases
 from snapshot.planning.plan import QUANTIZATION_SCALE
 from snapshot.rules.crossed_names import check_crossed
 from snapshot.rules.expert_lists import check_expert_lists
@@ -53,7 +53,7 @@ def _unmapped(manifest: Manifest) -> list[Finding]:
     causes = Causes(len(manifest.views))
     ties = manifest.union.ties()
     for key, variants in manifest.variants.items():
-        other_names = ties.get(key, ()) if "ties" in manifest.holds else known_twins(key)
+        other_names = ties.get(key, ()) if "ties" in manifest.holds else known_aliases(key)
         for variant in variants:
             if variant.names or QUANTIZATION_SCALE.search(key):
                 continue

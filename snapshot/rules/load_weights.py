@@ -9,7 +9,8 @@ from dataclasses import replace
 from snapshot.core.dtypes import is_quantized, is_wide_integer
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.settings import Conventions
-from snapshot.engines.fastdeploy.predictor import Loader, loader_of
+from snapshot.engines.fastdeploy.predictor.families import loader_of
+from snapshot.engines.fastdeploy.predictor.layout import Loader
 from snapshot.planning.plan import Cause, Plan, Target
 from snapshot.planning.steps import PadVocabulary
 from snapshot.planning.ties import are_one

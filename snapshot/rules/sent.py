@@ -8,7 +8,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.core.manifest import Manifest, Parameter, Shape, View, names_in
 from snapshot.core.patterns import show_ids
-from snapshot.engines.fastdeploy.predictor import known_twins
+from snapshot.engines.fastdeploy.predictor.families import known_aliases
 from snapshot.rules.receivers import RECEIVERS, UNKNOWN_RECEIVER, Receiver, old_receiver_notices, unreadable_files
 from snapshot.weights.tensor import Tensor, Weights
 
@@ -101,7 +101,7 @@ class _SentCheck:
                 continue
             elif self.receiver.exact_keys:
                 self.add("never-sent", _UNSENT_BY_RSYNC, key, rank)
-            elif "ties" not in self.manifest.holds and any(alias in sent for alias in known_twins(key)):
+            elif "ties" not in self.manifest.holds and any(alias in sent for alias in known_aliases(key)):
                 self.add("not-checked", _LIKELY_TWIN, key, rank)
             elif not any(alias in sent for alias in ties.get(key, ())):
                 self.add("never-sent", _UNSENT + self._why_unsent(key), key, rank)

@@ -17,7 +17,7 @@ from snapshot.core.manifest import Manifest
 from snapshot.core.settings import Conventions, Settings
 from snapshot.core.verdict import Judged
 from snapshot.distributed.group import Group
-from snapshot.engines.fastdeploy.predictor import loads_torch_layout
+from snapshot.engines.fastdeploy.predictor.layout import loads_torch_layout
 from snapshot.engines.rollout import KernelFacts, is_vllm_model, open_rollout
 from snapshot.planning.assumed import assumed_plan
 from snapshot.planning.plan import Plan

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from snapshot.core.manifest import Recipe
-from snapshot.engines.fastdeploy.predictor import predict
+from snapshot.engines.fastdeploy.predictor.prediction import predict
 from support import ROOT
 
 # Every dimension differs from the others, so that a mix-up of two shows in a shape.

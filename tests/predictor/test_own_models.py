@@ -7,7 +7,8 @@ import pytest
 import snapshot
 from snapshot import SnapshotError
 from snapshot.core.specs import ParameterSpec, fused_gate_up, fused_qkv, rank_shape
-from snapshot.engines.fastdeploy.predictor import describe, describe_usual, predict, training_names
+from snapshot.engines.fastdeploy.predictor.families.usual import describe_usual
+from snapshot.engines.fastdeploy.predictor.prediction import lay_out, predict
 from support import run
 
 ACME = {"architectures": ["AcmeForCausalLM"]}
@@ -20,7 +21,10 @@ def test_a_declared_architecture_is_laid_out_as_its_family(models, family):
     families = {"AcmeForCausalLM": known.architecture}
     manifest = predict(own, families)
     assert manifest == predict(known)
-    assert (describe(own, families), training_names(own, families)) == (describe(known), manifest.mapping)
+    assert (lay_out(own, families).described(), lay_out(own, families).mapping()) == (
+        lay_out(known).described(),
+        manifest.mapping,
+    )
     assert manifest.recipe.architecture == "AcmeForCausalLM"
     assert manifest.provenance.notes[0].startswith("Names, shapes and dtypes")
     assert f"laid out as {known.architecture} only because" in manifest.provenance.notes[1]

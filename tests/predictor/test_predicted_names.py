@@ -3,7 +3,7 @@
 import pytest
 
 from snapshot.core.specs import ParameterSpec, fused_gate_up, fused_qkv
-from snapshot.engines.fastdeploy.predictor import describe, training_names
+from snapshot.engines.fastdeploy.predictor.prediction import lay_out
 
 
 def layers_with(keys, suffix):
@@ -130,7 +130,7 @@ def test_text_config_fills_in_for_the_top_level(models, family):
 
 
 def test_roles_say_how_a_tensor_is_made(models):
-    roles = describe(models.recipe("qwen3_moe", 2, quantization="block_wise_fp8"))
+    roles = lay_out(models.recipe("qwen3_moe", 2, quantization="block_wise_fp8")).described()
     stack = "model.layers.0.mlp.experts.up_gate_proj_weight"
     assert roles[stack] == ParameterSpec(
         "linear",
@@ -150,18 +150,18 @@ def test_roles_say_how_a_tensor_is_made(models):
 
 def test_describe_knows_older_names_and_passes_over_settings_of_a_newer_fastdeploy(models):
     recipe = models.recipe("qwen3", environment={"FD_NEW_SWITCH": "1"}, a_new_setting=1)
-    assert describe(recipe)["model.layers.0.self_attn.k_norm.weight"].full_shape == (10,)
+    assert lay_out(recipe).described()["model.layers.0.self_attn.k_norm.weight"].full_shape == (10,)
     assert "model.layers.0.self_attn.k_norm.weight" not in models.predict("qwen3").parameters
 
 
 def test_only_the_row_bias_of_fastdeploys_own_linear_is_divided(models, family):
-    divided = {key for key, role in describe(models.recipe(family, 2)).items() if role.divided}
+    divided = {key for key, role in lay_out(models.recipe(family, 2)).described().items() if role.divided}
     expected = {"visual.blocks.0.mlp.down_proj.bias", "visual.blocks.1.mlp.down_proj.bias"}
     assert divided == (expected if family == "qwen2_5_vl" else set())
 
 
 def test_roles_mark_towers_and_the_routers_that_paddleformers_turns(models, family):
-    for key, role in describe(models.recipe(family, 2, quantization="wint8")).items():
+    for key, role in lay_out(models.recipe(family, 2, quantization="wint8")).described().items():
         assert role.tower == key.startswith(("visual.", "vision_model.", "resampler_model.")), key
         assert role.trainer_out_in == (family == "glm" and key.endswith(".gate.weight")), key
 
@@ -169,10 +169,10 @@ def test_roles_mark_towers_and_the_routers_that_paddleformers_turns(models, fami
 def test_an_unfused_vision_mlp_is_described_where_the_capture_has_one(models):
     recipe, mlp = models.recipe("qwen2_5_vl", 2, quantization="wint8"), "visual.blocks.0.mlp"
     keys = [f"{mlp}.{name}_proj.{part}" for name in ("gate", "up", "down") for part in ("weight", "bias")]
-    roles = describe(recipe, keys=keys)
+    roles = lay_out(recipe, keys=keys).described()
     assert [key for key in roles if key.startswith(mlp)] == keys
     assert roles[f"{mlp}.down_proj.weight"] == ParameterSpec(
         "linear", (72, 32), split_axis=0, dtype="bfloat16", tower=True
     )
     assert not roles[f"{mlp}.down_proj.bias"].divided
-    assert [training_names(recipe, keys=keys)[key] for key in keys] == keys
+    assert [lay_out(recipe, keys=keys).mapping()[key] for key in keys] == keys

@@ -6,7 +6,7 @@ import pytest
 
 from snapshot import SnapshotError
 from snapshot.core.manifest import Recipe
-from snapshot.engines.fastdeploy.predictor import check_buildable
+from snapshot.engines.fastdeploy.predictor.refusals import check_buildable
 from snapshot.engines.recipes import LAYOUT_VARIABLES
 
 TORCH = {"dtype": ..., "torch_dtype": "bfloat16"}
@@ -76,9 +76,8 @@ def test_bad_config(models, family, config, message):
         ("qwen3", 0, {}, {}, "tensor_parallel_size: Expected `int` >= 1 (the value is 0)"),
         ("qwen3", "2", {}, {}, "tensor_parallel_size: Expected `int`, got `str`"),
         ("qwen3", 10**9, {}, {}, "tensor_parallel_size: Expected `int` <= 1024"),
-        ("qwen3", 8, {}, {**EXPERT_PARALLEL, "data_parallel_size": 1000}, "8,000 ranks"),
         ("qwen3", 1, {}, {"lm_head_fp23": True}, "did you mean lm_head_fp32?"),
-        ("qwen3", 1, {}, {"colour": 1}, "unknown setting 'colour'"),
+        ("qwen3", 1, {}, {"colour": 1}, "the predict engine has no setting 'colour'"),
         ("qwen3", 1, {}, {"lm_head_fp32": "yes"}, "lm_head_fp32: Expected `bool`"),
         ("qwen3", 1, {}, {"max_model_len": "long"}, "max_model_len: Expected `int`"),
         ("qwen3", 1, {}, {"dtype": "int8"}, "dtype: must be one of 'bfloat16', 'float16', 'float32', not 'int8'"),

@@ -8,7 +8,7 @@ import pytest
 
 from snapshot import SnapshotError
 from snapshot.core.manifest import REPLICATED, Recipe
-from snapshot.engines.fastdeploy.predictor import describe, predict
+from snapshot.engines.fastdeploy.predictor.prediction import lay_out, predict
 
 JUNK = [None, True, 0, -1, 1, 7, 10**30, 1.5, float("nan"), "", "8", [], [1], [2, "x"], [[1], [2]], {}, {"a": 1}]
 
@@ -100,7 +100,7 @@ def test_quantization_adds_unmapped_scales_and_keeps_every_value(cases, family, 
 def test_every_tensor_is_described_and_mapped_and_no_name_is_used_twice(cases):
     for config, size in cases:
         manifest = at(config, size)
-        assert describe(manifest.recipe).keys() >= manifest.parameters.keys()
+        assert lay_out(manifest.recipe).described().keys() >= manifest.parameters.keys()
         assert manifest.parameters.keys() - manifest.mapping.keys() <= manifest.union.ties().keys()
         assert manifest.mapping.keys() <= manifest.parameters.keys()
         names = []

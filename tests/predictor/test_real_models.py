@@ -10,7 +10,7 @@ from upstream import DIGESTS, upstream_baseline
 
 import snapshot
 from snapshot.core.manifest import Recipe
-from snapshot.engines.fastdeploy.predictor import predict
+from snapshot.engines.fastdeploy.predictor.prediction import predict
 from support import ROOT, edited_example
 
 # The parameter counts of the checkpoints as published on Hugging Face.

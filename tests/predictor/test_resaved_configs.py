@@ -6,7 +6,8 @@ import pytest
 
 from snapshot import SnapshotError
 from snapshot.core.manifest import Recipe
-from snapshot.engines.fastdeploy.predictor import check_buildable, check_format, predict
+from snapshot.engines.fastdeploy.predictor.prediction import predict
+from snapshot.engines.fastdeploy.predictor.refusals import check_buildable, check_format
 from support import example
 
 SIZE = {"tensor_parallel_size": 2}

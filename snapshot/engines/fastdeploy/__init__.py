@@ -11,7 +11,7 @@ from snapshot.core.manifest import Manifest
 from snapshot.engines.registry import Engine, Request
 
 _INSTALL = "Install fastdeploy-gpu 2.x from Paddle's own index (docs/reference/engines.md has the command)"
-_OR_PREDICT = "or compute the layout from the config with --engine predict"
+_OR_PREDICT = 'or compute the layout from the config with --engine predict (engine="predict" in Python)'
 
 
 def _build(request: Request) -> Manifest:
@@ -21,7 +21,7 @@ def _build(request: Request) -> Manifest:
 
 
 def _predict(request: Request) -> Manifest:
-    from snapshot.engines.fastdeploy.predictor import predict
+    from snapshot.engines.fastdeploy.predictor.prediction import predict
 
     return _with_folders_loader(request, lambda request: predict(request.recipe, request.families))
 

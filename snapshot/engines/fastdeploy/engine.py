@@ -8,16 +8,16 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from difflib import get_close_matches
 from typing import Any
 
 from snapshot.core.errors import SnapshotError, explain
 from snapshot.core.manifest import Manifest, Recipe
 from snapshot.engines.building import build_on_paddle_ranks, has_accelerator, start_fleet
 from snapshot.engines.fastdeploy.fd_config import configured, loader_of
-from snapshot.engines.fastdeploy.predictor import check_buildable, check_format
+from snapshot.engines.fastdeploy.predictor.refusals import check_buildable, check_format
 from snapshot.engines.live import rank_manifest
 from snapshot.engines.mapping import ModelMapping, stable_mapping
+from snapshot.engines.recipes import refuse_unknown_settings
 from snapshot.engines.registry import Request
 
 # A capture depends on these: without dynamic loading, FastDeploy builds another class and reads the weights.
@@ -80,7 +80,7 @@ def _arguments(recipe: Recipe, folder: str, accepted: Mapping[str, inspect.Param
     given = {name: value for name, value in recipe.settings.items() if name != "trainer_degree"}
     if given.pop("enable_speculative_decoding", False):
         if "num_nextn_predict_layers" not in accepted:
-            raise SnapshotError("this FastDeploy is too old to build the draft layer of --enable_speculative_decoding")
+            raise SnapshotError("this FastDeploy is too old to build the draft layer of enable_speculative_decoding")
         arguments |= {"speculative_method": "mtp", "num_nextn_predict_layers": 1}
         if getattr(accepted.get("speculative_model_name_or_path"), "default", None) == "":
             arguments["speculative_model_name_or_path"] = folder
@@ -90,10 +90,7 @@ def _arguments(recipe: Recipe, folder: str, accepted: Mapping[str, inspect.Param
         given.pop("enable_mm", None)
     if "load_choices" not in accepted and given.get("load_choices") == "default":  # earlier ones have no other loader
         del given["load_choices"]
-    for name in given:
-        if name not in accepted:
-            hint = "".join(f"; did you mean {match}?" for match in get_close_matches(name, list(accepted), 1))
-            raise SnapshotError(f"this FastDeploy's RolloutModelConfig has no setting {name!r}{hint}")
+    refuse_unknown_settings(given, accepted, "this FastDeploy's RolloutModelConfig")
     return arguments | given
 
 
@@ -118,7 +115,7 @@ def _diagnose(error: Exception, recipe: Recipe) -> None:
         raise SnapshotError(
             f"FastDeploy could not build the model ({explain(error).rstrip(': ')}), and Paddle sees no GPU or other "
             "accelerator. Run this on a machine with one, with Paddle's build for it and CUDA_VISIBLE_DEVICES not "
-            "empty, or compute the layout from the config with --engine predict"
+            'empty, or compute the layout from the config with --engine predict (engine="predict" in Python)'
         ) from error
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Parameter, Recipe
+from snapshot.engines.fastdeploy.predictor.options import Options
 from snapshot.engines.recipes import layout_environment
 from snapshot.formats.model_config import read_config
 
@@ -39,23 +40,25 @@ def recipe_of(fd_config: Any, parameters: Mapping[str, Parameter], trainer_degre
     # Not model_config.dtype: config.json overwrites that, but has no say in the parameters' dtype.
     dtype = next((item.dtype for key, item in parameters.items() if key.endswith(".embeddings.weight")), None)
     method = configured(fd_config, "speculative_config.method")
-    values_and_defaults = {
-        "quantization": (None if config.get("quantization_config") else _quantization(fd_config), None),
-        "dtype": (dtype, "bfloat16"),
-        "enable_mm": (configured(fd_config, "model_config.enable_mm"), False),
-        "enable_speculative_decoding": (getattr(method, "value", method) == "mtp", False),
-        "enable_expert_parallel": (expert_parallel, False),
-        "data_parallel_size": (
-            configured(fd_config, "parallel_config.data_parallel_size") if expert_parallel else 1,
-            1,
-        ),
-        "lm_head_fp32": (configured(fd_config, "model_config.lm_head_fp32"), False),
-        "moe_gate_fp32": (_moe_gate_fp32(fd_config, parameters), True),
-        **_sequence_parallel_settings(fd_config),
-        "load_choices": (loader_of(fd_config), "default_v1"),
-        "trainer_degree": (trainer_degree, None),
+    values = {
+        "quantization": None if config.get("quantization_config") else _quantization(fd_config),
+        "dtype": dtype,
+        "enable_mm": configured(fd_config, "model_config.enable_mm") or None,
+        "enable_speculative_decoding": getattr(method, "value", method) == "mtp",
+        "enable_expert_parallel": expert_parallel,
+        "data_parallel_size": configured(fd_config, "parallel_config.data_parallel_size") if expert_parallel else 1,
+        "lm_head_fp32": configured(fd_config, "model_config.lm_head_fp32"),
+        "moe_gate_fp32": _moe_gate_fp32(fd_config, parameters),
+        "load_choices": loader_of(fd_config),
+        "trainer_degree": trainer_degree,
     }
-    settings = {name: value for name, (value, default) in values_and_defaults.items() if value not in (None, default)}
+    # These two settings turn sequence-parallel MoE on. Otherwise they change no layout.
+    if configured(fd_config, "parallel_config.use_sequence_parallel_moe") is True:
+        values["splitwise_role"] = configured(fd_config, "scheduler_config.splitwise_role")
+        if configured(fd_config, "graph_opt_config.use_cudagraph") is False:
+            values["graph_optimization_config"] = {"use_cudagraph": False}
+    defaults = Options()
+    settings = {name: value for name, value in values.items() if value not in (None, getattr(defaults, name, None))}
     return Recipe(config, {"tensor_parallel_size": size, **settings}, layout_environment())
 
 
@@ -69,17 +72,6 @@ def _moe_gate_fp32(fd_config: Any, parameters: Mapping[str, Parameter]) -> Any:
     if any(key.endswith(".gate.weight") and item.dtype == "float32" for key, item in parameters.items()):
         return True
     return configured(fd_config, "model_config.moe_gate_fp32")
-
-
-def _sequence_parallel_settings(fd_config: Any) -> dict[str, tuple[Any, Any]]:
-    """The two settings that turn sequence-parallel MoE on, with their defaults. Otherwise they change no layout."""
-    if configured(fd_config, "parallel_config.use_sequence_parallel_moe") is not True:
-        return {}
-    graphs_off = configured(fd_config, "graph_opt_config.use_cudagraph") is False
-    return {
-        "splitwise_role": (configured(fd_config, "scheduler_config.splitwise_role"), "mixed"),
-        "graph_optimization_config": ({"use_cudagraph": False} if graphs_off else None, None),
-    }
 
 
 def _model_config(fd_config: Any) -> dict[str, Any] | None:

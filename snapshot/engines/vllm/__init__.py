@@ -20,7 +20,7 @@ from snapshot.core.trace import CPU_LAYOUT, CUDA_LAYOUT, TRACED_NAMES
 from snapshot.core.validation import checked
 from snapshot.engines.building import build_in_one_worker
 from snapshot.engines.live import join_ranks, rank_manifest, with_trace
-from snapshot.engines.recipes import Count
+from snapshot.engines.recipes import Count, refuse_unknown_settings
 from snapshot.engines.registry import Engine, Request
 from snapshot.engines.versions import loaded_versions
 from snapshot.engines.vllm.building import engine_config, import_vllm, platform_lacks_layer, rank_model
@@ -75,9 +75,7 @@ def why_unavailable() -> str | None:
 
 
 def check_recipe(recipe: Recipe) -> None:
-    known = _EngineArguments.__struct_fields__
-    if foreign := sorted(recipe.settings.keys() - known):
-        raise SnapshotError(f"the vllm engine has no setting {foreign[0]!r}; it takes {', '.join(known)}")
+    refuse_unknown_settings(recipe.settings, _EngineArguments.__struct_fields__, "the vllm engine")
     checked(dict(recipe.settings), _EngineArguments, "the vllm engine's settings")
     quantization = quantization_of(recipe.config)
     if "quantization" in recipe.settings and not (quantization and quantization.fields["quant_method"] == "fp8"):

@@ -5,7 +5,7 @@ import pytest
 from rules.values.tiny_models import BFLOAT16, CONFIGS, check_values
 
 from snapshot.core.manifest import Recipe
-from snapshot.engines.fastdeploy.predictor import predict
+from snapshot.engines.fastdeploy.predictor.prediction import predict
 
 HEAD, EMBEDDING = "lm_head.linear.weight", "qwen2.embed_tokens.embeddings.weight"
 

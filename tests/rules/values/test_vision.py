@@ -10,7 +10,7 @@ from rules.values.tiny_models import BFLOAT16, CONFIGS, check_values, compared, 
 
 import snapshot
 from snapshot.core.manifest import Manifest, Parameter, View
-from snapshot.engines.fastdeploy.predictor import predict
+from snapshot.engines.fastdeploy.predictor.prediction import predict
 
 TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 4, "patch_size": 2, "spatial_merge_size": 2}
 QWEN_TOWER = {**TOWER, "intermediate_size": 24, "out_hidden_size": 32, "temporal_patch_size": 2, "in_chans": 3}

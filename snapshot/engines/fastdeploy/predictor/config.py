@@ -5,7 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError
 
@@ -14,6 +17,7 @@ MAX_LENGTH = 2**31
 MAX_LAYERS = 20_000
 MAX_EXPERTS = 65_536
 MAX_EXPERTS_IN_MODEL = 1_000_000
+EXPERT_COUNT_FIELDS = ("moe_num_experts", "num_experts", "n_routed_experts")  # FastDeploy takes the first that is set
 
 # FastDeploy has set these from its arguments before it reads `text_config`.
 _TOP_LEVEL_ONLY = {"lm_head_fp32", "num_nextn_predict_layers"}
@@ -44,49 +48,38 @@ class Config:
     def get(self, name: str) -> Any:
         return self._values.get(name)
 
+    def read(self, name: str, kind: Any, expected: str) -> Any:
+        """A required field as a `kind`, which `expected` says in words."""
+        try:
+            return msgspec.convert(self._values[name], kind)
+        except (KeyError, msgspec.ValidationError) as error:
+            raise self.wrong(name, expected) from error
+
     def integer(self, name: str, default: int | None = None, *, least: int = 1, most: int = MAX_LENGTH) -> int:
         if name not in self and default is not None:
             return default
-        return self._in_range(name, self._required(name), least, most)
-
-    def number(self, name: str) -> float:
-        value = self._required(name)
-        if type(value) not in (int, float) or not 0 < value <= MAX_LENGTH:
-            raise self.wrong(name, "a positive number")
-        return float(value)
+        if type(value := self.get(name)) is not int or not least <= value <= most:
+            raise self.wrong(name, f"an integer from {least} to {most:,}")
+        return value
 
     def flag(self, name: str, default: bool | None = None) -> bool:
         """FastDeploy only tests a flag's truth, so null and 0 are false."""
-        value = self._required(name) if default is None else self._values.get(name, default)
-        if value is not None and value not in (True, False):
+        value = self._values.get(name, default)
+        if value not in (True, False, None) or (name not in self and default is None):
             raise self.wrong(name, "true or false")
         return bool(value)
 
-    def integers(self, name: str, *, least: int = 0, most: int = MAX_LENGTH) -> list[int]:
-        values = self._required(name)
-        if not isinstance(values, list | tuple):
-            raise self.wrong(name, "a list of integers")
-        return [self._in_range(name, value, least, most, "a list of integers") for value in values]
-
     def pair(self, name: str, *, least: int = 1, most: int = MAX_LENGTH) -> tuple[int, int]:
-        values = self._required(name)
-        if not isinstance(values, list | tuple) or len(values) != 2:
-            raise self.wrong(name, "a list of two integers")
-        first, second = self.integers(name, least=least, most=most)
+        kind = Annotated[int, Meta(ge=least, le=most)]
+        first, second = self.read(name, tuple[kind, kind], f"a list of two integers from {least} to {most:,}")
         return first, second
 
-    def strings(self, name: str) -> list[str]:
-        """An optional list."""
-        values = self.get(name) or []
-        if not isinstance(values, list | tuple) or not all(isinstance(value, str) for value in values):
-            raise self.wrong(name, "a list of names")
-        return list(values)
+    def layer_indices(self, name: str) -> list[int]:
+        kind = Annotated[list[Annotated[int, Meta(ge=0)]], Meta(max_length=MAX_LAYERS)]
+        return list(self.read(name, kind, f"a list of at most {MAX_LAYERS:,} integers, none of them negative"))
 
     def section(self, name: str) -> Config:
-        values = self._required(name)
-        if not isinstance(values, Mapping):
-            raise self.wrong(name, "an object")
-        return Config(values, f"{self._place(name)}.", self._source)
+        return Config(self.read(name, dict, "an object"), f"{self._place(name)}.", self._source)
 
     def wrong(self, name: str, expected: str) -> SnapshotError:
         found = shown(self.get(name)) if name in self else "missing"
@@ -97,16 +90,6 @@ class Config:
 
     def _place(self, name: str) -> str:
         return f"text_config.{name}" if name in self._from_text_config else f"{self._path}{name}"
-
-    def _required(self, name: str) -> Any:
-        if name not in self:
-            raise self.error(name, "is missing, and the layout depends on it")
-        return self._values[name]
-
-    def _in_range(self, name: str, value: Any, least: int, most: int, what: str = "an integer") -> int:
-        if type(value) is not int or not least <= value <= most:
-            raise self.wrong(name, f"{what} from {least} to {most:,}")
-        return value
 
 
 def shown(value: Any) -> str:

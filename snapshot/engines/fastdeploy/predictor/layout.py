@@ -1,9 +1,9 @@
-"""What a family is written with: the blocks that add its tensors, and those of its mapping to training names."""
+"""What a family is written with: the blocks that add its tensors, and its rules for their training names."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,12 +12,7 @@ from snapshot.core.manifest import Parameter, Recipe, TrainingNames
 from snapshot.core.specs import Fused, ParameterSpec, fused_gate_up, fused_qkv, padded_vocabulary, rank_shape
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS_IN_MODEL, MAX_LAYERS, Config, is_torch_format
-from snapshot.engines.fastdeploy.predictor.options import (
-    Options,
-    forces_float32_routers,
-    forces_old_loader,
-    forces_torch_format,
-)
+from snapshot.engines.fastdeploy.predictor.options import Options, is_on, moe_backend
 from snapshot.engines.fastdeploy.predictor.quantization import choose_scheme
 
 Names = dict[str, TrainingNames]
@@ -36,11 +31,10 @@ class Loader(NamedTuple):
 
 
 class Family(NamedTuple):
-    tensors: Callable[[Layout], None]  # adds every tensor to the layout
-    mapping: Callable[[Layout], Names]  # the training names of a layout that has its tensors
-    has_baseline: bool = False  # the tests hold its names against a baseline that FastDeploy recorded
+    build: Callable[[Layout], None]  # adds every tensor and every mapping rule to the layout
+    has_baseline: bool = False  # the tests compare its names with a baseline that FastDeploy recorded
     wint4_experts_only: bool = False  # the setting wint4 leaves its linears wint8
-    twins: tuple[tuple[str, str], ...] = ()  # how two keys of one tensor end: the unmapped one, then the mapped one
+    aliases: tuple[tuple[str, str], ...] = ()  # how two keys of one tensor end: the unmapped one, then the mapped one
     draft_modules: tuple[str, ...] = ()  # the modules of its draft layer for speculative decoding, if it builds one
     spellings: tuple[tuple[str, str], ...] = ()  # a field that FastDeploy needs, and what transformers saves instead
     loader: Loader = Loader()
@@ -50,14 +44,13 @@ class Family(NamedTuple):
 
 
 class Layout:
-    """One model while its family describes it. Each block adds its tensors under a prefix."""
+    """One model, as its family describes it. Each block adds its tensors under a prefix."""
 
     def __init__(self, recipe: Recipe, family: Family, captured: Captured | None = None) -> None:
         self.family = family
-        self.captured = (
-            captured or {}
-        )  # the parameters of the manifest to describe, which may be of an older FastDeploy
+        self.captured = captured or {}  # of the manifest to describe, which may be of an older FastDeploy
         self.specs: dict[str, ParameterSpec] = {}
+        self.rules: Names = {}  # FastDeploy writes them without looking at the tensors, so a key may have none
         self.older_keys: dict[str, str] = {}  # what an older FastDeploy calls a key -> the key
         self.layer_names: dict[str, str] = {}  # a part of a key -> what stands for it in FastDeploy's name of the layer
         self.notes: list[str] = []
@@ -66,14 +59,24 @@ class Layout:
         self.size = options.tensor_parallel_size
         self.expert_parallel_size = recipe.ranks if options.enable_expert_parallel else 1
         self.replicas = recipe.replicas
-        self._float32_routers = options.moe_gate_fp32 or forces_float32_routers(recipe.environment)
+        self._float32_routers = options.moe_gate_fp32 or is_on(recipe.environment, "FD_ENABLE_RL")
         self.hidden = config.integer("hidden_size")
         self.layers = _layer_count(config)
         # Torch-format matrices are created as [out, in], and only the v1 loader turns them back.
-        forced = forces_torch_format(recipe.environment)
-        old_loader = options.load_choices == "default" or forces_old_loader(recipe.environment)
+        forced = is_on(recipe.environment, "FD_FOR_TORCH_MODEL_FORMAT")
+        old_loader = options.load_choices == "default" or moe_backend(recipe.environment) == "marlin"
         self._out_in = old_loader and (forced or is_torch_format(config))
         self._scheme = choose_scheme(config, options.quantization, family.wint4_experts_only, self.notes)
+        family.build(self)
+
+    def described(self) -> dict[str, ParameterSpec]:
+        """The specs, under the keys of older FastDeploy releases too."""
+        return self.specs | {older: self.specs[key] for older, key in self.older_keys.items()}
+
+    def mapping(self) -> Names:
+        """FastDeploy maps every key without a rule to itself, except scales and aliases."""
+        unmapped = tuple(alias for alias, _ in self.family.aliases)
+        return {key: key for key in self.specs if "_scale" not in key and not key.endswith(unmapped)} | self.rules
 
     def add(self, key: str, spec: ParameterSpec) -> None:
         """A tensor that is stored as it is described."""
@@ -104,15 +107,13 @@ class Layout:
                     return
         self.add_matrix(key, spec)
 
-    def described(self) -> dict[str, ParameterSpec]:
-        return self.specs | {older: self.specs[key] for older, key in self.older_keys.items()}
-
     def decoder(self, root: str) -> Iterator[tuple[int, str]]:
         """Add what surrounds the layers, and give each layer's index and prefix."""
         vocabulary = self.config.integer("vocab_size")
         padded = padded_vocabulary(vocabulary)
         embedding = ParameterSpec("embedding", (vocabulary, self.hidden), split_axis=0, padded_to=padded)
         self.add(f"{root}.embed_tokens.embeddings.weight", embedding)
+        self.rules[f"{root}.embed_tokens.embeddings.weight"] = f"{root}.embed_tokens.weight"
         for index in range(self.layers):
             yield index, f"{root}.layers.{index}"
         self.norm(f"{root}.norm")
@@ -125,6 +126,7 @@ class Layout:
             dtype="float32" if self.config.flag("lm_head_fp32", self.options.lm_head_fp32) else None,
         )
         self.add("lm_head.linear.weight", head)
+        self.rules["lm_head.linear.weight"] = "lm_head.weight"
 
     def norm(self, prefix: str, width: int | None = None) -> None:
         self.add(f"{prefix}.weight", ParameterSpec("plain", (width or self.hidden,)))
@@ -144,9 +146,10 @@ class Layout:
         self.add_sequence_parallel(
             f"{layer}.self_attn.o_proj.weight", ParameterSpec("linear", (inputs, hidden), split_axis=0)
         )
-        for name in ("q_norm", "k_norm") if qk_norm else ():
-            self.norm(f"{layer}.self_attn.qk_norm.{name}", head_dim)
-            self.older_keys[f"{layer}.self_attn.{name}.weight"] = f"{layer}.self_attn.qk_norm.{name}.weight"
+        if qk_norm:
+            for name in ("q_norm", "k_norm"):
+                self.norm(f"{layer}.self_attn.qk_norm.{name}", head_dim)
+                self.older_keys[f"{layer}.self_attn.{name}.weight"] = f"{layer}.self_attn.qk_norm.{name}.weight"
         self.norm(f"{layer}.input_layernorm")
         self.norm(f"{layer}.post_attention_layernorm")
 
@@ -185,6 +188,24 @@ class Layout:
 
     def correction_bias(self, key: str, count: int, rows: int = 1, same_as: str | None = None) -> None:
         self.add(key, ParameterSpec("plain", (rows, count), dtype="float32", same_as=same_as))
+
+    def map_unchanged(self, prefix: str, *suffixes: str) -> None:
+        self.rules |= {f"{prefix}.{suffix}": f"{prefix}.{suffix}" for suffix in suffixes}
+
+    def map_experts(self, stacks: str, trainer: str, ids: Sequence[int]) -> None:
+        """Map the two stacks under `stacks`, each to the names of the experts `ids` under `trainer`."""
+        if ids:
+            for name in ("up_gate_proj", "down_proj"):
+                names = tuple(f"{trainer}.experts.{expert}.{name}.weight" for expert in ids)
+                self.rules[f"{stacks}.experts.{name}_weight"] = names
+
+    def map_moe(self, mlp: str, experts: int, *, moe_statics: bool = False) -> None:
+        """Map a layer's router and every expert, under expert parallelism too."""
+        limit_experts(self.layers, experts)
+        self.map_unchanged(mlp, "gate.weight")
+        self.map_experts(mlp, mlp, range(experts))
+        if moe_statics:
+            self.rules[f"{mlp}.experts.gate_correction_bias"] = f"{mlp}.moe_statics.e_score_correction_bias"
 
 
 class Tower:
@@ -252,41 +273,6 @@ class Tower:
         self._layout.add(f"{self._root}.{name}", replace(spec, tower=True))
 
 
-def complete(keys: Iterable[str], root: str, renamed: Names) -> Names:
-    """FastDeploy maps every key without a rule to itself, scales aside. Its rules never look at the tensors."""
-    return {
-        **{key: key for key in keys if "_scale" not in key},
-        f"{root}.embed_tokens.embeddings.weight": f"{root}.embed_tokens.weight",
-        "lm_head.linear.weight": "lm_head.weight",
-        **renamed,
-    }
-
-
-def unchanged(prefix: str, *suffixes: str) -> Names:
-    return {f"{prefix}.{suffix}": f"{prefix}.{suffix}" for suffix in suffixes}
-
-
-def expert_lists(stacks: str, trainer: str, ids: Sequence[int]) -> Names:
-    """The two stacks under `stacks`, each to the names of the experts `ids` under `trainer`."""
-    return {
-        f"{stacks}.experts.{name}_weight": tuple(f"{trainer}.experts.{expert}.{name}.weight" for expert in ids)
-        for name in ("up_gate_proj", "down_proj")
-        if ids
-    }
-
-
-def moe_names(root: str, layers: range, experts: int, *, moe_statics: bool = False) -> Names:
-    """For each layer its router and every expert, under expert parallelism too."""
-    limit_experts(len(layers), experts)
-    names: Names = {}
-    for index in layers:
-        mlp = f"{root}.layers.{index}.mlp"
-        names |= unchanged(mlp, "gate.weight") | expert_lists(mlp, mlp, range(experts))
-        if moe_statics:
-            names[f"{mlp}.experts.gate_correction_bias"] = f"{mlp}.moe_statics.e_score_correction_bias"
-    return names
-
-
 def limit_experts(layers: int, experts: int) -> None:
     if layers * experts > MAX_EXPERTS_IN_MODEL:
         raise SnapshotError(
@@ -309,4 +295,4 @@ def _layer_count(config: Config) -> int:
 
 def loads_torch_layout(recipe: Recipe) -> bool:
     """True when FastDeploy's loader takes a checkpoint's matrices to be [out, in], as Hugging Face has them."""
-    return forces_torch_format(recipe.environment) or is_torch_format(Config.of_model(recipe.config))
+    return is_on(recipe.environment, "FD_FOR_TORCH_MODEL_FORMAT") or is_torch_format(Config.of_model(recipe.config))

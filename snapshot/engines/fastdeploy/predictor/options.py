@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -14,8 +13,7 @@ from snapshot.core.manifest import MAX_RANKS, Recipe
 from snapshot.core.specs import ParameterSpec
 from snapshot.core.validation import checked
 from snapshot.engines.fastdeploy.predictor.config import shown
-
-RankCount = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+from snapshot.engines.recipes import Count, refuse_unknown_settings
 
 # The arguments of RolloutModelConfig that cannot change a layout, by the types that they take.
 _INERT: dict[Any, str] = {
@@ -41,15 +39,14 @@ _INERT_VARIABLES = (
     *("FD_ATTENTION_BACKEND", "FD_MOE_MXFP4_BACKEND", "FD_NVFP4_LOAD_BLOCKSCALE_LEAVE"),
     *("FD_USE_DEEP_GEMM", "FD_USE_MACHETE", "FLAGS_weight_only_linear_arch"),
 )
-_TORCH_FORMAT, _MOE_BACKEND, _BLACKWELL = "FD_FOR_TORCH_MODEL_FORMAT", "FD_MOE_BACKEND", "FD_USE_BLACKWELL_GEMM"
-_RL = "FD_ENABLE_RL"
+_MODELLED_VARIABLES = ("FD_ENABLE_RL", "FD_FOR_TORCH_MODEL_FORMAT", "FD_MOE_BACKEND", "FD_USE_BLACKWELL_GEMM")
 
 
 class Options(Struct, frozen=True):
     """The settings that can change a layout, with FastDeploy's defaults. Reading passes over any other."""
 
-    tensor_parallel_size: RankCount = 1
-    data_parallel_size: RankCount = 1
+    tensor_parallel_size: Count = 1
+    data_parallel_size: Count = 1
     enable_expert_parallel: bool = False
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     lm_head_fp32: bool = False
@@ -82,9 +79,7 @@ class Options(Struct, frozen=True):
 def refuse_unmodelled(recipe: Recipe) -> None:
     """Refuse a setting that FastDeploy does not have, and a setting or variable whose effect is not modelled."""
     checked(dict(recipe.settings), Options, "settings")
-    known = Options.__struct_fields__
-    if recipe.ranks > MAX_RANKS:
-        raise SnapshotError(f"the settings ask for {recipe.ranks:,} ranks, and the limit is {MAX_RANKS:,}")
+    refuse_unknown_settings(recipe.settings, [*Options.__struct_fields__, *_FIXED, *_INERT_TYPES], "the predict engine")
     for name, value in recipe.settings.items():
         if name in _FIXED:
             if not any(type(value) is type(choice) and value == choice for choice in _FIXED[name]):
@@ -92,41 +87,25 @@ def refuse_unmodelled(recipe: Recipe) -> None:
                 raise SnapshotError(f"setting {name} is {shown(value)}, but a layout can be predicted only for {only}")
         elif name in _INERT_TYPES:
             checked(value, _INERT_TYPES[name], f"settings: {name}")
-        elif name not in known:
-            close = get_close_matches(name, [*known, *_FIXED, *_INERT_TYPES], n=1)
-            hint = f"did you mean {close[0]}?" if close else f"those that change a layout are {', '.join(known)}"
-            raise SnapshotError(f"unknown setting {name!r} for the predict engine; {hint}")
-    if unknown := sorted(recipe.environment.keys() - {*_INERT_VARIABLES, _TORCH_FORMAT, _MOE_BACKEND, _BLACKWELL, _RL}):
+    if unknown := sorted(recipe.environment.keys() - {*_INERT_VARIABLES, *_MODELLED_VARIABLES}):
         raise SnapshotError(
             f"the baseline's environment sets {', '.join(unknown)}, whose effect on a layout cannot be predicted"
         )
 
 
-def forces_torch_format(environment: Mapping[str, str]) -> bool:
-    return _is_on(environment, _TORCH_FORMAT)
-
-
-def forces_float32_routers(environment: Mapping[str, str]) -> bool:
-    return _is_on(environment, _RL)
-
-
-def forces_old_loader(environment: Mapping[str, str]) -> bool:
-    return _moe_backend(environment) == "marlin"
-
-
 def refuse_other_layouts(environment: Mapping[str, str], specs: Collection[ParameterSpec]) -> None:
     """Refuse a variable that would give this model a layout that is not modelled."""
-    if _moe_backend(environment) != "cutlass" and any(spec.experts and spec.quantization for spec in specs):
-        raise _refusal(environment, _MOE_BACKEND, "quantized experts")
-    if _is_on(environment, _BLACKWELL) and any(spec.block for spec in specs):
-        raise _refusal(environment, _BLACKWELL, "FP8 scales")
+    if moe_backend(environment) != "cutlass" and any(spec.experts and spec.quantization for spec in specs):
+        raise _refusal(environment, "FD_MOE_BACKEND", "quantized experts")
+    if is_on(environment, "FD_USE_BLACKWELL_GEMM") and any(spec.block for spec in specs):
+        raise _refusal(environment, "FD_USE_BLACKWELL_GEMM", "FP8 scales")
 
 
-def _moe_backend(environment: Mapping[str, str]) -> str:
-    return environment.get(_MOE_BACKEND, "cutlass").lower()
+def moe_backend(environment: Mapping[str, str]) -> str:
+    return environment.get("FD_MOE_BACKEND", "cutlass").lower()
 
 
-def _is_on(environment: Mapping[str, str], name: str) -> bool:
+def is_on(environment: Mapping[str, str], name: str) -> bool:
     try:
         return int(environment.get(name, "0")) != 0
     except ValueError:
@@ -136,5 +115,5 @@ def _is_on(environment: Mapping[str, str], name: str) -> bool:
 def _refusal(environment: Mapping[str, str], name: str, what: str) -> SnapshotError:
     return SnapshotError(
         f"environment variable {name}={environment[name]} changes how {what} are stored, in a way that is not "
-        "predicted. Unset it, or capture with --engine fastdeploy"
+        'predicted. Unset it, or capture with --engine fastdeploy (engine="fastdeploy" in Python)'
     )

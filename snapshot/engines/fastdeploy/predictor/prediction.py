@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from snapshot.core.manifest import UNCONFIRMED, Manifest, Parameter, Provenance, Recipe, View
-from snapshot.core.specs import ParameterSpec, placement, rank_shape
+from snapshot.core.specs import placement, rank_shape
 from snapshot.engines.fastdeploy.predictor.config import Config, shown
 from snapshot.engines.fastdeploy.predictor.families import family_of
-from snapshot.engines.fastdeploy.predictor.layout import Captured, Layout, Names
+from snapshot.engines.fastdeploy.predictor.layout import Captured, Layout
 from snapshot.engines.fastdeploy.predictor.options import refuse_other_layouts, refuse_unmodelled
 from snapshot.engines.fastdeploy.predictor.refusals import (
     check_buildable,
@@ -28,14 +28,14 @@ def predict(recipe: Recipe, families: Mapping[str, str] | None = None) -> Manife
     """The manifest of the rollout model that FastDeploy would build."""
     refuse_unmodelled(recipe)
     check_buildable(recipe, families)
-    layout = _lay_out(recipe, families)
+    layout = lay_out(recipe, families)
     check_format(recipe)
     check_expert_parallelism(layout)
     parameters = {
         key: Parameter(rank_shape(spec, layout.size), spec.dtype, placement(spec, layout.size), same_as=spec.same_as)
         for key, spec in layout.specs.items()
     }
-    view = View(parameters, layout.family.mapping(layout))
+    view = View(parameters, layout.mapping())
     versions = {"snapshot": __version__, "fastdeploy_modelled": MODELLED_COMMIT}
     provenance = Provenance(
         "predict", versions, notes=tuple(_notes(recipe, layout, (families or {}).get(recipe.architecture or "")))
@@ -44,26 +44,13 @@ def predict(recipe: Recipe, families: Mapping[str, str] | None = None) -> Manife
     return Manifest([view] * recipe.ranks, ("shapes", "mapping", "ties"), provenance, recipe)
 
 
-def describe(
-    recipe: Recipe, families: Mapping[str, str] | None = None, keys: Captured | None = None
-) -> dict[str, ParameterSpec]:
-    """What each parameter is. The manifest's `keys` show where it is of an older FastDeploy, which is described too."""
-    return _lay_out(recipe, families, keys).described()
-
-
-def training_names(recipe: Recipe, families: Mapping[str, str] | None = None, keys: Captured | None = None) -> Names:
-    """The family's own mapping, by which a description is found after its key was renamed."""
-    layout = _lay_out(recipe, families, keys)
-    return layout.family.mapping(layout)
-
-
-def _lay_out(recipe: Recipe, families: Mapping[str, str] | None, keys: Captured | None = None) -> Layout:
+def lay_out(recipe: Recipe, families: Mapping[str, str] | None = None, keys: Captured | None = None) -> Layout:
+    """Each parameter's spec and training names. A manifest's `keys` show where it is of an older FastDeploy."""
     family = family_of(recipe, families)
     if family is None:
         raise no_rl_class(recipe.architecture)
     check_parallelism(recipe, families)
     layout = Layout(recipe, family, keys)
-    family.tensors(layout)
     check_even_shares(layout.specs, layout.size)
     refuse_other_layouts(recipe.environment, layout.specs.values())
     return layout

@@ -63,7 +63,9 @@ def choose_scheme(config: Config, setting: Any, wint4_experts_only: bool, notes:
         notes.append("The quantization setting has no effect: FastDeploy takes quantization_config from config.json.")
     section = config.section("quantization_config")
     scheme = _from_hugging_face(section) if is_torch_format(config) else _from_table(section)
-    return replace(scheme, spared=frozenset(section.strings("modules_to_not_convert")))
+    if not section.get("modules_to_not_convert"):
+        return scheme
+    return replace(scheme, spared=section.read("modules_to_not_convert", frozenset[str], "a list of names"))
 
 
 def _from_setting(setting: Any, wint4_experts_only: bool) -> Scheme:
@@ -107,8 +109,5 @@ def _from_table(table: Config) -> Scheme:
     return Scheme(linears, experts)
 
 
-def _method(table: Config, name: str) -> Quantization:
-    for method in _METHODS:
-        if table.get(name) == method:
-            return method
-    raise table.wrong(name, f"one of {', '.join(_METHODS)}: no other is predicted")
+def _method(table: Config, name: str) -> Any:
+    return table.read(name, Quantization, f"one of {', '.join(_METHODS)}: no other is predicted")

@@ -1,4 +1,4 @@
-"""Would FastDeploy build this config, and on this many ranks? If not: why, and what mends it."""
+"""Would FastDeploy build this config, and on this many ranks? If not: why, and what fixes it."""
 
 from __future__ import annotations
 
@@ -9,16 +9,16 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import MAX_RANKS, Recipe
 from snapshot.core.specs import ParameterSpec, rank_shape, sections, shard_count
 from snapshot.core.validation import checked
-from snapshot.engines.fastdeploy.predictor.config import Config, is_torch_format, shown
+from snapshot.engines.fastdeploy.predictor.config import EXPERT_COUNT_FIELDS, Config, is_torch_format, shown
 from snapshot.engines.fastdeploy.predictor.families import FAMILIES, WITHOUT_RL_CLASS, family_of
 from snapshot.engines.fastdeploy.predictor.layout import Layout
-from snapshot.engines.fastdeploy.predictor.options import RankCount
+from snapshot.engines.recipes import Count
 
 _KV_HEADS = "num_key_value_heads"
 
 
 def check_buildable(recipe: Recipe, families: Mapping[str, str] | None = None) -> None:
-    """Refuse what any FastDeploy would, before a model is built. What is in doubt is left to FastDeploy."""
+    """Refuse what any FastDeploy would, before a model is built. What is uncertain is left to FastDeploy."""
     check_parallelism(recipe, families)
     family, config = family_of(recipe, families), Config.of_model(recipe.config)
     if family is None:
@@ -55,8 +55,7 @@ def check_format(recipe: Recipe) -> None:
 
 
 def check_expert_parallelism(layout: Layout) -> None:
-    counts = ("moe_num_experts", "num_experts", "n_routed_experts")
-    if layout.expert_parallel_size > 1 and all(layout.config.get(name) is None for name in counts):
+    if layout.expert_parallel_size > 1 and all(layout.config.get(name) is None for name in EXPERT_COUNT_FIELDS):
         raise SnapshotError(
             "FastDeploy fails on enable_expert_parallel for a model without experts; remove the setting"
         )
@@ -81,7 +80,7 @@ def check_parallelism(recipe: Recipe, families: Mapping[str, str] | None = None)
     family = family_of(recipe, families)
     if family is None and recipe.architecture in WITHOUT_RL_CLASS:
         raise no_rl_class(recipe.architecture)
-    size = checked(recipe.settings.get("tensor_parallel_size", 1), RankCount, "settings: tensor_parallel_size")
+    size = checked(recipe.settings.get("tensor_parallel_size", 1), Count, "settings: tensor_parallel_size")
     config = Config.of_model(recipe.config)
     shared = {"num_attention_heads": config.get("num_attention_heads")}
     if family is not None:

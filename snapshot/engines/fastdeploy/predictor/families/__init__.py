@@ -14,7 +14,7 @@ FAMILIES = ernie.FAMILIES | glm.FAMILIES | qwen.FAMILIES
 WITHOUT_RL_CLASS = ernie.WITHOUT_RL_CLASS
 
 # A text baseline names no family, so these facts are asked of all families at once.
-_TWINS = [pair for family in FAMILIES.values() for pair in family.twins]
+_ALIASES = [pair for family in FAMILIES.values() for pair in family.aliases]
 _DRAFT_MARKS = ["mtp", "draft", "nextn", *(f".{name}." for one in FAMILIES.values() for name in one.draft_modules)]
 
 
@@ -36,10 +36,6 @@ def loader_of(recipe: Recipe, families: Mapping[str, str] | None = None) -> Load
     return loader
 
 
-def has_family(recipe: Recipe, families: Mapping[str, str] | None = None) -> bool:
-    return family_of(recipe, families) is not None
-
-
 def check_families(families: Mapping[str, str] | None) -> None:
     for architecture, known in checked({} if families is None else families, dict[str, str], "families").items():
         if known not in FAMILIES:
@@ -49,9 +45,9 @@ def check_families(families: Mapping[str, str] | None) -> None:
             )
 
 
-def known_twins(key: str) -> list[str]:
+def known_aliases(key: str) -> list[str]:
     """The keys that FastDeploy is known to share this one's tensor with, for a source that does not record ties."""
-    return [key.removesuffix(second) + first for second, first in _TWINS if key.endswith(second)]
+    return [key.removesuffix(alias) + mapped for alias, mapped in _ALIASES if key.endswith(alias)]
 
 
 def is_draft(key: str) -> bool:

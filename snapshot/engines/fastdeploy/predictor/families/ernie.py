@@ -3,57 +3,53 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError
-from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS, MAX_LAYERS, Config
-from snapshot.engines.fastdeploy.predictor.layout import (
-    Family,
-    Layout,
-    Loader,
-    Names,
-    Tower,
-    complete,
-    expert_lists,
-    limit_experts,
-    moe_names,
+from snapshot.engines.fastdeploy.predictor.config import (
+    EXPERT_COUNT_FIELDS,
+    MAX_EXPERTS,
+    MAX_LAYERS,
+    MAX_LENGTH,
+    Config,
 )
+from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Loader, Tower, limit_experts
 
 # FastDeploy serves these, but has no RL class for them.
 WITHOUT_RL_CLASS = ("Ernie4_5_ForCausalLM", "Ernie4_5ForCausalLM")
 
 
-def _tensors(layout: Layout) -> None:
+def _ernie(layout: Layout) -> None:
     config = layout.config
-    experts, moe_layers = _experts(config), _moe_layers(layout)
-    _note_lost_biases(layout)
+    count_field = next((name for name in EXPERT_COUNT_FIELDS if config.get(name) is not None), "moe_num_experts")
+    experts, aux_free = config.integer(count_field, most=MAX_EXPERTS), _has_correction_biases(layout)
+    # FastDeploy reads neither moe_layer_end_index nor moe_layer_interval for this family.
+    first_moe_layer = config.integer("moe_layer_start_index", 0, least=0)
     for index, layer in layout.decoder("ernie"):
         layout.attention(layer)
         mlp = f"{layer}.mlp"
-        if index not in moe_layers:
+        if index < first_moe_layer:
             layout.mlp(mlp)
             continue
         width = config.integer("moe_intermediate_size")
         layout.add_matrix(f"{mlp}.gate.weight", layout.router(experts, always_float32=True))
         layout.routed_experts(mlp, experts, width)
         layout.shared_experts(mlp, _shared_expert_count(config), width)
-        if config.flag("moe_use_aux_free", False):
+        if aux_free:
             layout.correction_bias(f"{mlp}.experts.gate_correction_bias", experts)
+        layout.map_moe(mlp, experts, moe_statics=aux_free)
 
 
-def _mapping(layout: Layout) -> Names:
-    aux_free = layout.config.flag("moe_use_aux_free", False)
-    renamed = moe_names("ernie", _moe_layers(layout), _experts(layout.config), moe_statics=aux_free)
-    return complete(layout.specs, "ernie", renamed)
-
-
-def _note_lost_biases(layout: Layout) -> None:
+def _has_correction_biases(layout: Layout) -> bool:
     if "moe_use_aux_free" not in layout.config:
         layout.notes.append(
             'config.json has no "moe_use_aux_free", so FastDeploy builds the routers without their correction biases. '
             "PaddleFormers drops this field when it saves a config. If the trainer holds "
             'moe_statics.e_score_correction_bias, as the published models do, add "moe_use_aux_free": true.'
         )
+    return layout.config.flag("moe_use_aux_free", False)
 
 
 def _shared_expert_count(config: Config) -> int:
@@ -61,17 +57,6 @@ def _shared_expert_count(config: Config) -> int:
     if "moe_num_shared_experts" in config and config.get("moe_num_shared_experts") is None:
         return config.integer("n_shared_experts", least=0, most=MAX_EXPERTS)
     return config.integer("moe_num_shared_experts", 0, least=0, most=MAX_EXPERTS)
-
-
-def _experts(config: Config) -> int:
-    spellings = ("moe_num_experts", "num_experts", "n_routed_experts")
-    name = next((name for name in spellings if config.get(name) is not None), spellings[0])
-    return config.integer(name, most=MAX_EXPERTS)
-
-
-def _moe_layers(layout: Layout) -> range:
-    """FastDeploy reads neither moe_layer_end_index nor moe_layer_interval for this family."""
-    return range(layout.config.integer("moe_layer_start_index", 0, least=0), layout.layers)
 
 
 class _Modality(NamedTuple):
@@ -82,22 +67,24 @@ class _Modality(NamedTuple):
     end: int  # the model includes this layer, the mapping does not
 
 
-def _vl_tensors(layout: Layout) -> None:
+def _ernie_vl(layout: Layout) -> None:
     text, image = _modalities(layout)
-    _note_lost_biases(layout)
+    aux_free = _has_correction_biases(layout)
     layout.layer_names |= {f".{modality.name}.": "." for modality in (text, image)}
     for index, layer in layout.decoder("ernie"):
         layout.attention(layer)
         if min(text.start, image.start) <= index <= max(text.end, image.end):
             _moe(layout, f"{layer}.mlp", index, text, image)
+            if aux_free:
+                layout.correction_bias(f"{layer}.mlp.gate_correction_bias", text.experts, rows=2)
         else:
             layout.mlp(f"{layer}.mlp")
     _tower(Tower(layout, "vision_model"))
     _resampler(Tower(layout, "resampler_model"), layout)
+    _map_modalities(layout, text, image, aux_free)
 
 
-def _vl_mapping(layout: Layout) -> Names:
-    text, image = _modalities(layout)
+def _map_modalities(layout: Layout, text: _Modality, image: _Modality, aux_free: bool) -> None:
     # The trainer numbers its experts rank by rank: a run of text experts, then a run of image experts.
     degree = layout.options.trainer_degree or layout.size
     run = text.experts // degree
@@ -109,16 +96,14 @@ def _vl_mapping(layout: Layout) -> Names:
             f"in a number that trainer_degree ({degree}) divides."
         )
     limit_experts(max(text.end, image.end), text.experts + image.experts)
-    renamed: Names = {}
     for turn, (modality, router) in enumerate(((text, "gate.weight"), (image, "gate.weight_1"))):
         ids = [expert for expert in range(text.experts + image.experts) if expert // run % 2 == turn]
         for index in range(modality.start, modality.end):  # even past the last layer
             mlp = f"ernie.layers.{index}.mlp"
-            renamed[f"{mlp}.{modality.name}.gate.weight"] = f"{mlp}.{router}"
-            renamed |= expert_lists(f"{mlp}.{modality.name}", mlp, ids)
-            if layout.config.flag("moe_use_aux_free", False):
-                renamed[f"{mlp}.gate_correction_bias"] = f"{mlp}.moe_statics.e_score_correction_bias"
-    return complete(layout.specs, "ernie", renamed)
+            layout.rules[f"{mlp}.{modality.name}.gate.weight"] = f"{mlp}.{router}"
+            layout.map_experts(f"{mlp}.{modality.name}", mlp, ids)
+            if aux_free:
+                layout.rules[f"{mlp}.gate_correction_bias"] = f"{mlp}.moe_statics.e_score_correction_bias"
 
 
 def _modalities(layout: Layout) -> list[_Modality]:
@@ -157,8 +142,6 @@ def _moe(layout: Layout, mlp: str, index: int, text: _Modality, image: _Modality
         else:
             layout.mlp(prefix)
     layout.shared_experts(mlp, _shared_expert_count(layout.config), text.width)
-    if layout.config.flag("moe_use_aux_free", False):
-        layout.correction_bias(f"{mlp}.gate_correction_bias", text.experts, rows=2)
 
 
 def _tower(tower: Tower) -> None:
@@ -166,7 +149,7 @@ def _tower(tower: Tower) -> None:
     width = config.integer("embed_dim")
     if config.integer("hidden_size") != width:
         raise config.wrong("hidden_size", f'the same as "embed_dim", {width}')
-    inner = int(width * config.number("mlp_ratio"))
+    inner = int(width * config.read("mlp_ratio", Annotated[float, Meta(gt=0, le=MAX_LENGTH)], "a positive number"))
     pixels = config.integer("in_channels") * config.integer("patch_size") ** 2
     tower.linear("patch_embed.proj", pixels, width, bias=False)
     for mlp in tower.blocks(width, tower.layer_norm):
@@ -186,14 +169,9 @@ def _resampler(resampler: Tower, layout: Layout) -> None:
     resampler.rms_norm("after_norm", layout.hidden)
 
 
-def is_ernie(architecture: str) -> bool:
-    """FastDeploy goes by the name, for a model of your own too."""
-    return architecture.startswith("Ernie")
-
-
 _LOADER = Loader(r"(model|ernie)\.", r"(ernie\.|model\.(?=resampler_model))?", fused_experts=True)
 _family = partial(Family, wint4_experts_only=True, loader=_LOADER, run_fields=("moe_k",))
 FAMILIES = {
-    "Ernie4_5_MoeForCausalLM": _family(_tensors, _mapping),
-    "Ernie4_5_VLMoeForConditionalGeneration": _family(_vl_tensors, _vl_mapping, has_baseline=True),
+    "Ernie4_5_MoeForCausalLM": _family(_ernie),
+    "Ernie4_5_VLMoeForConditionalGeneration": _family(_ernie_vl, has_baseline=True),
 }

@@ -7,7 +7,7 @@ from dataclasses import replace
 from snapshot.core.errors import SnapshotError
 from snapshot.core.specs import ParameterSpec
 from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS
-from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Loader, Names, complete, moe_names, unchanged
+from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Loader
 
 _BIAS = "gate.e_score_correction_bias"
 _BIAS_ALIAS = "experts.gate_correction_bias"
@@ -15,29 +15,24 @@ _DRAFT_MODULES = ("eh_proj", "enorm", "hnorm", "shared_head", "mtp_block")
 _DRAFT_NAMES = ("eh_proj.weight", "enorm.weight", "hnorm.weight", "shared_head.head.weight", "shared_head.norm.weight")
 
 
-def _tensors(layout: Layout) -> None:
-    moe_layers = _moe_layers(layout)
+def _glm(layout: Layout) -> None:
+    experts = layout.config.integer("n_routed_experts", most=MAX_EXPERTS)
+    first_moe_layer = layout.config.integer("first_k_dense_replace", least=0)
     for index, layer in layout.decoder("model"):
-        _layer(layout, layer, moe=index in moe_layers)
+        _layer(layout, layer, experts, moe=index >= first_moe_layer)
+        if index >= first_moe_layer:
+            _map_moe(layout, layer, experts)
     if layout.options.mtp:
-        _draft(layout, "model.layers.0")  # the draft model's keys are merged in with no prefix
+        _draft(layout, "model.layers.0", experts)  # the draft model's keys are merged in with no prefix
 
 
-def _mapping(layout: Layout) -> Names:
-    renamed = _moe_names(layout, _moe_layers(layout))
-    if layout.options.mtp:
-        # The draft's rules are written for layer 1, whatever the model's depth, though its tensors are in layer 0.
-        renamed |= _moe_names(layout, range(1, 2)) | unchanged("model.layers.1", *_DRAFT_NAMES)
-    return complete((key for key in layout.specs if not key.endswith(_BIAS_ALIAS)), "model", renamed)
-
-
-def _layer(layout: Layout, layer: str, *, moe: bool) -> None:
+def _layer(layout: Layout, layer: str, experts: int, *, moe: bool) -> None:
     config, mlp = layout.config, f"{layer}.mlp"
     layout.attention(layer, bias=config.flag("attention_bias"), qk_norm=config.flag("use_qk_norm"))
     if not moe:
         layout.mlp(mlp)
         return
-    experts, width = _experts(layout), config.integer("moe_intermediate_size")
+    width = config.integer("moe_intermediate_size")
     layout.add_matrix(f"{mlp}.gate.weight", replace(layout.router(experts), trainer_out_in=True))
     layout.correction_bias(f"{mlp}.{_BIAS_ALIAS}", experts)
     layout.correction_bias(f"{mlp}.{_BIAS}", experts, same_as=f"{mlp}.{_BIAS_ALIAS}")
@@ -45,7 +40,7 @@ def _layer(layout: Layout, layer: str, *, moe: bool) -> None:
     layout.shared_experts(mlp, config.integer("n_shared_experts", least=0, most=MAX_EXPERTS), width)
 
 
-def _draft(layout: Layout, layer: str) -> None:
+def _draft(layout: Layout, layer: str, experts: int) -> None:
     field, options = "num_nextn_predict_layers", layout.options
     asked = options.num_nextn_predict_layers
     default = int(options.enable_speculative_decoding) if asked is None else asked
@@ -64,29 +59,21 @@ def _draft(layout: Layout, layer: str) -> None:
     )
     layout.add(f"{layer}.eh_proj.linear.weight", projection)
     layout.layer_names[".mtp_block."] = "."
-    _layer(layout, f"{layer}.mtp_block", moe=True)
+    _layer(layout, f"{layer}.mtp_block", experts, moe=True)
+    # The draft's rules are written for layer 1, whatever the model's depth, though its tensors are in layer 0.
+    _map_moe(layout, "model.layers.1", experts)
+    layout.map_unchanged("model.layers.1", *_DRAFT_NAMES)
 
 
-def _moe_names(layout: Layout, layers: range) -> Names:
-    names = moe_names("model", layers, _experts(layout))
-    for index in layers:
-        names |= unchanged(f"model.layers.{index}.mlp", _BIAS)
-    return names
-
-
-def _experts(layout: Layout) -> int:
-    return layout.config.integer("n_routed_experts", most=MAX_EXPERTS)
-
-
-def _moe_layers(layout: Layout) -> range:
-    return range(layout.config.integer("first_k_dense_replace", least=0), layout.layers)
+def _map_moe(layout: Layout, layer: str, experts: int) -> None:
+    layout.map_moe(f"{layer}.mlp", experts)
+    layout.map_unchanged(f"{layer}.mlp", _BIAS)
 
 
 _GLM = Family(
-    _tensors,
-    _mapping,
+    _glm,
     has_baseline=True,
-    twins=((_BIAS_ALIAS, _BIAS),),
+    aliases=((_BIAS_ALIAS, _BIAS),),
     draft_modules=_DRAFT_MODULES,
     loader=Loader(copies_tied_head=False),
     run_fields=("num_experts_per_tok", "n_group", "topk_group", "routed_scaling_factor"),

@@ -4,50 +4,41 @@ from __future__ import annotations
 
 from functools import partial
 
-from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS, MAX_LAYERS
-from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Loader, Names, Tower, complete, moe_names
+from snapshot.engines.fastdeploy.predictor.config import MAX_EXPERTS
+from snapshot.engines.fastdeploy.predictor.layout import Family, Layout, Loader, Tower
 
 
 def _qwen2(layout: Layout, root: str = "qwen2") -> None:
     for _, layer in layout.decoder(root):
         layout.attention(layer, bias=True, square=True)
-        layout.mlp(f"{layer}.mlp")
+        _dense_mlp(layout, f"{layer}.mlp")
 
 
 def _qwen3(layout: Layout) -> None:
     for _, layer in layout.decoder("model"):
         layout.attention(layer, qk_norm=True)
-        layout.mlp(f"{layer}.mlp")
+        _dense_mlp(layout, f"{layer}.mlp")
+
+
+def _dense_mlp(layout: Layout, mlp: str) -> None:
+    layout.mlp(mlp)
+    layout.rules[f"{mlp}.up_gate_proj.weight"] = f"{mlp}.gate_up_fused_proj.weight"
 
 
 def _qwen3_moe(layout: Layout) -> None:
     config = layout.config
-    experts, step = _experts(layout), config.integer("decoder_sparse_step")
-    dense = set(config.integers("mlp_only_layers") if "mlp_only_layers" in config else ())
+    experts, step = config.integer("num_experts", least=0, most=MAX_EXPERTS), config.integer("decoder_sparse_step")
+    dense = set(config.layer_indices("mlp_only_layers") if "mlp_only_layers" in config else ())
     for index, layer in layout.decoder("model"):
         layout.attention(layer, qk_norm=True)
+        mlp = f"{layer}.mlp"
         if experts and index not in dense and (index + 1) % step == 0:
-            layout.add_matrix(f"{layer}.mlp.gate.weight", layout.router(experts))
-            layout.routed_experts(f"{layer}.mlp", experts, config.integer("moe_intermediate_size"))
+            layout.add_matrix(f"{mlp}.gate.weight", layout.router(experts))
+            layout.routed_experts(mlp, experts, config.integer("moe_intermediate_size"))
         else:
-            layout.mlp(f"{layer}.mlp")
-
-
-def _dense_mapping(layout: Layout, root: str = "model") -> Names:
-    mlps = (f"{root}.layers.{index}.mlp" for index in range(layout.layers))
-    renamed: Names = {f"{mlp}.up_gate_proj.weight": f"{mlp}.gate_up_fused_proj.weight" for mlp in mlps}
-    return complete(layout.specs, root, renamed)
-
-
-def _moe_mapping(layout: Layout) -> Names:
-    # Dense layers get these entries too, and the model has no correction bias: neither has a tensor behind it.
-    aux_free = layout.config.flag("moe_use_aux_free", False)
-    renamed = moe_names("model", range(layout.layers), _experts(layout), moe_statics=aux_free)
-    return complete(layout.specs, "model", renamed)
-
-
-def _experts(layout: Layout) -> int:
-    return layout.config.integer("num_experts", least=0, most=MAX_EXPERTS)
+            layout.mlp(mlp)
+        # Dense layers get these rules too, and the model has no correction bias: neither has a tensor behind it.
+        layout.map_moe(mlp, experts, moe_statics=config.flag("moe_use_aux_free", False))
 
 
 def _qwen2_5_vl(layout: Layout) -> None:
@@ -90,9 +81,7 @@ def _qwen3_tower(tower: Tower) -> None:
         tower.column(f"{mlp}.linear_fc1", width, inner)
         tower.row(f"{mlp}.linear_fc2", inner, width)
     merged = width * config.integer("spatial_merge_size") ** 2
-    deepstack = len(config.integers("deepstack_visual_indexes"))
-    if deepstack > MAX_LAYERS:
-        raise config.wrong("deepstack_visual_indexes", f"a list of at most {MAX_LAYERS:,} blocks")
+    deepstack = len(config.layer_indices("deepstack_visual_indexes"))
     # A deepstack merger normalizes after it has merged patches, the last merger before.
     norm_widths = {"merger": width} | {f"deepstack_merger_list.{index}": merged for index in range(deepstack)}
     for merger, norm_width in norm_widths.items():
@@ -112,12 +101,10 @@ _QWEN2 = Loader(r"(model|qwen2)\.", paddle_text_root=r"qwen2\.")
 _QWEN3_VL = Loader(r"model\.(language_model\.)?", r"(model\.)?")
 _moe_family = partial(Family, spellings=_EXPERTS, run_fields=("num_experts_per_tok",))
 FAMILIES = {
-    "Qwen2ForCausalLM": Family(_qwen2, partial(_dense_mapping, root="qwen2"), loader=_QWEN2),
-    "Qwen2_5_VLForConditionalGeneration": Family(_qwen2_5_vl, _dense_mapping, spellings=_CHANNELS),
-    "Qwen3ForCausalLM": Family(_qwen3, _dense_mapping),
-    "Qwen3MoeForCausalLM": _moe_family(_qwen3_moe, _moe_mapping, loader=Loader(copies_tied_head=False)),
-    "Qwen3VLForConditionalGeneration": Family(_qwen3_vl, _dense_mapping, has_baseline=True, loader=_QWEN3_VL),
-    "Qwen3VLMoeForConditionalGeneration": _moe_family(
-        _qwen3_vl_moe, _moe_mapping, loader=_QWEN3_VL._replace(stacked_experts=True)
-    ),
+    "Qwen2ForCausalLM": Family(_qwen2, loader=_QWEN2),
+    "Qwen2_5_VLForConditionalGeneration": Family(_qwen2_5_vl, spellings=_CHANNELS),
+    "Qwen3ForCausalLM": Family(_qwen3),
+    "Qwen3MoeForCausalLM": _moe_family(_qwen3_moe, loader=Loader(copies_tied_head=False)),
+    "Qwen3VLForConditionalGeneration": Family(_qwen3_vl, has_baseline=True, loader=_QWEN3_VL),
+    "Qwen3VLMoeForConditionalGeneration": _moe_family(_qwen3_vl_moe, loader=_QWEN3_VL._replace(stacked_experts=True)),
 }

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from functools import partial
 
 from snapshot.core.manifest import Recipe
 from snapshot.core.specs import ParameterSpec
-from snapshot.engines.fastdeploy.predictor.families.ernie import is_ernie
 from snapshot.engines.fastdeploy.predictor.layout import Captured, Family, Layout
 from snapshot.engines.fastdeploy.predictor.options import refuse_other_layouts
 
@@ -19,22 +17,17 @@ def describe_usual(recipe: Recipe, keys: Captured) -> dict[str, ParameterSpec]:
     root = _root(keys)
     if root is None:
         return {}
-    family = Family(
-        partial(_tensors, root=root), mapping=lambda _: {}, wint4_experts_only=is_ernie(recipe.architecture or "")
-    )
-    layout = Layout(recipe, family, keys)
-    family.tensors(layout)
-    specs = layout.described()
+    is_ernie = (recipe.architecture or "").startswith("Ernie")  # FastDeploy goes by the name, for any model
+    specs = Layout(recipe, Family(partial(_usual, root=root), wint4_experts_only=is_ernie), keys).described()
     # The head stands beside the root, or beside a module that holds it.
     parents = root.split(".")
     specs |= {".".join([*parents[:depth], _HEAD]): specs[_HEAD] for depth in range(1, len(parents) + 1)}
-    held = set(keys)
-    specs = {key: spec for key, spec in specs.items() if key in held and _is_stored_so(key, spec, held)}
+    specs = {key: spec for key, spec in specs.items() if key in keys and _scales_agree(key, spec, keys)}
     refuse_other_layouts(recipe.environment, specs.values())
     return specs
 
 
-def _root(keys: Collection[str]) -> str | None:
+def _root(keys: Captured) -> str | None:
     """The config's fields speak of one language model. A tower with the same module names has no embedding."""
     for module in (".embed_tokens.embeddings.weight", ".layers.0.self_attn.qkv_proj.weight"):
         if roots := [key.removesuffix(module) for key in keys if key.endswith(module)]:
@@ -42,7 +35,7 @@ def _root(keys: Collection[str]) -> str | None:
     return None
 
 
-def _tensors(layout: Layout, root: str) -> None:
+def _usual(layout: Layout, root: str) -> None:
     """Everything that such a model may have."""
     for _, layer in layout.decoder(root):
         layout.attention(layer, bias=True, qk_norm=True)
@@ -50,8 +43,8 @@ def _tensors(layout: Layout, root: str) -> None:
             layout.mlp(f"{layer}.mlp")
 
 
-def _is_stored_so(key: str, spec: ParameterSpec, held: set[str]) -> bool:
+def _scales_agree(key: str, spec: ParameterSpec, keys: Captured) -> bool:
     """A model may quantize other modules than FastDeploy's own models do, which its scales show."""
     if other := spec.scale_key or spec.weight_key:
-        return other in held
-    return held.isdisjoint((f"{key}_scale", f"{key}_scale_inv"))
+        return other in keys
+    return f"{key}_scale" not in keys and f"{key}_scale_inv" not in keys
