@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from snapshot.checkpoints.reading import INNER_FOLDERS
 from snapshot.core.files import parse_json, read_text
+
+# Where the Trainers of PaddleFormers and transformers put a distributed checkpoint, one level below its configs.
+INNER_FOLDERS = ("model_state", "pytorch_model_fsdp_0")
 
 
 def config_beside(checkpoint: Path) -> dict[str, Any]:

@@ -25,6 +25,9 @@ class Checkpoint(NamedTuple):
     format: str | None = None  # what every file's safetensors metadata says: "pt", "np", ...
     settings_on: frozenset[str] = frozenset()  # of those that the trainer recorded with it
 
+    def with_note(self, note: str) -> Checkpoint:
+        return self._replace(notes=(note, *self.notes))
+
     @property
     def by_rank(self) -> list[dict[str, Tensor]]:
         """The tensors of each tensor-parallel rank, where each has files of its own. Else they are one rank's."""

@@ -9,10 +9,12 @@ from collections.abc import Callable, Collection
 from itertools import product
 from pathlib import Path
 
+from snapshot.checkpoints.configs import config_beside
 from snapshot.checkpoints.contents import Checkpoint, join_files, joined, require_one, some
+from snapshot.checkpoints.torch_file import named_numbers
 from snapshot.core.copies import box_size, full_box
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import parse_json, read_text
+from snapshot.weights.stored import StoredFile
 from snapshot.weights.tensor import LocalShard, RankParts, ShardedTensor, Tensor, sharded_in_files
 
 TORCH_RANK_FILE = re.compile(
@@ -36,6 +38,7 @@ def read_torch_ranks(folder: Path, matches: list[re.Match[str]], read: ReadFile)
     if world_size := matches[0]["world_size"]:
         ranks = set(range(int(world_size))) - {int(match["rank"]) for match in matches}
         missing = [f"model_world_size_{world_size}_rank_{rank}.pt" for rank in sorted(ranks)]
+        _require_one_step(folder, int(world_size))
     else:
         numbers = {int(match["number"]) for match in matches}
         missing = [f"shard-{number:05}-model-*" for number in range(1, max(numbers)) if number not in numbers]
@@ -45,6 +48,20 @@ def read_torch_ranks(folder: Path, matches: list[re.Match[str]], read: ReadFile)
     if missing:
         raise SnapshotError(f"{folder}: a rank's file is missing: {some(missing)}")
     return join_shards(folder, [read(folder / match[0]) for match in matches], *notes)
+
+
+def _require_one_step(folder: Path, world_size: int) -> None:
+    """verl's model files record no step, but each rank saves its learning-rate scheduler right after its model."""
+    names_by_step: dict[int, str] = {}
+    for rank in range(world_size):
+        if os.path.isfile(path := folder / f"extra_state_world_size_{world_size}_rank_{rank}.pt"):
+            for name, number in named_numbers(StoredFile.at(path).extent):
+                if name == "last_epoch":
+                    names_by_step.setdefault(number, path.name)
+                    break  # any later ones belong to the schedulers that this one chains
+    if len(names_by_step) > 1:
+        steps = some([f"{name} is from step {step}" for step, name in names_by_step.items()])
+        raise SnapshotError(f"{folder}: the ranks' files are from different saves: {steps}")
 
 
 def read_paddle_ranks(folder: Path, matches: list[re.Match[str]], read: ReadFile) -> Checkpoint:
@@ -98,9 +115,7 @@ def _require_every_file(folder: Path, names: dict[tuple[int, int, int], str], mo
 
 def _saved_tensor_parallel_size(folder: Path) -> int:
     """The names do not tell that the last rank is missing, but the config that the Trainer saves beside them does."""
-    path = folder / "config.json"
-    config = parse_json(read_text(path), path) if os.path.isfile(path) else {}
-    sizes = [config.get(name) for name in _TENSOR_PARALLEL_FIELDS] if isinstance(config, dict) else []
+    sizes = map(config_beside(folder).get, _TENSOR_PARALLEL_FIELDS)
     return min(max((size for size in sizes if type(size) is int), default=1), 1000)
 
 
@@ -142,8 +157,8 @@ def join_shards(path: Path, files: Collection[Checkpoint], *notes: str) -> Check
                 f"{path}: the ranks disagree on the dtype or axes of {key!r}; they are from different saves"
             )
         shards = [shard for part in parts for shard in _shards(part) if box_size(shard.box)]
-        held = [part.shape for part in parts if any(box_size(shard.box) for shard in _shards(part))]
-        shape = tuple(map(max, zip(*held or [parts[0].shape], strict=True)))  # safetensors record no global shape
+        shapes = [part.shape for part in parts if any(box_size(shard.box) for shard in _shards(part))]
+        shape = tuple(map(max, zip(*shapes or [parts[0].shape], strict=True)))  # safetensors record no global shape
         if 0 in shape:
             tensors[key] = parts[0]
             continue

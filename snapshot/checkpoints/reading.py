@@ -5,10 +5,12 @@ from __future__ import annotations
 import gc
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any
 
+from snapshot.checkpoints.configs import INNER_FOLDERS
 from snapshot.checkpoints.contents import Checkpoint, is_name, join_files, joined, require_one, some
 from snapshot.checkpoints.distributed import read_distributed
 from snapshot.checkpoints.pickles import Record, walk_pickle
@@ -26,17 +28,20 @@ from snapshot.checkpoints.torch_file import read_torch_file
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import SNIFFED_BYTES, FileFormat, format_of, parse_json, read_text
 from snapshot.core.patterns import natural_key
-from snapshot.weights.stored import Extent, StoredFile, require_one_version
+from snapshot.weights.stored import StoredFile, require_one_version
 from snapshot.weights.tensor import ShardedTensor
 
 _NUMBERED_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{1,6})-of-(?P<count>[0-9]{1,6})\.[a-z]+")
-
-# Where the Trainers of PaddleFormers and transformers put a distributed checkpoint, one level below its configs.
-INNER_FOLDERS = ("model_state", "pytorch_model_fsdp_0")
-_WEIGHTS = (".safetensors", ".pdparams")
+_PADDLE_SAVE = re.compile(r"[0-9]+\.metadata")
+_DISTRIBUTED_SHARD = re.compile(r".*\.distcp|[0-9]+_[0-9]+\.safetensors")
+_INDEX = ".index.json"
 _TORCH_WEIGHTS = (".bin", ".pt", ".pth")
-# What a trainer saves beside the model.
-_TRAINING_STATE = ("optimizer", "optim_", "master_weight", "scheduler", "rng_state", "training_args", "scaler.")
+_WEIGHTS = (".safetensors", ".pdparams", *_TORCH_WEIGHTS)
+# What a trainer saves beside the model, and the table that Paddle leaves in a folder of safetensors that it has loaded.
+_NOT_THE_MODEL = re.compile(
+    r"optimizer|optim_|master_weight|scheduler|rng_state|training_args|scaler\.|extra_state_|common\.pt"
+    r"|.*\.auto_generated\.metadata"
+)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -54,18 +59,71 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _read_folder(folder: Path) -> Checkpoint:
-    names, notes = _checkpoint_files(folder)
+    """Every other checkpoint in the folder is either refused or named in a note, since it may be the newer one."""
+    candidates = _checkpoints_in(folder)
+    names = _choose(folder, candidates)
+    checkpoint = _read_files(folder, names)
+    read = {*(folder / name for name in names), *(file.path for file in checkpoint.files)}
+    unread = [name for files in candidates.values() for name in files if folder / name not in read]
+    # transformers loads such a file in preference to an index, and vLLM does not.
+    rivals = [name for name in unread if name in ("model.safetensors", names[0].removesuffix(_INDEX))]
+    require_one(folder, [names[0], *rivals])
+    note = f"{folder}: read {some(names)}, and not {some(unread)}; name that file if it is the checkpoint that you mean"
+    return checkpoint.with_note(note) if unread else checkpoint
+
+
+def _checkpoints_in(folder: Path) -> dict[str, list[str]]:
+    """The names that may hold weights, grouped by checkpoint. Plain weight files are grouped under their suffix."""
+    names = [name for name in list_folder(folder) if not _NOT_THE_MODEL.match(name)]
+    names += [".metadata"] if os.path.exists(folder / ".metadata") else []  # torch's is a hidden file
+    candidates = defaultdict(list)
+    for name in names:
+        is_inner = name in INNER_FOLDERS and folder.name not in INNER_FOLDERS and os.path.isdir(folder / name)
+        if _DISTRIBUTED_SHARD.fullmatch(name):
+            if not any(other.endswith(".metadata") for other in names):
+                raise SnapshotError(f"{folder}: {name} is a distributed shard, but its .metadata file is missing")
+        elif TORCH_RANK_FILE.fullmatch(name):
+            candidates["torch's ranks"].append(name)
+        elif _PADDLE_SAVE.fullmatch(name):
+            candidates["Paddle's saves"].append(name)
+        elif name.endswith(_WEIGHTS):
+            candidates[Path(name).suffix].append(name)
+        elif is_inner or name.endswith((".metadata", _INDEX)):
+            candidates[name].append(name)
+    return candidates
+
+
+def _choose(folder: Path, candidates: dict[str, list[str]]) -> list[str]:
+    """The checkpoint that transformers and vLLM would load. Raises where their preferences do not leave just one."""
+    names = {name for files in candidates.values() for name in files}
+    kinds = list(candidates)
+    if names & {"model.safetensors", "model.safetensors.index.json"}:
+        kinds = [kind for kind in kinds if not kind.removesuffix(_INDEX).endswith(_TORCH_WEIGHTS)]
+    elif "pytorch_model.bin" not in names:  # under other names, torch.save's files may be any kind of state
+        kinds = [kind for kind in kinds if kind not in _TORCH_WEIGHTS] or kinds
+    if any(kind.endswith(_INDEX) for kind in kinds):
+        kinds = [kind for kind in kinds if kind not in _WEIGHTS]
+    if not kinds:
+        raise SnapshotError(f"{folder}: no checkpoint here: no {', '.join(_WEIGHTS)}, index or .metadata file")
+    require_one(folder, [candidates[kind][0] for kind in kinds])
+    return candidates[kinds[0]]
+
+
+def _read_files(folder: Path, names: list[str]) -> Checkpoint:
     if names[0] in INNER_FOLDERS:
         return _read_folder(folder / names[0])
+    if len(names) > 1 and _PADDLE_SAVE.fullmatch(names[0]):
+        return _read_entry(folder / names[-1]).with_note(
+            f"{folder}: read the latest of {len(names)} saves, {names[-1]}"
+        )
     for pattern, read_ranks in ((TORCH_RANK_FILE, read_torch_ranks), (PADDLE_RANK_FILE, read_paddle_ranks)):
         if matches := [match for match in map(pattern.fullmatch, names) if match]:
             require_one(folder, [matches[0][0], *(name for name in names if not pattern.fullmatch(name))])
             return read_ranks(folder, matches, _read_file)
+    _require_every_number(folder, names)
     checkpoint = join_files(folder, {name: _read_entry(folder / name) for name in names})
-    whole = folder / "model.safetensors"  # transformers loads it in preference to an index, and vLLM does not
-    if os.path.isfile(whole) and all(file.path != whole for file in checkpoint.files):
-        require_one(folder, [names[0], whole.name])
-    return checkpoint._replace(notes=notes + checkpoint.notes)
+    note = f"{folder}: there is no index, so its {len(names)} files were joined"
+    return checkpoint.with_note(note) if len(names) > 1 else checkpoint
 
 
 def _read_named_file(path: Path) -> Checkpoint:
@@ -76,8 +134,7 @@ def _read_named_file(path: Path) -> Checkpoint:
     checkpoint = _read_entry(path)
     numbered = _NUMBERED_SHARD.fullmatch(path.name)
     if path.suffix == ".distcp" or (numbered and int(numbered["count"]) != 1):
-        note = f"{path.name} is one shard of a checkpoint; give its folder to read all of it"
-        return checkpoint._replace(notes=(note, *checkpoint.notes))
+        return checkpoint.with_note(f"{path.name} is one shard of a checkpoint; give its folder to read all of it")
     return checkpoint
 
 
@@ -99,7 +156,7 @@ def _read_file(path: Path, *, as_shard: bool = False) -> Checkpoint:
         if as_shard:
             raise SnapshotError(f"{path}: named as a shard, but it is JSON")
         checkpoint = _read_index(path)
-    elif type(pickled := walk_pickle(Extent(file, 0, file.size))) is not Record or as_shard:
+    elif type(pickled := walk_pickle(file.extent)) is not Record or as_shard:
         checkpoint = read_pdparams(path, pickled)
     elif "storage_data" in pickled.fields:
         checkpoint = read_torch_distributed(path, pickled, lambda names: _shard_paths(path, names))
@@ -128,45 +185,13 @@ def list_folder(folder: Path) -> list[str]:
         raise SnapshotError(f"{folder}: cannot be read: {error.strerror}") from error
 
 
-def _checkpoint_files(folder: Path) -> tuple[list[str], tuple[str, ...]]:
-    """The files to read (one index, one metadata file, or the weights themselves), and what to say of the choice."""
-    names = [name for name in list_folder(folder) if not name.startswith(_TRAINING_STATE)]
-    names += [".metadata"] if os.path.exists(folder / ".metadata") else []  # torch's is a hidden file
-    weights = [name for name in names if name.endswith(_WEIGHTS)]
-    if rank_files := [name for name in names if TORCH_RANK_FILE.fullmatch(name)]:
-        return list(dict.fromkeys(rank_files + weights)), ()
-    if indexes := [name for name in names if name.endswith(".index.json")]:
-        # An index of PyTorch files often lies beside that of the same weights as safetensors.
-        indexes = [name for name in indexes if name.removesuffix(".index.json").endswith(_WEIGHTS)] or indexes
-        require_one(folder, indexes)
-        others = [name for name in weights if not _NUMBERED_SHARD.fullmatch(name)]
-        return indexes, (f"{folder}: read through {indexes[0]}; it also contains {some(others)}",) if others else ()
-    if saves := [name for name in names if name.endswith(".metadata")]:
-        if not all(name.removesuffix(".metadata").isdigit() for name in saves):
-            require_one(folder, saves)
-        return saves[-1:], (f"{folder}: read the latest of {len(saves)} saves, {saves[-1]}",) if saves[1:] else ()
-    if any(re.fullmatch(r".*\.distcp|[0-9]+_[0-9]+\.safetensors", name) for name in names):
-        raise SnapshotError(f"{folder}: the shards of a distributed checkpoint, but its .metadata file is missing")
-    inner = [name for name in INNER_FOLDERS if os.path.isdir(folder / name)]
-    if inner and not weights and folder.name not in INNER_FOLDERS:
-        require_one(folder, inner)
-        return inner, ()
-    if not (weights := weights or [name for name in names if name.endswith(_TORCH_WEIGHTS)]):
-        raise SnapshotError(
-            f"{folder}: no checkpoint here: no .safetensors, .pdparams, .bin, .pt, .pth, index or .metadata file"
-        )
-    require_one(folder, list({Path(name).suffix: name for name in weights}.values()))
-    _require_every_number(folder, weights)
-    return weights, (f"{folder}: there is no index, so its {len(weights)} files were joined",) if weights[1:] else ()
-
-
 def _require_every_number(folder: Path, names: list[str]) -> None:
     numbers: dict[tuple[str, int], set[int]] = {}
     for match in filter(None, map(_NUMBERED_SHARD.fullmatch, names)):
         numbers.setdefault((match["stem"], int(match["count"])), set()).add(int(match["number"]))
-    for (stem, count), found in numbers.items():
-        last = max(count - (0 in found), *found)  # some writers count from 0, and some give a count of 0
-        if missing := [str(number) for number in range(1, last + 1) if number not in found]:
+    for (stem, count), present in numbers.items():
+        last = max(count - (0 in present), *present)  # some writers count from 0, and some give a count of 0
+        if missing := [str(number) for number in range(1, last + 1) if number not in present]:
             raise SnapshotError(f"{folder}: missing shard: number {some(missing)} of the {last} called {stem}")
 
 

@@ -45,7 +45,7 @@ _MODEL_DICT = re.compile(r"(.*\.)?(model|module|state_dict|model_state|model_sta
 
 def read_torch_file(file: StoredFile) -> Checkpoint:
     """A DTensor or a ShardedTensor comes with this file's shards only."""
-    archive = Archive(Extent(file, 0, file.size))
+    archive = Archive(file.extent)
     collector = Collector(file.path, archive.pickled, archive.tensor)
     names, notes = model_names(file.path, collector.prefixes)
     tensors = {name: collector.tensors[saved_name] for name, saved_name in names.items()}
@@ -91,7 +91,7 @@ class Archive:
     """One call of `torch.save`. It fills a file, or is one chunk of a distributed checkpoint's file."""
 
     def __init__(self, extent: Extent) -> None:
-        self.path, self.members = extent.path, zip_members(extent)
+        self.path, self.members = extent.path, _zip_members(extent)
         if "data.pkl" not in self.members:
             raise SnapshotError(f"{self.path}: a zip archive without data.pkl, so torch.save did not write it")
         self.big_endian = "byteorder" in self.members and read_extent(self.members["byteorder"]) == b"big"
@@ -175,7 +175,25 @@ class Archive:
         return ShardedTensor(shape, shards[0].tensor.dtype if shards else dtype, shards)
 
 
-def zip_members(extent: Extent) -> dict[str, Extent]:
+def named_numbers(archive: Extent) -> list[tuple[str, int]]:
+    """Each name that stands before True or an integer. Only the opcodes are scanned, so objects may be of any class."""
+    import pickletools  # slow to import
+
+    numbers = []
+    memo: dict[object, object] = {}
+    previous: object = None
+    with expecting_torch_layout(archive.path):
+        for opcode, argument, _ in pickletools.genops(bytes(read_extent(_zip_members(archive)["data.pkl"]))):
+            if opcode.name.endswith(("PUT", "MEMOIZE")):
+                memo[len(memo) if argument is None else argument] = previous
+            elif opcode.name != "FRAME":
+                if isinstance(previous, str) and opcode.name.startswith(("NEWTRUE", "BININT")):
+                    numbers.append((previous, 1 if argument is None else argument))
+                previous = memo[argument] if opcode.name.endswith("GET") else argument
+    return numbers
+
+
+def _zip_members(extent: Extent) -> dict[str, Extent]:
     """Where each member's bytes lie, by its name below the archive's one folder."""
     members = {}
     with extent.file.opened() as stream:

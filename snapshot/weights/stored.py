@@ -46,6 +46,10 @@ class StoredFile(NamedTuple):
             raise SnapshotError(f"{path}: not a regular file")
         return cls(path, status.st_size, file_version(status))
 
+    @property
+    def extent(self) -> Extent:
+        return Extent(self, 0, self.size)
+
     @contextmanager
     def opened(self) -> Iterator[FileIO]:
         """The file, unbuffered. What was read from it counts only once the block has ended without an error."""

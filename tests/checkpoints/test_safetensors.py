@@ -2,12 +2,14 @@
 
 import json
 import os
+from itertools import product
 
 import numpy as np
 import paddle
 import pytest
 import safetensors.numpy
 import safetensors.paddle
+from paddle.distributed.flex_checkpoint.dcp.utils import create_hf_ckpt_metadata
 from reading import open_checkpoint
 from saved_tensors import digests_of, every_kind, paddle_digests
 
@@ -88,6 +90,69 @@ def test_the_training_state_beside_a_model_is_left_alone(sharded):
     for name in ("optimizer.safetensors.index.json", "master_weights.safetensors", "pytorch_model.bin.index.json"):
         (sharded / name).write_text("not read")
     assert list(open_checkpoint(sharded)) == ["a", "b", "c"]
+
+
+def test_the_metadata_that_paddle_leaves_when_it_loads_safetensors_is_no_second_checkpoint(sharded):
+    create_hf_ckpt_metadata(str(sharded))
+    assert list(sharded.glob("*.metadata"))
+    manifest = snapshot.load(sharded)
+    assert (list(manifest.parameters), manifest.provenance.notes) == (["a", "b", "c"], ())
+
+
+def add_checkpoint(folder, name):
+    """Its one tensor is called `name`. Formats are told by content, so safetensors can stand in for them all."""
+    if name.endswith(".index.json"):
+        stem, suffix, *_ = name.split(".")
+        save(folder / (shard := f"{stem}-00001-of-00001.{suffix}"), name)
+        (folder / name).write_text(json.dumps({"weight_map": {name: shard}}))
+    elif name == "model_state":
+        paddle.distributed.save_state_dict({name: paddle.ones([2])}, str(folder / name))
+    elif name == "0.metadata":
+        paddle.distributed.save_state_dict({name: paddle.ones([2])}, str(folder))
+    else:
+        save(folder / name, name)
+
+
+@pytest.mark.parametrize(
+    ("read", "left"),
+    [
+        *product(["model.safetensors", INDEX], ["pytorch_model.bin", "pytorch_model.bin.index.json", "model.pt"]),
+        (INDEX, FIRST),
+        (INDEX, "model_state.pdparams"),
+        ("pytorch_model.bin.index.json", "value_head.safetensors"),
+        ("model_state.pdparams", "model.pth"),
+        ("0.metadata", "model.pt"),
+    ],
+)
+def test_a_second_checkpoint_that_is_not_read_is_named(tmp_path, read, left):
+    for name in (read, left):
+        add_checkpoint(tmp_path, name)
+    manifest = snapshot.load(tmp_path)
+    assert list(manifest.parameters) == [read]
+    assert left in manifest.provenance.notes[0].partition(", and not ")[2]
+    assert list(open_checkpoint(tmp_path / left)) == [left]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *product(
+            ["model.safetensors", INDEX, "pytorch_model.bin", "model_state.pdparams"], ["0.metadata", "model_state"]
+        ),
+        ("model.safetensors", INDEX),
+        ("model.safetensors", "model_state.pdparams"),
+        ("pytorch_model.bin", "pytorch_model.bin.index.json"),
+        ("pytorch_model.bin", "value_head.safetensors"),
+        ("model.bin", "model.pt"),
+    ],
+    ids=str,
+)
+def test_two_checkpoints_between_which_nothing_decides_are_refused(tmp_path, names):
+    for name in names:
+        add_checkpoint(tmp_path, name)
+    with pytest.raises(SnapshotError, match="more than one checkpoint") as error:
+        snapshot.load(tmp_path)
+    assert all(name in str(error.value) for name in names)
 
 
 def test_a_tensor_that_the_index_forgets_is_included_and_said(sharded):

@@ -14,6 +14,7 @@ from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
 from reading import open_checkpoint
 
@@ -278,6 +279,45 @@ def test_a_chunk_of_another_save_is_refused(tmp_path):
     shutil.copy(tmp_path / "other/__0_0.distcp", tmp_path / "one")
     with pytest.raises(SnapshotError, match="different saves"):
         with_digests(tmp_path / "one")
+
+
+def test_verls_ranks_must_be_at_one_step(saves, tmp_path):
+    folder = shutil.copytree(saves / "verl-fsdp2", tmp_path / "actor")
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5])  # its state has a Counter, which is foreign code
+
+    def save_extra_state(rank):
+        rng = {"cpu": torch.get_rng_state(), "numpy": np.random.get_state(), "random": random.getstate()}
+        state = {"lr_scheduler": scheduler.state_dict(), "rng": rng}
+        torch.save(state, folder / f"extra_state_world_size_4_rank_{rank}.pt")
+
+    for rank in range(4):
+        save_extra_state(rank)
+    assert snapshot.load(folder).provenance.notes == ()
+    optimizer.step()
+    scheduler.step()
+    save_extra_state(2)
+    with pytest.raises(SnapshotError, match=r"different saves: .*rank_0.pt is from step 0, .*rank_2.pt is from step 1"):
+        snapshot.load(folder)
+
+
+@pytest.mark.parametrize(("way", "name"), [("bin", "pytorch_model.bin"), ("bin-index", "pytorch_model.bin.index.json")])
+def test_safetensors_are_read_as_transformers_reads_them_and_the_other_save_is_named(
+    saves, manifest, tmp_path, way, name
+):
+    shutil.copytree(saves / way, tmp_path, dirs_exist_ok=True)
+    shutil.copy(saves / "safetensors/model.safetensors", tmp_path)
+    report = snapshot.check(manifest, tmp_path, trainer_format="auto")
+    assert report.ok
+    assert any("read model.safetensors, and not" in notice and name in notice for notice in report.notices)
+
+
+@pytest.mark.parametrize("way", ["dcp", "dcp-hf", "verl-fsdp2"])
+def test_a_distributed_save_beside_indexed_safetensors_is_refused(saves, tmp_path, way):
+    for source in (way, "dcp-hf-consolidated"):
+        shutil.copytree(saves / source, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(SnapshotError, match="more than one checkpoint"):
+        snapshot.load(tmp_path)
 
 
 class MakesFolder:
