@@ -19,8 +19,8 @@ from glm import CONFIG, trainer_shapes
 from measure import call_seconds, megabytes, show
 
 import snapshot
-from snapshot.weights.digests import thread_count
 from snapshot.weights.live import wrap
+from snapshot.weights.threads import thread_count
 
 BLOCK = 1 << 20
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from snapshot.checkpoints.safetensors_file import DTYPES
+from snapshot.core.copies import full_box, lies_in
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
 from snapshot.weights.numbers import Array
@@ -26,30 +27,31 @@ class SafetensorsWriter:
 
     def __init__(self, path: Path, table: Table) -> None:
         self.path = path
-        self._unwritten = dict(table)
+        self._table = table
+        self._unwritten = {key: math.prod(shape) for key, (shape, _) in table.items()}  # elements
         self._header, self._starts = _header(path, table)
         with writing(path):
             self._file = path.open("wb")
 
     def write(self, key: str, array: Array) -> None:
-        """The tensor, or its next run along the first axis, in a true number dtype such as `ml_dtypes.bfloat16`."""
-        if key not in self._unwritten:
+        """The tensor, or its next slice in row-major order, in a true number dtype such as `ml_dtypes.bfloat16`."""
+        if key not in self._table:
             raise SnapshotError(f"{self.path}: {key} was produced, but the header has no place for it")
-        shape, dtype = self._unwritten.pop(key)
-        is_run = array.shape[1:] == shape[1:] and () < array.shape[:1] < shape[:1]
-        if array.dtype.name != dtype or not (is_run or array.shape == shape):
+        shape, dtype = self._table[key]
+        if array.dtype.name != dtype or not lies_in(full_box(array.shape), shape):
             raise SnapshotError(
                 f"{self.path}: {key} was produced as {array.dtype} {array.shape}, and not as {dtype} {shape}"
             )
-        if is_run:
-            self._unwritten[key] = (shape[0] - len(array), *shape[1:]), dtype
+        self._unwritten[key] -= array.size
+        if self._unwritten[key] < 0:
+            raise SnapshotError(f"{self.path}: more of {key} was produced than the header has a place for")
         with writing(self.path):
             self._file.seek(self._starts[key])
             self._starts[key] += self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def _finish(self) -> None:
-        if self._unwritten:
-            raise SnapshotError(f"{self.path}: {next(iter(self._unwritten))} is in the header, but was not written")
+        if unwritten := [key for key, count in self._unwritten.items() if count]:
+            raise SnapshotError(f"{self.path}: {unwritten[0]} is in the header, but was not written")
         with writing(self.path), self._file as file:
             file.seek(0)
             file.write(self._header)  # last, so that what a kill leaves behind does not open

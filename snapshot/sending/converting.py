@@ -1,14 +1,26 @@
-"""Carries a plan out on the host: the trainer's tensors in, each rank's arrays out, one matrix at a time."""
+"""Carries a plan out on the host: the trainer's tensors in, each rank's arrays out, a matrix or less at a time."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import Box, Copy, box_shape, box_size
+from snapshot.core.copies import (
+    Box,
+    Copy,
+    box_shape,
+    box_size,
+    common_box,
+    full_box,
+    paired_axes,
+    relative_to,
+    tiles,
+    with_side,
+    with_target,
+)
 from snapshot.core.dtypes import FP8
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
@@ -20,15 +32,20 @@ from snapshot.sending.reader import TrainerReader, in_target
 from snapshot.trainers.derived import scale_copies
 from snapshot.weights.numbers import Array, assign, cast, lost_in_cast, number_type, widen, window
 from snapshot.weights.tensor import Tensor, naming
+from snapshot.weights.threads import Job, in_threads
+
+Pieces = list[tuple[Copy, Array]]  # copies, each with the values that it puts into its target
+
+_TILE = 1 << 21  # elements that are converted at a time for a file, few enough to stay in the processor's cache
 
 
 class Converted(NamedTuple):
-    """A rank's tensor, or one expert of it. The array may be a view of the trainer's."""
+    """A slice of a rank's tensor. Those of one tensor come in row-major order."""
 
     rank: int
     key: str
-    position: int | None  # in the rank's stack
-    array: Array
+    box: Box
+    array: Array  # it may be a view of the trainer's
 
 
 def stored_forms(plan: Plan, rank: int) -> dict[str, tuple[Shape, str]]:
@@ -47,33 +64,28 @@ def matrices_of(targets: Iterable[Target], ranks: Sequence[int]) -> Iterator[tup
 
 def convert_matrices(reader: TrainerReader, targets: Iterable[Target], ranks: Sequence[int]) -> Iterator[Converted]:
     """Each matrix of these targets on these ranks, followed by its scales if it is quantized."""
-    last = None
-    for target, route, matrix in reader.prefetched(matrices_of(targets, ranks), lambda item: item[2].copies):
-        if target is not last:
-            reader.local.release()
-            last = target
-        if (step := target.step(Quantize)) is None:
-            array = _filled(reader, route.shape, target.dtype, matrix, matrix.copies, reader.values)
-            yield Converted(matrix.rank, target.key, matrix.position, array)
-            continue
-        with naming(f"{target.key}, for rank {matrix.rank}"):
-            values, scales = _quantized(reader, route.shape, step, matrix)
-        yield Converted(matrix.rank, target.key, matrix.position, values)
-        yield Converted(matrix.rank, step.scale_key, matrix.position, scales)
+    return (converted for job in _jobs(reader, targets, ranks, in_tiles=False) for converted in job.run())
+
+
+def convert_tiles(reader: TrainerReader, targets: Iterable[Target], ranks: Sequence[int]) -> Iterator[Converted]:
+    """The same in smaller slices, which threads make ahead of the caller. The trainer must be in files."""
+    return (converted for result in in_threads(_jobs(reader, targets, ranks, in_tiles=True)) for converted in result)
 
 
 def convert_tensors(reader: TrainerReader, targets: Iterable[Target], rank: int) -> Iterator[tuple[str, Array]]:
     """Each key with an array of its own."""
-    shapes = reader.plan.manifest.views[rank].parameters
+    parameters = reader.plan.manifest.views[rank].parameters
     stacks: dict[str, Array] = {}
-    for _, key, position, array in convert_matrices(reader, targets, [rank]):
-        if position is None:
+    for _, key, box, array in convert_matrices(reader, targets, [rank]):
+        shape = parameters[key].shape or ()
+        if array.shape == shape:
             yield key, array if array.flags.owndata else array.copy()
             continue
-        if position == 0:
-            stacks[key] = np.empty(shapes[key].shape or (), array.dtype)
-        assign(stacks[key][position, ...], array)
-        if position == len(stacks[key]) - 1:
+        expert = box[0][0]
+        if expert == 0:
+            stacks[key] = np.empty(shape, array.dtype)
+        assign(window(stacks[key], box), array)
+        if expert == shape[0] - 1:
             yield key, stacks.pop(key)
 
 
@@ -98,46 +110,76 @@ def as_converted(reader: TrainerReader, rank: int) -> dict[str, Tensor]:
     return tensors
 
 
-def _quantized(reader: TrainerReader, shape: Shape, step: Quantize, matrix: Matrix) -> tuple[Array, Array]:
-    copies = matrix.copies
+def _jobs(
+    reader: TrainerReader, targets: Iterable[Target], ranks: Sequence[int], *, in_tiles: bool
+) -> Iterator[Job[list[Converted]]]:
+    """The trainer is read here. A job only casts and arranges what was read, so any thread can run it."""
+    previous = None
+    for target, route, matrix in reader.prefetched(matrices_of(targets, ranks), lambda item: item[2].copies):
+        if target is not previous:
+            reader.local.release()
+            previous = target
+        if step := target.step(Quantize):
+            with naming(f"{target.key}, for rank {matrix.rank}"):
+                quantized = _quantized(reader, target, route.shape, step, matrix)
+            yield Job(quantized.copy, kept_bytes=quantized[0].array.nbytes)
+            continue
+        # A merge is computed whole, since a matrix product's rounding depends on how it is sliced.
+        can_be_sliced = in_tiles and not target.is_computed and None not in map(paired_axes, matrix.copies)
+        whole = _box_of(matrix, route.shape)
+        for box in tiles(whole, _TILE) if can_be_sliced and box_size(whole) else [whole]:
+            pieces = [(copy, reader.values(copy)) for copy in _copies_into(box, matrix.copies)]
+            size = box_size(box) * number_type(target.dtype).itemsize
+            yield Job(partial(_converted, reader.plan, matrix.rank, target, box, pieces), size, size)
+
+
+def _box_of(matrix: Matrix, shape: Shape) -> Box:
+    """Where the matrix lies in a tensor of this shape."""
+    box = full_box(shape)
+    return box if matrix.position is None else with_side(box, 0, matrix.position, matrix.position + 1)
+
+
+def _copies_into(box: Box, copies: Iterable[Copy]) -> list[Copy]:
+    return [with_target(copy, part) for copy in copies if (part := common_box(copy.target, box)) is not None]
+
+
+def _converted(plan: Plan, rank: int, target: Target, box: Box, pieces: Pieces) -> list[Converted]:
+    return [Converted(rank, target.key, box, _filled(plan, box, target.dtype, pieces))]
+
+
+def _quantized(reader: TrainerReader, target: Target, shape: Shape, step: Quantize, matrix: Matrix) -> list[Converted]:
+    plan, copies = reader.plan, matrix.copies
+    box, scale_box = _box_of(matrix, target.parameter.shape or ()), _box_of(matrix, step.scale_shape)
+
+    def as_stored(copies: list[Copy]) -> Pieces:
+        return [(copy, in_target(reader.read(copy.name, copy.source), copy)) for copy in copies]
+
     # Where an FP8 trainer's blocks are the rank's too, its values go as they are: quantizing again would lose more.
     is_fp8 = all(reader.stored_dtype(copy.name) == FP8 for copy in copies)
-    if (
-        step.block
-        and is_fp8
-        and (blocks := scale_copies(reader.plan.derived, copies, shape, step.block, step.scale_key))
-    ):
-
-        def stored(copy: Copy) -> Array:
-            return in_target(reader.read(copy.name, copy.source), copy)
-
-        values = _filled(reader, shape, FP8, matrix, copies, stored)
-        return values, _filled(reader, step.scale_shape, step.scale_dtype, matrix, blocks, stored)
-    # FastDeploy casts a weight to the model's dtype before it quantizes; a weight-only scale has that dtype.
-    values = _filled(reader, shape, "float32" if step.block else step.scale_dtype, matrix, copies, reader.values)
-    return quantize(values, step.method, step.block, step.scale_dtype, arch=step.arch)
+    if step.block and is_fp8 and (blocks := scale_copies(plan.derived, copies, shape, step.block, step.scale_key)):
+        values = _filled(plan, box, FP8, as_stored(copies))
+        scales = _filled(plan, scale_box, step.scale_dtype, as_stored(blocks))
+    else:
+        # FastDeploy casts a weight to the model's dtype before it quantizes; a weight-only scale has that dtype.
+        dtype = "float32" if step.block else step.scale_dtype
+        weight = _filled(plan, _box_of(matrix, shape), dtype, [(copy, reader.values(copy)) for copy in copies])
+        values, scales = quantize(weight.reshape(shape[-2:]), step.method, step.block, step.scale_dtype, arch=step.arch)
+    return [
+        Converted(matrix.rank, target.key, box, values.reshape(box_shape(box))),
+        Converted(matrix.rank, step.scale_key, scale_box, scales.reshape(box_shape(scale_box))),
+    ]
 
 
-def _filled(
-    reader: TrainerReader,
-    shape: Shape,
-    dtype: str,
-    matrix: Matrix,
-    copies: list[Copy],
-    values_of: Callable[[Copy], Array],
-) -> Array:
-    """The tensor that the copies fill; of a stack, their one expert."""
-    stacked = matrix.position is not None
-    shape, boxes = shape[stacked:], [copy.target[stacked:] for copy in copies]
-    is_covered = sum(map(box_size, boxes)) == math.prod(shape)
-    array = (np.empty if is_covered else np.zeros)(shape, number_type(dtype))
-    for copy, box in zip(copies, boxes, strict=True):
-        given = values_of(copy).reshape(box_shape(box))
+def _filled(plan: Plan, box: Box, dtype: str, pieces: Pieces) -> Array:
+    """A box of a rollout tensor. What no piece fills is zero."""
+    is_covered = sum(box_size(copy.target) for copy, _ in pieces) == box_size(box)
+    array = (np.empty if is_covered else np.zeros)(box_shape(box), number_type(dtype))
+    for copy, given in pieces:
         # What was sent to a loader is only replayed, so that the comparison can report it.
-        values = cast(given, dtype) if reader.plan.trainer.origin.for_loader else checked_cast(given, dtype, copy.name)
-        if is_covered and len(copies) == 1 and values.flags.c_contiguous:
+        values = cast(given, dtype) if plan.trainer.origin.for_loader else checked_cast(given, dtype, copy.name)
+        if copy.target == box and values.flags.c_contiguous:
             return values.view()
-        assign(window(array, box), values)
+        assign(window(array, relative_to(copy.target, box)), values)
     return array
 
 

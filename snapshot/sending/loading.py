@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +18,12 @@ from snapshot.planning.steps import Dequantize, Quantize
 from snapshot.sending.converting import checked_cast, convert_matrices, stored_forms
 from snapshot.sending.reader import TrainerReader
 from snapshot.weights.arrays import ArrayTensor
-from snapshot.weights.digests import in_threads
+from snapshot.weights.memory import Memory, same_elements, share_bytes, sharing_pairs
 from snapshot.weights.numbers import number_type
-from snapshot.weights.tensor import Weights, naming
+from snapshot.weights.tensor import Tensor, Weights, naming
+from snapshot.weights.threads import Job, in_threads
+
+_SMALLEST_LIMIT = 1.0  # every floating-point dtype holds this
 
 
 class _Direct(NamedTuple):
@@ -35,7 +40,7 @@ class Loader:
     def __init__(self, plan: Plan, rank: int) -> None:
         self.rank, self._view, self._forms = rank, plan.manifest.views[rank], stored_forms(plan, rank)
         self._ties = self._view.ties()
-        self._direct: list[_Direct] = []
+        self._direct: dict[str, _Direct] = {}
         self._through_host: list[Target] = []
         for target in plan.of_rank(rank):
             if (route := target.resolved_route) is None:
@@ -47,7 +52,7 @@ class Loader:
             else:
                 is_filled = sum(box_size(copy.target) for copy in copies) == math.prod(route.shape)
                 padding = [] if is_filled else uncovered(route.shape, (copy.target for copy in copies))
-                self._direct.append(_Direct(target, copies, padding))
+                self._direct[target.key] = _Direct(target, copies, padding)
 
     def require_fit(self, rollout: Weights) -> None:
         """Every tensor that the plan fills can be written, and the model has none that it would leave stale."""
@@ -62,10 +67,34 @@ class Loader:
                 raise self._unfit(f"its {key} cannot be written: it is lazy, freed, read-only or not a live tensor")
         if others := sorted(rollout.keys() - self._view.parameters.keys()):
             raise self._unfit(f"it has {len(others)} tensor(s) that the plan does not fill, such as {others[0]}")
-        first_keys: dict[Hashable, str] = {}
-        for key in (key for key in self._forms if key in rollout and 0 not in rollout[key].shape):
-            if (first := first_keys.setdefault(rollout[key].identity, key)) not in self._ties.get(key, (key,)):
-                raise self._unfit(f"its {first} and {key} are one tensor, and the plan fills them separately")
+
+    def require_own_memory(self, rollout: Weights, trainer: Weights, reader: TrainerReader) -> None:
+        """No write may change another key, or the trainer. `trainer` has this process's tensors as they are stored."""
+        tensors = {(key, True): rollout[key] for key in self._forms if key in rollout}
+        tensors |= {(name, False): tensor for name, tensor in trainer.items()}
+        trainers_names: dict[str, list[str]] = defaultdict(list)
+        for pair in sharing_pairs(tensors):
+            keys = sorted(name for name, is_written in pair if is_written)
+            if len(keys) == 1:
+                trainers_names[keys[0]] += [name for name, is_written in pair if not is_written]
+            elif keys:
+                first, second = keys
+                is_tied = second in self._ties.get(first, ())
+                if not (is_tied and same_elements(rollout[first].memory, rollout[second].memory)):
+                    raise self._unfit(f"its {first} and {second} share memory, and the plan fills them separately")
+        for key, names in trainers_names.items():
+            trained = [memory for name in names for memory in trainer[name].memory]
+            if any(starmap(share_bytes, product(self._changed_memory(key, rollout[key], reader), trained))):
+                raise self._unfit(f"its {key} shares memory with the trainer's {names[0]}, which a load would change")
+
+    def _changed_memory(self, key: str, tensor: Tensor, reader: TrainerReader) -> list[Memory]:
+        """A colocated trainer may hold views of the rollout model's tensors. A copy onto itself changes nothing."""
+        is_reordered = tensor.view(full_box(tensor.shape)).memory != tensor.memory  # by a kernel; a view is a copy
+        if key not in self._direct or is_reordered:
+            return tensor.memory
+        target, copies, padding = self._direct[key]
+        boxes = [*padding, *(copy.target for copy in copies if not _is_onto_itself(copy, target, tensor, reader))]
+        return [memory for box in boxes for memory in tensor.view(box).memory]
 
     def _unfit(self, cause: str) -> SnapshotError:
         return SnapshotError(
@@ -78,17 +107,27 @@ class Loader:
         written = set(keys.values())
         # Quantizing comes first, so that a quantizer that cannot run stops the load before it has written anything.
         through_host = [target for target in self._through_host if target.key in written]
-        for _, key, position, array in convert_matrices(reader, through_host, [self.rank]):
-            box = full_box(array.shape) if position is None else ((position, position + 1), *full_box(array.shape))
+        for _, key, box, array in convert_matrices(reader, through_host, [self.rank]):
             if array.size:
                 rollout[key].write(box, ArrayTensor(array))
-        direct = [one for one in self._direct if one.target.key in written]
+        direct = [one for key, one in self._direct.items() if key in written]
         wanted = ((copy, copy.name, copy.source) for one in direct for copy in one.copies)
         for copy, source, piece in reader.transfer.stream(wanted):
             rollout[copy.key].write(with_source(copy, source).target, piece, copy.transpose, copy.scale)
         for target, _, padding in direct:
             for box in padding:
                 rollout[target.key].write(box, ArrayTensor(np.zeros(box_shape(box), number_type(target.dtype))))
+
+
+def _is_onto_itself(copy: Copy, target: Target, tensor: Tensor, reader: TrainerReader) -> bool:
+    if copy.scale is not None or reader.stored_dtype(copy.name) != target.dtype:
+        return False
+    if not reader.is_local(copy.name, copy.source):
+        return False
+    source = reader.view(copy.name, copy.source).memory
+    if copy.transpose:
+        source = [memory.transposed() for memory in source]
+    return same_elements(source, tensor.view(copy.target).memory)
 
 
 def _casts_alike(source: str | None, target: str) -> bool:
@@ -116,10 +155,7 @@ def require_sendable(reader: TrainerReader, dtypes: Mapping[str, set[str]]) -> N
                 checked_cast(np.array([largest]), dtype, name)
 
 
-_SMALLEST_LIMIT = 1.0  # every floating-point dtype holds this
-
-
-def _measuring(reader: TrainerReader, name: str) -> tuple[Callable[[], float], int, int]:
+def _measuring(reader: TrainerReader, name: str) -> Job[float]:
     """A job for `in_threads` that gives the largest magnitude. Only numpy's work goes to a thread."""
     tensor, dtype = reader.weights[name].local, reader.stored_dtype(name)
     with naming(f"the trainer's {name}"):
@@ -128,6 +164,6 @@ def _measuring(reader: TrainerReader, name: str) -> tuple[Callable[[], float], i
         elif tensor.on_host:
             tensor = tensor.view(full_box(tensor.shape))
             if tensor.through_numpy:
-                return tensor.largest_magnitude, math.prod(tensor.shape), 0
+                return Job(tensor.largest_magnitude, math.prod(tensor.shape))
         largest = tensor.largest_magnitude()
-    return lambda: largest, 0, 0
+    return Job(lambda: largest)

@@ -71,7 +71,7 @@ class TrainerReader:
 
     def read(self, name: str, box: Box) -> Array:
         """A box of a tensor as it is stored, on the host. It may be a view, so never write to it."""
-        if self._is_local(name, box):
+        if self.is_local(name, box):
             with naming(f"the trainer's {name}"):
                 return self.local[name].read(box).view(number_type(self.stored_dtype(name)))
         if (name, box) in self._prefetched:
@@ -112,7 +112,7 @@ class TrainerReader:
         for item in items:
             batch.append(item)
             for name, box in (read for copy in copies_of(item) for read in self.plan.reads_of(copy)):
-                if (name, box) not in boxes and not self._is_local(name, box):
+                if (name, box) not in boxes and not self.is_local(name, box):
                     boxes[name, box] = None
                     size += box_size(box) * number_type(self.stored_dtype(name)).itemsize
             if size >= transfer.BUCKET_BYTES:
@@ -125,7 +125,7 @@ class TrainerReader:
         yield from items
         self._prefetched = {}
 
-    def _is_local(self, name: str, box: Box) -> bool:
+    def is_local(self, name: str, box: Box) -> bool:
         shards = self.plan.trainer.stored(name).shards if self.group.size > 1 else ()
         return all(self.group.rank in owners or common_box(box, shard) is None for shard, owners in shards) and (
             name in self.weights

@@ -127,7 +127,7 @@ def merge_trainers(of_ranks: Sequence[Trainer | None]) -> Trainer:
     """The trainer that the processes of a group hold together."""
     by_rank = {rank: trainer for rank, trainer in enumerate(of_ranks) if trainer is not None}
     if not by_rank:
-        raise SnapshotError("no rank was given a trainer")
+        raise SnapshotError("the trainer is empty: no rank was given a trainer that has tensors")
     parts = list(by_rank.values())
     if len(of_ranks) == 1:
         return parts[0]

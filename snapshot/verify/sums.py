@@ -10,14 +10,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from snapshot.core.copies import Box, Copy, box_size, paired_axes, tiles, with_source
-from snapshot.weights.digests import in_threads
 from snapshot.weights.numbers import (
     NUMPY,
     SIGN_MAGNITUDE,
@@ -30,6 +29,7 @@ from snapshot.weights.numbers import (
     number_type,
 )
 from snapshot.weights.tensor import Tensor, Weights, naming
+from snapshot.weights.threads import Job, in_threads
 
 MODULUS = 1 << 64
 _LANE_AXIS = 63  # the 16-bit lanes of an element are weighted as if they were one more axis
@@ -104,7 +104,7 @@ def _first_invalid(dtype: str) -> int:
     return int(infinity[0])
 
 
-def _jobs(pieces: Iterable[Piece], weights: Weights, whose: str) -> Iterator[tuple[Callable[[], Any], int, int]]:
+def _jobs(pieces: Iterable[Piece], weights: Weights, whose: str) -> Iterator[Job[Any]]:
     for piece in pieces:
         with naming(f"{whose} {piece.copy.name}"):
             tensor = weights[piece.copy.name]
@@ -113,7 +113,7 @@ def _jobs(pieces: Iterable[Piece], weights: Weights, whose: str) -> Iterator[tup
                 yield _job(piece, with_source(piece.copy, tile), tensor)
 
 
-def _job(piece: Piece, tile: Copy, tensor: Tensor) -> tuple[Callable[[], Any], int, int]:
+def _job(piece: Piece, tile: Copy, tensor: Tensor) -> Job[Any]:
     dtypes = {piece.dtype, piece.stored_dtype}
     on_device = dtypes.issubset(SIGN_MAGNITUDE) or dtypes == {"int8"}
     operations, values = tensor.native(tile.source) if on_device else (NUMPY, tensor.read(tile.source))
@@ -123,7 +123,7 @@ def _job(piece: Piece, tile: Copy, tensor: Tensor) -> tuple[Callable[[], Any], i
     values = operations.bitcast(values, piece.stored_dtype).reshape([b - a for _, a, b in sides] or [1])
     job = partial(_sum_tile, operations, piece, factor, values, vectors or [operations.constant(np.ones(1, np.int64))])
     size = box_size(tile.source) * number_type(piece.stored_dtype).itemsize if operations is NUMPY else 0
-    return job, size, size
+    return Job(job, size, size)
 
 
 def _sum_tile(operations: Operations, piece: Piece, factor: int, values: Any, vectors: list[Any]) -> Any:

@@ -13,6 +13,7 @@ from snapshot.core.copies import Box, box_shape, slices
 from snapshot.core.dtypes import dtype_name
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Shape
+from snapshot.weights.memory import HOST, Memory
 from snapshot.weights.numbers import Array, as_target, assign, cast, number_type, window
 from snapshot.weights.tensor import Tensor
 
@@ -78,6 +79,11 @@ class ArrayTensor(Tensor):
     def _borrow(self, *, writable: bool = False) -> Array:
         """The memory of a tensor on the host."""
         return np.asarray(self.raw)
+
+    @property
+    def memory(self) -> list[Memory]:
+        raw = self.raw
+        return [Memory(HOST, raw.ctypes.data, raw.itemsize, self.shape, raw.strides)] if self.on_host else []
 
     @property
     def is_writable(self) -> bool:

@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-import os
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -18,12 +14,9 @@ from snapshot.core.progress import track
 from snapshot.weights.numbers import Array, number_type, window
 from snapshot.weights.stored import StoredTensor, read_blocks
 from snapshot.weights.tensor import Tensor, Weights, naming
+from snapshot.weights.threads import Job, in_threads
 
-Result = TypeVar("Result")
-_MOST_THREADS = 16
 _BLOCK_BYTES = 1 << 20  # what one thread holds at a time
-_WAITING_BYTES = 1 << 26  # with this much waiting for a thread, no more is read
-_SMALL_BYTES = 1 << 15  # working on these takes less time than handing them to a thread
 
 
 def digest_all(weights: Weights) -> dict[str, str]:
@@ -42,48 +35,17 @@ def _memory(tensor: Tensor) -> Hashable:
     return id(tensor) if tensor.in_file else tensor.identity  # a file may hold other values under an alias
 
 
-def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
-
-
-def in_threads(jobs: Iterable[tuple[Callable[[], Result], int, int]]) -> Iterator[Result]:
-    """The results of jobs, in order. Each comes with the bytes that it works on, and those that it keeps in memory.
-
-    `jobs` is run in this thread, and only it may call a framework, whose current device and stream belong to a thread.
-    """
-    waiting: deque[tuple[Future[Result], int]] = deque()
-    kept = 0
-    pool = ThreadPoolExecutor(thread_count())
-    try:
-        for job, size, keeps in jobs:
-            if size > _SMALL_BYTES:
-                future = pool.submit(job)
-            else:
-                future = Future()
-                future.set_result(job())
-            waiting.append((future, keeps))
-            kept += keeps
-            while waiting and (kept > _WAITING_BYTES or waiting[0][0].done()):
-                future, released = waiting.popleft()
-                kept -= released
-                yield future.result()
-        yield from (future.result() for future, _ in waiting)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _job(key: str, tensor: Tensor) -> tuple[Callable[[], str], int, int]:
+def _job(key: str, tensor: Tensor) -> Job[str]:
     with naming(f"cannot take the digest of {key!r}"):
         item_size = number_type(tensor.dtype).itemsize
         size = math.prod(tensor.shape) * item_size
         boxes = tiles(full_box(tensor.shape), _BLOCK_BYTES // item_size)
         if not tensor.in_file:
             array = tensor.read()
-            return partial(_hash, key, (window(array, box) for box in boxes)), size, 0 if tensor.on_host else size
+            return Job(partial(_hash, key, (window(array, box) for box in boxes)), size, 0 if tensor.on_host else size)
     if isinstance(tensor, StoredTensor) and not (tensor.strides or tensor.big_endian):
-        return partial(_hash, key, _file_blocks(tensor, size)), size, 0
-    return partial(_hash, key, map(tensor.read, boxes)), size, 0
+        return Job(partial(_hash, key, _file_blocks(tensor, size)), size)
+    return Job(partial(_hash, key, map(tensor.read, boxes)), size)
 
 
 def _file_blocks(tensor: StoredTensor, size: int) -> Iterator[Array]:

@@ -13,6 +13,10 @@ from snapshot.weights.collectives import Collectives
 from snapshot.weights.tensor import Tensor
 
 
+class EmptyModelError(SnapshotError):
+    """In a group this need be no fault: torch can give a full state dict to rank 0, and an empty one to the others."""
+
+
 def weights_of(model: Any, whose: str = "the model", *, sharded: bool = False) -> dict[str, Tensor]:
     """The tensors of anything with `state_dict()`, or of a mapping. `sharded` prefers `sharded_state_dict()`."""
     if sharded and megatron.is_megatrons(model):
@@ -53,7 +57,7 @@ def state_dict_of(model: Any, whose: str = "the model", *, sharded: bool = False
             f"found {type(state).__name__}"
         )
     if not state:
-        raise SnapshotError(f"{whose} is empty: it has no tensors")
+        raise EmptyModelError(f"{whose} is empty: it has no tensors")
     for name in state:
         if not isinstance(name, str) or not name:
             raise SnapshotError(f"{whose}'s keys must be text, and not empty; found {name!r}")

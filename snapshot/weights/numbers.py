@@ -78,6 +78,8 @@ def assign(target: Array, values: Array) -> None:
     """`target[...] = values` for arrays of one item size, several times as fast where `values` is transposed."""
     if values.itemsize <= 8:  # numpy copies its own integers far faster than the types of ml_dtypes
         target, values = target.view(f"u{values.itemsize}"), values.view(f"u{values.itemsize}")
+    while values.ndim > 2 and len(values) == 1:  # one expert of a stack
+        target, values = target[0], values[0]
     if values.ndim != 2 or values.strides[0] >= values.strides[1]:
         target[...] = values
         return

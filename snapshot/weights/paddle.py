@@ -17,6 +17,7 @@ from snapshot.core.manifest import Shape
 from snapshot.core.shards import Placement, mesh_box
 from snapshot.weights.arrays import ArrayTensor
 from snapshot.weights.collectives import Collectives
+from snapshot.weights.memory import HOST, Memory
 from snapshot.weights.numbers import Array, Operations, integer_name, number_type, window
 from snapshot.weights.tensor import DistributedTensor, LocalShard, Tensor
 
@@ -104,6 +105,14 @@ class PaddleTensor(ArrayTensor):
             return super().native(box)
         place = self.raw.place
         return _OPERATIONS.setdefault(str(place), _PaddleOperations(place)), self._slice(box)
+
+    @property
+    def memory(self) -> list[Memory]:
+        if 0 in self.shape or not self.is_writable:
+            return []
+        device, size = HOST if self.on_host else str(self.raw.place), self.raw.element_size()
+        strides = tuple(stride * size for stride in self.raw.strides)
+        return [Memory(device, self.raw.data_ptr(), size, self.shape, strides)]
 
     @property
     def is_writable(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from snapshot.core.copies import Box, box_shape, full_box, with_side
+from snapshot.weights.memory import Memory
 from snapshot.weights.numbers import Array, Operations, integer_name
 from snapshot.weights.tensor import Tensor
 from snapshot.weights.torch import TorchTensor
@@ -30,6 +31,10 @@ class ReorderedTensor(Tensor):
     @property
     def on_host(self) -> bool:
         return self.stored.on_host
+
+    @property
+    def memory(self) -> list[Memory]:
+        return self.stored.memory
 
     @property
     def is_writable(self) -> bool:

@@ -12,6 +12,7 @@ from snapshot.core.manifest import Shape
 from snapshot.core.shards import TensorMeta, boxes_of_ranks, coverage_fault, shards_at, unsharded
 
 if TYPE_CHECKING:
+    from snapshot.weights.memory import Memory
     from snapshot.weights.numbers import Array, Operations
     from snapshot.weights.stored import StoredFile
 
@@ -117,6 +118,11 @@ class Tensor:
         return largest_magnitude(self)
 
     @property
+    def memory(self) -> list[Memory]:
+        """Where a live tensor's elements lie, with an entry for each shard."""
+        return []
+
+    @property
     def is_writable(self) -> bool:
         return False
 
@@ -165,6 +171,10 @@ class ShardedTensor(Tensor):
     @property
     def files(self) -> set[StoredFile]:
         return {file for shard in self.shards for file in shard.tensor.files}
+
+    @property
+    def memory(self) -> list[Memory]:
+        return [memory for shard in self.shards for memory in shard.tensor.memory]
 
     @property
     def through_numpy(self) -> bool:

@@ -17,6 +17,7 @@ from snapshot.core.manifest import Shape
 from snapshot.core.shards import Placement, mesh_box, require_mesh_order
 from snapshot.weights.arrays import ArrayTensor
 from snapshot.weights.collectives import Collectives
+from snapshot.weights.memory import Memory
 from snapshot.weights.numbers import Array, Operations, integer_name, number_type
 from snapshot.weights.tensor import DistributedTensor, LocalShard, Tensor
 
@@ -128,6 +129,14 @@ class TorchTensor(ArrayTensor):
             return super().largest_magnitude()
         least, greatest = torch.aminmax(self._slice())
         return float(torch.maximum(-least, greatest))
+
+    @property
+    def memory(self) -> list[Memory]:
+        if not self.has_values or self.raw.layout is not torch.strided:
+            return []
+        size = self.raw.element_size()
+        strides = tuple(stride * size for stride in self.raw.stride())
+        return [Memory(str(self.raw.device), self.raw.data_ptr(), size, self.shape, strides)]
 
     @property
     def is_writable(self) -> bool:

@@ -167,7 +167,8 @@ def of_rollout(model: Any, rank: int | None, contract: Contract, trainer_degree:
 def of_trainer(model: Any, place: tuple[int | None, int | None], contract: Contract) -> Envelope:
     opened = open_trainer(model, contract.settings)
     weights, trainer, made_for = opened.require_weights("checksums"), opened.trainer, contract.made_for["trainer"]
-    assert trainer is not None
+    if trainer is None:
+        raise SnapshotError("the trainer is empty. If only rank 0 has tensors, take checksums there alone, with rank=0")
     plan, share, layout = _trainers.get(Group(), (trainer, made_for), lambda: _plan_alone(trainer, contract))
     reader = TrainerReader(plan, weights)
     with np.errstate(all="ignore"):

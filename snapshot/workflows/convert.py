@@ -18,7 +18,7 @@ from snapshot.distributed.group import Group
 from snapshot.formats.manifest_writer import portable_json
 from snapshot.launch.processes import cleanup_on_sigterm
 from snapshot.planning.plan import Plan
-from snapshot.sending.converting import convert_matrices, stored_forms
+from snapshot.sending.converting import convert_tiles, stored_forms
 from snapshot.sending.reader import TrainerReader
 from snapshot.weights.stored import StoredFile
 from snapshot.workflows.plan import SyncPlan
@@ -56,8 +56,8 @@ def _write(reader: TrainerReader, paths: dict[int, Path]) -> None:
     with writing_safetensors({path: stored_forms(reader.plan, rank) for rank, path in paths.items()}) as writers:
         writer_of = dict(zip(paths, writers, strict=True))
         targets = progress.track(list(reader.plan), "converting")
-        for rank, key, position, array in convert_matrices(reader, targets, list(paths)):
-            writer_of[rank].write(key, array if position is None else array[None])
+        for rank, key, _, array in convert_tiles(reader, targets, list(paths)):
+            writer_of[rank].write(key, array)
 
 
 def _step_id(plan: Plan, settings: Settings, checkpoint: Iterable[StoredFile]) -> str:

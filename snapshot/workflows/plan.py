@@ -154,6 +154,7 @@ class SyncPlan:
                 rollout = open_rollout(rollout_model)
                 rollout.require_loadable()
                 planned.loaders[rank].require_fit(rollout.weights)
+                planned.loaders[rank].require_own_memory(rollout.weights, opened.weights or {}, reader)
             planned.dtypes_to_fit = planned.dtypes_to_fit or dtypes_to_fit(planned.plan)
             require_sendable(reader, planned.dtypes_to_fit)
             if not any(ranks.gather(rank is not None)):  # no rank writes until all have found no fault

@@ -29,7 +29,7 @@ from snapshot.trainers.naming import plain_name
 from snapshot.trainers.saved_modules import PEFT_ROOT, copies_in_use, replacements, several_adapters
 from snapshot.trainers.trainer import Adapter, Trainer, from_checkpoint, from_live, from_manifest, merge_trainers
 from snapshot.trainers.tuners import listed, require_plain_tensors
-from snapshot.weights.live import unwrapped, weights_of
+from snapshot.weights.live import EmptyModelError, unwrapped, weights_of
 from snapshot.weights.tensor import Weights
 from snapshot.workflows.adapter_files import adapter_at, require_no_adapter_in
 from snapshot.workflows.sources import checkpoint_path, open_source
@@ -56,7 +56,10 @@ def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> OpenTra
     """`given` is a source, a manifest, a live model, or None. `adapter` is a checkpoint, tensors, or a list of them."""
     if given is None:
         return OpenTrainer()
-    opened = _as_trained(given, *_open(given, settings))
+    try:
+        opened = _as_trained(given, *_open(given, settings))
+    except EmptyModelError:
+        return OpenTrainer()
     base, weights = opened
     halves = list(filter(adapters.is_adapter_name, base.tensors))
     if halves and len(halves) == len(base.tensors):

@@ -13,7 +13,8 @@ from synced.planted import trainer_rank
 
 import snapshot
 from snapshot.core.manifest import Parameter, View
-from snapshot.weights import file_reading
+from snapshot.sending import converting
+from snapshot.weights import file_reading, threads
 from support import ROOT, manifest_of, run
 
 DOWN = "model.layers.1.mlp.experts.3.down_proj.weight"
@@ -54,6 +55,14 @@ def test_the_files_hold_what_the_independent_sender_sends(tiny, convert, size):
     assert verdict.startswith("PASS: ") and "(predicted): converted " in verdict
     assert "the layout is predicted" in notices
     assert list(map(exactly, loaded(tiny, size))) == list(map(exactly, sync(tiny, size)))
+
+
+@pytest.mark.parametrize("elements", [50, 1000])
+def test_tiles_that_cut_rows_sections_and_padding_give_the_same_files(tiny, convert, elements, monkeypatch):
+    monkeypatch.setattr(converting, "_TILE", elements)
+    monkeypatch.setattr(threads, "_SMALL_BYTES", 0)
+    assert convert()[0] == 0
+    assert list(map(exactly, loaded(tiny, 2))) == list(map(exactly, sync(tiny, 2)))
 
 
 def test_each_rank_gets_its_own_experts(tiny, convert):
@@ -146,6 +155,7 @@ def test_each_tensor_is_read_once_for_all_ranks(tiny, convert, monkeypatch):
 
 
 def test_a_stack_is_never_held_whole(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(threads, "_WAITING_BYTES", 1 << 19)  # in proportion to this small model
     tiny = TinyMoe(tmp_path, n_routed_experts=32, moe_intermediate_size=2048)
     arguments = ("convert", tiny.manifest_file(1), "--trainer", tiny.checkpoint, "-o", tmp_path / "out")
     command(monkeypatch, capsys, *arguments)  # imports take memory too

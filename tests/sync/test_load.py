@@ -174,7 +174,8 @@ def read_only(array):
         (lambda rollout: rollout.update({DOWNS: rollout[DOWNS][:2]}), f"its {DOWNS} is bfloat16 [2, "),
         (lambda rollout: rollout.update({NORM: rollout[NORM].astype(np.float16)}), "is float16 [64], and not bfloat16"),
         (lambda rollout: read_only(rollout[NORM]), f"its {NORM} cannot be written"),
-        (lambda rollout: rollout.update({NORM: rollout["model.layers.0.input_layernorm.weight"]}), "are one tensor"),
+        (lambda rollout: rollout.update({NORM: rollout["model.layers.0.input_layernorm.weight"]}), "share memory"),
+        (lambda rollout: rollout.update({NORM: rollout[EMBEDDING][1]}), f"{EMBEDDING} and {NORM} share memory"),
     ],
 )
 def test_no_rank_writes_if_one_has_the_wrong_rollout_model(moe, spoil, words):
@@ -184,6 +185,57 @@ def test_no_rank_writes_if_one_has_the_wrong_rollout_model(moe, spoil, words):
     message = the_error(load_from_three(moe.predict(2), by_rows(moe.export, 3), rollouts))
     assert message.startswith("rank 1: nothing was written") and words in message
     assert list(map(exactly, rollouts)) == before
+
+
+@pytest.mark.parametrize("held", [dict, on_paddle])
+def test_slices_of_one_buffer_are_refused_only_if_they_overlap(moe, held):
+    right, other = sync(moe, 1)[0], "model.layers.0.input_layernorm.weight"
+    plan, buffer = snapshot.plan(moe.predict(1), moe.export), held({"": np.zeros(128, ml_dtypes.bfloat16)})[""]
+    with pytest.raises(SnapshotError, match="share memory"):
+        plan.load(held(stale(right)) | {NORM: buffer[:64], other: buffer[63:127]}, moe.export, 0)
+    plan.load(held(stale(right)) | {NORM: buffer[::2], other: buffer[1::2]}, moe.export, 0)
+    assert wrap(buffer).read().tobytes() == np.stack([right[NORM], right[other]], 1).tobytes()
+
+
+def test_a_trainer_may_hold_views_of_the_rollout_model_that_the_load_leaves_as_they_are(moe):
+    right = sync(moe, 1)[0]
+    rollout = stale(right) | {key: right[key].copy() for key in (NORM, OUTPUT)}
+    trainer = moe.export | {NORM: rollout[NORM][:], OUTPUT: rollout[OUTPUT].T}
+    snapshot.plan(moe.predict(1), trainer).load(rollout, trainer, 0)
+    assert exactly(rollout) == exactly(right)
+
+
+@pytest.mark.parametrize("change", ["transposed", "merged", "another tensor"])
+def test_a_load_that_would_change_the_trainer_is_refused(moe, change):
+    rollout, trainer = stale(sync(moe, 1)[0]), {name: array.copy() for name, array in moe.export.items()}
+    rollout[OUTPUT] = trainer[OUTPUT].T
+    if change == "transposed":
+        rollout[OUTPUT] = trainer[OUTPUT].reshape(rollout[OUTPUT].shape)
+    elif change == "merged":
+        module = OUTPUT.removesuffix(".weight")
+        trainer |= {f"{module}.lora_A.weight": np.ones((2, 128)), f"{module}.lora_B.weight": np.ones((64, 2))}
+    else:
+        rollout[NORM] = trainer["model.layers.0.input_layernorm.weight"]
+    before, plan = exactly(trainer), snapshot.plan(moe.predict(1), trainer, settings={"trainer": {"lora_scaling": 2}})
+    with pytest.raises(SnapshotError, match="shares memory with the trainer's"):
+        plan.load(rollout, trainer, 0)
+    assert exactly(trainer) == before
+
+
+@pytest.mark.parametrize("call", ["load", "check"])
+def test_a_full_state_dict_may_be_on_rank_0_alone(moe, call):
+    """As torch's `get_model_state_dict` gives it with `full_state_dict` and `cpu_offload`."""
+    baseline, right, shards = moe.predict(2), sync(moe, 2), [moe.export, {}, {}]
+    if call == "load":
+        rollouts = list(map(stale, right))
+        assert load_from_three(baseline, shards, rollouts) == [None] * 3
+        assert list(map(exactly, rollouts)) == list(map(exactly, right))
+    else:
+        reports = Ranks().each(
+            2, lambda rank, group: snapshot.assert_synced(right[rank], shards[rank], baseline, group)
+        )
+        assert [report.ok for report in reports] == [True, True]
+    assert "the trainer is empty" in the_error(load_from_three(baseline, [{}] * 3, right))
 
 
 def in_float32(tensors):
