@@ -52,7 +52,7 @@ def build_on_paddle_ranks(request: Request, capture: Capture) -> Manifest:
             if any(words in str(error) for words in _NO_SUCH_DEVICE):
                 raise SnapshotError(
                     f"{size} ranks need {size} devices, and Paddle sees fewer. "
-                    "Check CUDA_VISIBLE_DEVICES, or lower --tensor_parallel_size"
+                    "Check CUDA_VISIBLE_DEVICES, or lower --tensor_parallel_size (tensor_parallel_size= in Python)"
                 ) from error
             raise
     parts = {text: _manifest(request, text) for text in set(texts)}

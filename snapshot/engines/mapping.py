@@ -10,15 +10,19 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError, explain
 from snapshot.core.manifest import TrainingNames
+from snapshot.core.validation import checked
 
 _METHOD = "get_name_mappings_to_training"
 _BUILT = "_mappings_built"
 _CACHE = "infer_to_train_mapping"
 _TABLE_DEPTH = 3  # by degree, by key, and a list of experts
+_Name = Annotated[str, Meta(min_length=1)]
 
 
 class ModelMapping(NamedTuple):
@@ -94,19 +98,10 @@ def _ask(model: Any, trainer_degree: int | None) -> ModelMapping:
 def _copied(answer: Any) -> dict[str, TrainingNames]:
     if not isinstance(answer, Mapping):
         raise SnapshotError(f"the model's {_METHOD}() must return a dict, found {type(answer).__name__}")
-    mapping: dict[str, TrainingNames] = {}
-    for key, names in answer.items():
-        if type(key) is type(names) is str and key and names:  # nearly every entry
-            mapping[key] = names
-            continue
-        listed = isinstance(names, list | tuple)
-        if not all(isinstance(name, str) and name for name in (key, *(names if listed else [names]))):
-            raise SnapshotError(
-                f"the model's mapping has a malformed entry, {key!r}: {names!r:.200}; "
-                "a key must be text, and its value a name or a list of names"
-            )
-        mapping[key] = tuple(names) if listed else names
-    return mapping
+    malformed = "the model's mapping has a malformed entry"
+    if not {set, frozenset}.isdisjoint(map(type, answer.values())):  # msgspec would take one for a list
+        raise SnapshotError(f"{malformed}: a set of names has no order, so give a list")
+    return checked(answer, dict[_Name, _Name | tuple[_Name, ...]], malformed)
 
 
 def _cache_owners(model: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from snapshot.core.errors import SnapshotError, explain
 from snapshot.core.manifest import Manifest, Parameter, Recipe
+from snapshot.core.model_fields import config_field
 from snapshot.engines.building import build_on_paddle_ranks, start_fleet
 from snapshot.engines.live import rank_manifest
 from snapshot.engines.registry import Engine, Request
@@ -40,10 +41,9 @@ def _build(request: Request) -> Manifest:
         )
     if (dtype := recipe.settings.get("dtype", _DTYPES[0])) not in _DTYPES:
         raise SnapshotError(f"dtype is {dtype!r}, but must be one of {', '.join(_DTYPES)}")
-    size, text_config = recipe.settings["tensor_parallel_size"], recipe.config.get("text_config")
-    config = {**(text_config if isinstance(text_config, dict) else {}), **recipe.config}
+    size = recipe.settings["tensor_parallel_size"]
     for name in ("num_attention_heads", "num_key_value_heads"):
-        if type(heads := config.get(name)) is int and heads % size:
+        if type(heads := config_field(recipe.config, name)) is int and heads % size:
             raise SnapshotError(f"tensor_parallel_size={size} does not divide {name}, which is {heads}")
     return build_on_paddle_ranks(request, _capture_rank)
 
@@ -105,6 +105,7 @@ def check_applied(parameters: Mapping[str, Parameter], size: int, settings: Mapp
             f"PaddleFormers ignored {' and '.join(f'{name}={settings[name]}' for name in ignored)}: the model "
             f"{' and '.join(ignored.values())}. To capture it as it is, pass "
             + " ".join(f"--set {name}={str(not settings[name]).lower()}" for name in ignored)
+            + f" ({', '.join(f'{name}={not settings[name]}' for name in ignored)} in Python)"
         )
 
 
@@ -122,7 +123,7 @@ def _diagnose(error: BaseException, recipe: Recipe) -> None:
     if "does not recognize this architecture" in str(error):
         raise SnapshotError(
             f"PaddleFormers {version} has no model of type {recipe.config.get('model_type')!r}. "
-            "Use a release that has it, or give the trainer's checkpoint to --trainer"
+            "Use a release that has it, or give the trainer's checkpoint to --trainer (trainer= in Python)"
         ) from error
     if isinstance(causes[-1], ModuleNotFoundError):
         raise SnapshotError(

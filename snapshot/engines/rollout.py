@@ -43,7 +43,7 @@ class KernelFacts(NamedTuple):
     def add_to(self, outcome: Outcome, causes: Causes, rank: int) -> None:
         for key, fault in self.faults:
             causes.add("values-differ", f"{fault}. {RELOAD}", key, [rank])
-        outcome.undecided += [doubt for doubt in _doubts(dict(self.unknown)) if doubt not in outcome.undecided]
+        outcome.undecided += [why for why in _why_unchecked(dict(self.unknown)) if why not in outcome.undecided]
         outcome.notices += [notice for notice in self.notices if notice not in outcome.notices]
 
 
@@ -67,7 +67,7 @@ class LiveRollout:
         """Checks the invariants on the device, of which one boolean each leaves it."""
         faults: list[tuple[str, str]] = []
         if (self.invariants or self.clamped) and all(tensor.has_values for tensor in self.tensors.values()):
-            faults = [(one.key, one.fault) for one in self.invariants if not one.holds()]
+            faults = [(key, fault) for key, fault, holds, _ in self.invariants if not holds()]
             for key, why_not in self.clamped.items():
                 if key in self.tensors and (reason := why_not()):
                     self.give_up(key, reason)
@@ -86,7 +86,7 @@ class LiveRollout:
 
     def require_known(self, consequence: str) -> None:
         if self.unknown:
-            raise SnapshotError(f"{consequence}: {'; '.join(_doubts(self.unknown))}")
+            raise SnapshotError(f"{consequence}: {'; '.join(_why_unchecked(self.unknown))}")
 
     def require_loadable(self) -> None:
         self.require_known("nothing was written")
@@ -105,13 +105,20 @@ class LiveRollout:
 def open_rollout(model: Any, whose: str = "the rollout model") -> LiveRollout:
     """`model` is anything with `state_dict()`, or a mapping. It reads no values."""
     tensors = weights_of(model, whose)
+    rollout = LiveRollout(tensors)
     # vLLM's enable_lora wraps layers, and keeps the adapters out of the state dict. A peft model has them in it.
     if any(".base_layer." in key for key in tensors) and not any("lora_" in key for key in tensors):
         unwrapped = {without_lora(key): tensor for key, tensor in tensors.items()}
         if all(unwrapped[without_lora(key)].identity == tensor.identity for key, tensor in tensors.items()):
             notice = "the engine has LoRA layers: their base weights were compared, and its adapters were not"
-            return _with_kernels(LiveRollout(unwrapped, notices=[notice]), model)
-    return _with_kernels(LiveRollout(tensors), model)
+            rollout = LiveRollout(unwrapped, notices=[notice])
+    if is_vllm_model(model):
+        from snapshot.engines.vllm.running import add_layers  # it imports torch, as the model has
+
+        add_layers(rollout, model)
+    elif isinstance(model, Mapping):
+        _give_up_on_engines_tensors(rollout)
+    return rollout
 
 
 def without_lora(key: str) -> str:
@@ -124,17 +131,6 @@ def is_vllm_model(model: Any) -> bool:
     return any(type(module).__module__.startswith("vllm.") for _, module in model.named_modules())
 
 
-def _with_kernels(rollout: LiveRollout, model: Any) -> LiveRollout:
-    if is_vllm_model(model):
-        from snapshot.engines.vllm.running import add_layers  # it imports torch, as the model has
-
-        add_layers(rollout, model)
-        return rollout
-    if isinstance(model, Mapping):
-        _give_up_on_engines_tensors(rollout)
-    return rollout
-
-
 def _give_up_on_engines_tensors(rollout: LiveRollout) -> None:
     """Of a state dict that seems to be a running vLLM engine's, and not a sender's. Only its layers know the rest."""
     for key, tensor in list(rollout.tensors.items()):
@@ -144,13 +140,13 @@ def _give_up_on_engines_tensors(rollout: LiveRollout) -> None:
         if key.endswith((".W_UV", ".W_UK_T")):
             rollout.give_up(key, f"it is derived by vLLM's MLA layer; {_GIVE_THE_MODEL}")
         elif (is_fp8 or key.endswith(".w13_weight")) and not tensor.local.on_host:
-            for one in filter(rollout.tensors.__contains__, (key, f"{key}_scale_inv")):
-                rollout.give_up(one, f"its layout depends on the kernel; {_GIVE_THE_MODEL}")
+            for name in filter(rollout.tensors.__contains__, (key, f"{key}_scale_inv")):
+                rollout.give_up(name, f"its layout depends on the kernel; {_GIVE_THE_MODEL}")
         elif is_fp8 and key.endswith(".mla_attn.kv_b_proj.weight"):
             reason = f"in FP8, vLLM's MLA computes with copies of it, which may be stale; {_GIVE_THE_MODEL}"
             rollout.give_up(key, reason)
 
 
-def _doubts(unknown: dict[str, str]) -> list[str]:
+def _why_unchecked(unknown: dict[str, str]) -> list[str]:
     firsts = {reason: key for key, reason in reversed(unknown.items())}
     return [f"{key} and similar tensors cannot be checked: {reason}" for reason, key in firsts.items()]

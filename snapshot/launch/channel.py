@@ -145,14 +145,8 @@ def launcher_channel() -> Channel:
     host, _, port = (os.environ.get("PADDLE_MASTER") or endpoints[0]).rpartition(":")
     if size > 1 and not port.isdecimal():
         raise SnapshotError(f"this is rank {rank} of {size}, but PADDLE_MASTER does not give rank 0's HOST:PORT")
-    return Channel(rank, size, LOOPBACK if _on_one_node() else host, int(port) if size > 1 else 0)
-
-
-def _on_one_node() -> bool:
-    if nodes := os.environ.get("PADDLE_NNODES"):
-        return nodes == "1"
-    endpoints = os.environ.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
-    return len({endpoint.rpartition(":")[0] for endpoint in endpoints}) == 1
+    nodes = os.environ.get("PADDLE_NNODES") or str(len({endpoint.rpartition(":")[0] for endpoint in endpoints}))
+    return Channel(rank, size, LOOPBACK if nodes == "1" else host, int(port) if size > 1 else 0)
 
 
 def _write(line: Connection, message: Message) -> None:
@@ -168,11 +162,7 @@ def _read(line: Connection) -> Message:
     return message if isinstance(message, dict) else _GONE
 
 
-def exit_together(
-    work: Callable[[], Value],
-    verdict: Callable[[Value], int],
-    complain: Callable[[str], None] = lambda message: progress.notice(f"error: {message}"),
-) -> NoReturn:
+def exit_together(work: Callable[[], Value], verdict: Callable[[Value], int]) -> NoReturn:
     """Every rank works, rank 0 gives the verdict, and all exit with it. An error on any rank is exit 2 on all."""
     channel = launcher_channel()
     code = COULD_NOT_TELL
@@ -185,9 +175,9 @@ def exit_together(
     except ExitOrdered as order:
         code = order.code
     except KeyboardInterrupt:
-        complain(f"interrupted{channel.describe_lost_ranks()}")
+        progress.notice(f"error: interrupted{channel.describe_lost_ranks()}")
     except BaseException as error:
-        complain(explain(error))
+        progress.notice(f"error: {explain(error)}")
     finally:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):

@@ -1,48 +1,17 @@
-"""Starting and stopping child processes, and describing how one ended."""
+"""Cleaning up when this process is told to end, and describing how another one ended."""
 
 from __future__ import annotations
 
-import os
 import re
 import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _LOG_LINES = 12
 _LINE_LENGTH = 300
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-
-
-def python_command(function: Callable[[], object]) -> list[str]:
-    """A command that calls `function`. Unlike `python -m`, it finds the same FastDeploy as this process does."""
-    path = [os.path.abspath(entry) for entry in sys.path]
-    call = f"from {function.__module__} import {function.__name__} as main; main()"
-    return [sys.executable, "-u", "-c", f"import sys; sys.path[:] = {path!a}; {call}"]
-
-
-@contextmanager
-def child_process(command: list[str], log: Path, environment: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
-    """A process that works in its log's folder. On leaving, it is killed."""
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            cwd=log.parent,
-            env=environment,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,  # so that whatever it starts can be killed with it
-        )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
 
 
 class _Terminated(BaseException):

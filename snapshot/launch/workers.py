@@ -13,7 +13,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +21,7 @@ from snapshot.core.errors import SnapshotError, explain
 from snapshot.core.files import write_atomically
 from snapshot.distributed.group import name_ranks
 from snapshot.launch.channel import LOOPBACK, POLL_SECONDS, Message
-from snapshot.launch.processes import child_process, how_it_ended, last_lines, python_command
+from snapshot.launch.processes import how_it_ended, last_lines
 
 LOG = "worker.log"
 _JOB, _OUTCOME, _STACK = "job.pickle", "outcome.pickle", "stack.txt"
@@ -88,8 +88,25 @@ def running_worker(job: Job, rank: int, environment: Mapping[str, str]) -> Itera
     folder = job.scratch / f"rank{rank}"
     folder.mkdir()
     (folder / _JOB).write_bytes(pickle.dumps(job))
-    with child_process(python_command(worker_main), folder / LOG, environment) as process:
+    # Unlike `python -m`, this finds the same FastDeploy as this process does.
+    path = [os.path.abspath(entry) for entry in sys.path]
+    program = f"import sys; sys.path[:] = {path!a}; from {__name__} import worker_main; worker_main()"
+    with (folder / LOG).open("wb") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-u", "-c", program],
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # so that whatever it starts can be killed with it
+        )
+    try:
         yield Worker(process.pid, process.poll, folder, job.timeout)
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
 
 
 def worker_main() -> None:

@@ -94,5 +94,5 @@ def test_predicting_loads_no_framework(site):
 
     assert result.returncode == 0, result.stderr
     # In Python 3.10, the standard library's own uuid imports subprocess.
-    launching = "subprocess" if sys.version_info >= (3, 11) else "snapshot.launch.processes"
+    launching = "subprocess" if sys.version_info >= (3, 11) else "snapshot.launch.workers"
     assert not {"paddle", "fastdeploy", "numpy", launching} & set(result.stdout.split())

@@ -81,5 +81,7 @@ def test_parallelism_that_was_not_applied_is_refused():
 
 
 def test_fusion_that_was_not_switched_off_is_refused():
-    with pytest.raises(snapshot.SnapshotError, match="ignored fuse_attention_qkv=False"):
+    with pytest.raises(
+        snapshot.SnapshotError, match=r"ignored fuse_attention_qkv=False.*\(fuse_attention_qkv=True in Python"
+    ):
         check_applied({"a.qkv_proj.weight": Parameter()}, 1, FUSED | {"fuse_attention_qkv": False})

@@ -12,7 +12,7 @@ import zlib
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 from snapshot.engines.vllm.building import ENVIRONMENT
 
@@ -22,33 +22,16 @@ os.environ.update(VLLM_USE_DEEP_GEMM="0", TORCHDYNAMO_DISABLE="1")
 import torch
 
 import snapshot
+from snapshot.engines.vllm.cuda_platform import use_cuda_platform
 from snapshot.launch.forks import run_forked
 
 
 def pretend_hopper():
-    libraries = ("_C_stable_libtorch", "_moe_C_stable_libtorch", *(f"vllm_flash_attn._vllm_fa{n}_C" for n in (2, 3)))
-    sys.modules.update({f"vllm.{name}": ModuleType(name) for name in libraries})
-    import vllm.platforms
-    from vllm.platforms.cuda import NonNvmlCudaPlatform
-    from vllm.platforms.interface import DeviceCapability
+    use_cuda_platform()
+    from vllm.platforms import current_platform
 
-    class Hopper(NonNvmlCudaPlatform):
-        device_type, dist_backend, dispatch_key = "cpu", "gloo", "CPU"
-        get_device_capability = classmethod(lambda *_, **__: DeviceCapability(9, 0))
-        get_device_name = classmethod(lambda *_, **__: "H100")
-        get_device_total_memory = classmethod(lambda *_, **__: 80 << 30)
-        is_pin_memory_available = classmethod(lambda _: False)
-
-        def is_cuda_alike(self):  # process groups would ask for a device
-            return sys._getframe(1).f_globals["__name__"] != "vllm.distributed.parallel_state"
-
-    vllm.platforms._current_platform = Hopper()
-    torch.cuda.Stream = torch.cuda.Event = torch.Event = type("Idle", (), {"__init__": lambda *_, **__: None})
-    from vllm import _custom_ops as ops
-
-    ops.cutlass_scaled_mm_supports_fp8 = ops.cutlass_scaled_mm_supports_block_fp8 = lambda _: True
-    ops.cutlass_group_gemm_supported = lambda _: True
-    torch.library.define("_C::silu_and_mul", "(Tensor(a!) result, Tensor input) -> ()")  # looked up, never called
+    platform = type(current_platform)  # its tensors have values here
+    platform.device_type, platform.current_device = "cpu", staticmethod(lambda: torch.device("cpu"))
     from vllm.model_executor.layers.fused_moe.experts import flashinfer_cutedsl_sm90_moe
 
     flashinfer_cutedsl_sm90_moe.has_flashinfer_cutedsl_moe_bf16 = lambda: True  # it asks for a CUDA compiler

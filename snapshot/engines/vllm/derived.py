@@ -18,7 +18,7 @@ _BFLOAT16_STEP = 2.0**-7
 
 
 class _Derived(NamedTuple):
-    held: Any
+    tensor: Any
     source: str
     compute: Callable[[], Any] | None  # None if the source's own layout is unknown
     tolerance: float = 0.0
@@ -32,12 +32,12 @@ def add_derived(
     if not has_hook and "quant_method" not in {*vars(layer), *layer._modules}:
         return
     known = dict(_known(layer, unknown))
-    for name, (held, source, compute, tolerance) in known.items():
+    for name, (tensor, source, compute, tolerance) in known.items():
         for prefix in prefixes:
             rollout.tensors.pop(prefix + name, None)
         if compute is not None:
             fault = f"it is stale: vLLM derives it from {source} after loading, and computes with it"
-            holds, restore = partial(_is_current, held, compute, tolerance), partial(_refresh, held, compute)
+            holds, restore = partial(_is_current, tensor, compute, tolerance), partial(_refresh, tensor, compute)
             rollout.invariants.append(Invariant(prefixes[0] + name, fault, holds, restore))
     for name, tensor in _suspects(layer, storages):
         if name not in known and not _NOT_DERIVED.search(name.removeprefix("impl.")) and tensor.numel() > 1:
@@ -62,18 +62,18 @@ def _suspects(layer: Any, storages: Collection[int]) -> Iterator[tuple[str, Any]
 
 def _known(layer: Any, unknown: Collection[Any]) -> Iterator[tuple[str, _Derived]]:
     for name in ("W_UV", "W_UK_T"):
-        if isinstance(held := getattr(layer, name, None), torch.Tensor) and hasattr(layer, "kv_b_proj"):
+        if isinstance(tensor := getattr(layer, name, None), torch.Tensor) and hasattr(layer, "kv_b_proj"):
             linear = getattr(layer.kv_b_proj, "base_layer", layer.kv_b_proj)
             compute = None if linear in unknown else partial(_mla_half, layer, linear, name)
             # With DeepGEMM, vLLM dequantizes by multiplying with the identity, which may round the other way.
             tolerance = _BFLOAT16_STEP if getattr(linear.quant_method, "use_deep_gemm", False) else 0.0
-            yield name, _Derived(held, "kv_b_proj", compute, tolerance)
+            yield name, _Derived(tensor, "kv_b_proj", compute, tolerance)
     impl = vars(layer).get("impl")
     if (sinks := getattr(impl, "_sinks_source", None)) is not None:  # FlashInfer's are float32
         yield "impl.sinks", _Derived(getattr(impl, "sinks"), "the attention's sinks", lambda: sinks)  # noqa: B009
-    if (held := vars(layer).get("_combined_gate_weight")) is not None:
+    if (tensor := vars(layer).get("_combined_gate_weight")) is not None:
         gates = layer.gate.weight, layer.shared_expert_gate.weight
-        yield "_combined_gate_weight", _Derived(held, "the router and the shared gate", partial(torch.cat, gates))
+        yield "_combined_gate_weight", _Derived(tensor, "the router and the shared gate", partial(torch.cat, gates))
 
 
 def _mla_half(layer: Any, linear: Any, name: str) -> Any:
@@ -85,12 +85,10 @@ def _mla_half(layer: Any, linear: Any, name: str) -> Any:
     return values.mT if name == "W_UV" else keys
 
 
-def _is_current(held: Any, compute: Callable[[], Any], tolerance: float) -> bool:
-    with torch.inference_mode():
-        wanted = compute().to(held.dtype)
-        return wanted.shape == held.shape and bool(torch.allclose(held, wanted, tolerance, 0, equal_nan=True))
+def _is_current(tensor: Any, compute: Callable[[], Any], tolerance: float) -> bool:
+    wanted = compute().to(tensor.dtype)
+    return wanted.shape == tensor.shape and bool(torch.allclose(tensor, wanted, tolerance, 0, equal_nan=True))
 
 
-def _refresh(held: Any, compute: Callable[[], Any]) -> None:
-    with torch.inference_mode():
-        held.copy_(compute().clone())  # it may be a view of its source
+def _refresh(tensor: Any, compute: Callable[[], Any]) -> None:
+    tensor.copy_(compute().clone())  # it may be a view of its source

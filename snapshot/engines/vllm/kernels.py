@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -106,7 +106,7 @@ def _add_cutlass(rollout: LiveRollout, layer: Any, prefixes: Sequence[str], *, i
     for name in ("w13_weight_scale_inv", "w2_weight_scale_inv") if is_fp8 else ():
         scales, fault = getattr(layer, name), "a scale is below 1e-10, for which FlashInfer CUTLASS gives NaN"
         holds = partial(lambda scales: not (scales < _CUTLASS_LEAST_SCALE).any(), scales)
-        restore = _in_place(partial(scales.clamp_, min=_CUTLASS_LEAST_SCALE))
+        restore = partial(scales.clamp_, min=_CUTLASS_LEAST_SCALE)
         rollout.invariants.append(Invariant(prefixes[0] + name, fault, holds, restore))
         rollout.clamped |= {prefix + name: partial(_why_clamped, scales) for prefix in prefixes}
 
@@ -136,7 +136,7 @@ def _add_cute_dsl(rollout: LiveRollout, layer: Any, prefixes: Sequence[str]) -> 
         ("w13_weight", lambda: not w13[:, unused].any(), lambda: w13.index_fill_(1, unused, 0)),
         ("w2_weight", lambda: not w2[:, :, width:].any(), w2[:, :, width:].zero_),
     ):
-        rollout.invariants.append(Invariant(prefixes[0] + name, fault, holds, _in_place(restore)))
+        rollout.invariants.append(Invariant(prefixes[0] + name, fault, holds, restore))
         rollout.padded |= {prefix + name: (width, padded) for prefix in prefixes}
     rollout.tensors |= {f"{prefix}w2_weight": TorchTensor(w2[:, :, :width]) for prefix in prefixes}
 
@@ -157,7 +157,7 @@ def _add_deep_gemm(
     fault = "DeepGEMM was set up for scales that are powers of two, and a sync in place has written others"
     for name, (weight, scales) in pairs.items() if requantizes else ():
         holds = partial(lambda scales: not (scales.view(torch.int32) & _MANTISSA).any(), scales)
-        restore = _in_place(partial(_requantize, weight, scales, (height, width)))
+        restore = partial(_requantize, weight, scales, (height, width))
         rollout.invariants.append(Invariant(f"{prefixes[0]}{name}_scale_inv", fault, holds, restore))
         rollout.requantized |= {prefix + name: (height, width) for prefix in prefixes}
 
@@ -178,13 +178,3 @@ def _requantize(weight: Any, scales: Any, block: tuple[int, int]) -> None:
         new = torch.pow(2.0, torch.ceil(torch.log2(largest / _FP8_LARGEST)))
         matrix.copy_((blocks / new).view_as(values)[:rows, :columns])
         own.copy_(new.view_as(own))
-
-
-def _in_place(write: Callable[[], object]) -> Callable[[], object]:
-    """An engine's tensors may have been made in inference mode, and can be written only in it."""
-
-    def run() -> object:
-        with torch.inference_mode():
-            return write()
-
-    return run

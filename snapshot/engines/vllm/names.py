@@ -57,7 +57,7 @@ def _model_class(architecture: str) -> Any:
             return model_class
     raise SnapshotError(
         f"transformers {transformers.__version__} has no {architecture}, so the names to trace are not "
-        "known. Give a checkpoint of the model with --trainer"
+        "known. Give a checkpoint of the model with --trainer (trainer= in Python)"
     )
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from snapshot.core.copies import Box, with_side
 from snapshot.core.trace import Trace
-from snapshot.engines.rollout import LiveRollout, without_lora
+from snapshot.engines.rollout import Invariant, LiveRollout, without_lora
 from snapshot.engines.vllm.derived import add_derived
 from snapshot.engines.vllm.kernels import UnknownLayout, add_kernel
 from snapshot.engines.vllm.tracer import trace_loader
@@ -36,29 +38,16 @@ def add_layers(rollout: LiveRollout, model: Any) -> None:
             "with enable_lora, vLLM's load_weights silently skips an expert's tensor unless its name has base_layer, "
             "as in experts.0.up_proj.base_layer.weight. plan.load needs no such names"
         )
-    storages = {tensor.untyped_storage()._cdata for tensor in _loaded_tensors(model)}
+    loaded = (tensor for key, tensor in model.state_dict().items() if not key.endswith((".W_UV", ".W_UK_T")))
+    storages = {tensor.untyped_storage()._cdata for tensor in loaded}
     for layer, prefixes in layers.items():
         if layer not in unknown:
             add_derived(rollout, layer, prefixes, storages, unknown)
-
-
-def _loaded_tensors(model: Any) -> list[Any]:
-    return [tensor for key, tensor in model.state_dict().items() if not key.endswith((".W_UV", ".W_UK_T"))]
-
-
-class _AsLoaded:
-    """The model for the tracer: its real tensors under the keys of `rollout`, so without those that are derived."""
-
-    def __init__(self, model: Any, rollout: LiveRollout) -> None:
-        self._model, self._keys = model, rollout.tensors.keys()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._model, name)
-
-    def state_dict(self, **options: Any) -> Mapping[str, Any]:
-        state = self._model.state_dict(**options)
-        keys = {key: key if key in self._keys else without_lora(key) for key in state}
-        return {plain: state[key] for key, plain in keys.items() if plain in self._keys}
+    # An engine's tensors may have been made in inference mode, and can be written only in it.
+    inference = torch.inference_mode()
+    rollout.invariants = [
+        Invariant(key, fault, inference(holds), inference(restore)) for key, fault, holds, restore in rollout.invariants
+    ]
 
 
 def _experts_under_lora(model: Any) -> dict[Any, str]:
@@ -80,8 +69,14 @@ def _saved_expert_names(model: Any) -> Iterator[None]:
 
 def trace_running(model: Any, rollout: LiveRollout, like: Trace) -> Trace:
     """What the loader does, in the layout of `rollout`. It writes [gate; up] whatever the kernel, but with padding."""
+
+    def as_loaded(state: dict[str, Any]) -> dict[str, Any]:
+        """The real tensors under the keys of `rollout`, so without those that are derived."""
+        renamed = {key if key in rollout.tensors else without_lora(key): tensor for key, tensor in state.items()}
+        return {key: tensor for key, tensor in renamed.items() if key in rollout.tensors}
+
     with _saved_expert_names(model):
-        trace = trace_loader(_AsLoaded(model, rollout), like.fed, like.origin)
+        trace = trace_loader(model, like.fed, like.origin, as_loaded)
     writes, zeroed = dict(trace.writes), dict(trace.zeroed)
     for key, (width, padded) in rollout.padded.items():
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -58,10 +58,8 @@ class _Computed(NamedTuple):
     operation: str  # that made it from something fed, or from a tensor of the model
 
 
-class _Zeros(NamedTuple):
+class _Zeros:
     """Zeros in the shape of something fed, which some ranks load in place of a bias that only one may add."""
-
-    dtype: Any
 
 
 _Source = _Fed | _Temporary | _Computed | _Zeros
@@ -72,13 +70,18 @@ class _Event(NamedTuple):
     write: Write  # with no names, it clears its target
 
 
-def trace_loader(model: Any, fed: Mapping[str, Parameter], origin: Origin) -> Trace:
-    """One rank's trace. No tensor of the model is written, so it may be a live one."""
-    state = model.state_dict(keep_vars=True)
+def trace_loader(
+    model: Any, fed: Mapping[str, Parameter], origin: Origin, select: Callable[[Any], Any] = dict
+) -> Trace:
+    """One rank's trace. No tensor of the model is written, so it may be a live one.
+
+    `select` turns the model's state dict into the tensors to record, by the keys that the trace is to have.
+    """
+    state = select(model.state_dict(keep_vars=True))
     recorder, places = _Recorder(state), {key: _place(tensor) for key, tensor in state.items()}
     with _tensors_put_back(model), torch.no_grad():
         rejected = _feed_all(model, recorder, fed)
-        for key, tensor in model.state_dict(keep_vars=True).items():
+        for key, tensor in select(model.state_dict(keep_vars=True)).items():
             if _place(tensor) != places.get(key):
                 recorder.unclear_keys[key] = "the loader replaces the tensor"
 
@@ -222,7 +225,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._clear(args[0])
                 return args[0]
         if op is aten.zeros_like.default and _storage(args[0]) in self._sources:
-            return self._know(zeros := op(*args, **kwargs), _Zeros(zeros.dtype))
+            return self._know(op(*args, **kwargs), _Zeros())
         if op in (aten.clone.default, aten._to_copy.default):
             parent = self._sources.get(_storage(args[0]))
             if isinstance(parent, _Fed | _Temporary) and parent.dtype == args[0].dtype:
