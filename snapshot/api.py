@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from snapshot.core.errors import FAILED, MismatchError, SnapshotError
@@ -77,13 +76,13 @@ def capture_path(
         >>> manifest.predicted
         True
     """
-    from snapshot.workflows import capture
+    from snapshot.workflows.capture import build, make_recipe
     from snapshot.workflows.sources import as_source
 
     store = _settings(None, None, trainer).baselines_dir
     to_trace = None if trainer is None else as_source(trainer, store, "trainer").manifest
-    settings["tensor_parallel_size"] = tensor_parallel_size
-    return capture.capture_path(model_path, engine, settings, timeout=timeout, trainer=to_trace, families=families)
+    recipe = make_recipe(model_path, settings | {"tensor_parallel_size": tensor_parallel_size})
+    return build(recipe, engine, timeout=timeout, trainer=to_trace, families=families)
 
 
 def load(source: PathLike, *, baselines_dir: PathLike | None = None) -> Manifest:
@@ -148,9 +147,8 @@ def diff(
 
     given = _settings(settings, baselines_dir, old, new)
     sides = as_source(old, given.baselines_dir, "old"), as_source(new, given.baselines_dir, "new")
-    comparison = compare_sources(*sides, default_root=Path("baselines"), settings=given)
     return DiffReport(
-        [comparison],
+        [compare_sources(*sides, given)],
         fail_on=fail_on,
         allow_partial=allow_partial,
         allow_prediction=isinstance(new, RequestedPrediction),

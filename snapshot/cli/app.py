@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from snapshot.cli import capture_command, commands, plan_commands
+from snapshot.cli import capture_command, commands
 from snapshot.core.errors import COULD_NOT_TELL, PASSED, SnapshotError
 from snapshot.version import __version__
 
@@ -25,8 +25,8 @@ COMMANDS: list[Callable[..., int]] = [
     commands.accept,
     commands.baselines,
     commands.check,
-    plan_commands.plan,
-    plan_commands.convert,
+    commands.plan,
+    commands.convert,
 ]
 _PATHS = {"DIR", "FILE", "PATH", "SOURCE", "OLD", "NEW"}  # the metavars of values that may be paths
 
@@ -55,8 +55,8 @@ class _Command(TyperCommand):
         return rest
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        arguments = [one for one in self.params if one.param_type_name == "argument"]
-        return ["[OPTIONS]", *(str(one.metavar) if one.required else f"[{one.metavar}]" for one in arguments)]
+        arguments = [parameter for parameter in self.params if parameter.param_type_name == "argument"]
+        return ["[OPTIONS]", *(str(word.metavar) if word.required else f"[{word.metavar}]" for word in arguments)]
 
     def get_help(self, ctx: Any) -> str:
         return super().get_help(ctx).replace(" <str>", " " * 6)  # every argument is a word

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from snapshot.cli import options
-from snapshot.cli.options import FailingChanges, Format, print_report
+from snapshot.cli.options import FailingChanges, Format, print_report, refuse_given
 from snapshot.core import progress
 from snapshot.core.errors import PASSED, SnapshotError
 from snapshot.core.manifest import Manifest, particular
@@ -20,7 +20,7 @@ from snapshot.formats.manifest_writer import to_json
 from snapshot.formats.saving import refuse_target
 from snapshot.launch.places import under_launcher
 from snapshot.workflows import gate
-from snapshot.workflows.capture import capture_path
+from snapshot.workflows.capture import build, make_recipe
 from snapshot.workflows.sources import Source, open_source
 
 _FOR_A_COMPARISON = "applies only to a comparison. Add --baseline_path, or leave the option out"
@@ -108,7 +108,7 @@ def capture(
         baseline = open_source(baseline_path, find_settings(baselines_dir).baselines_dir) if baseline_path else None
         if baseline is None:
             unused = {"--fail_on": fail_on, "--allow_partial": allow_partial or None, "--format": output_format}
-            _refuse_given(unused | {"--baselines_dir": None if trainer else baselines_dir}, _FOR_A_COMPARISON)
+            refuse_given(unused | {"--baselines_dir": None if trainer else baselines_dir}, _FOR_A_COMPARISON)
         elif output == "-":
             raise SnapshotError("the report goes to standard output, so with --baseline_path, -o needs a file")
         if output not in (None, "-"):
@@ -116,17 +116,16 @@ def capture(
             _check_output(Path(str(output)), [Path(path) for path in inputs if path], digests)
         if checkpoint and not model_path:
             for_models = {"--engine": None if engine == "auto" else engine, "--timeout": timeout, "--trainer": trainer}
-            _refuse_given(engine_settings | for_models, "applies only to --model_path, not to --checkpoint")
+            refuse_given(engine_settings | for_models, "applies only to --model_path, not to --checkpoint")
             return _read_checkpoint(checkpoint, digests), baseline
         if checkpoint or not model_path:
             raise SnapshotError("give one of --model_path DIR and --checkpoint PATH")
         if digests:
             raise SnapshotError("--digests needs --checkpoint: a model built from its config has no values")
         project = find_settings(baselines_dir)
-        manifest = capture_path(
-            model_path,
+        manifest = build(
+            make_recipe(model_path, engine_settings),
             engine,
-            engine_settings,
             timeout=timeout,
             for_gate=baseline is not None,
             under_launcher=under_launcher(),
@@ -149,7 +148,7 @@ def capture(
                 progress.notice(f"note: {note}")
             return PASSED
         project = find_settings(baselines_dir)
-        compared = [gate.compare_capture(baseline, manifest, find_settings().baselines_dir, project)]
+        compared = [gate.compare_capture(baseline, manifest, project)]
         report = gate.evaluate(compared, project, engine=engine, fail_on=fail_on or "any", allow_partial=allow_partial)
         return print_report(report, output_format or "text")
 
@@ -158,12 +157,6 @@ def capture(
 
         exit_together(on_every_rank, on_rank_0)
     return on_rank_0(on_every_rank())
-
-
-def _refuse_given(values: dict[str, Any], why: str) -> None:
-    for option, value in values.items():
-        if value is not None:
-            raise SnapshotError(f"{option} {why}")
 
 
 def _check_output(target: Path, inputs: list[Path], digests: bool) -> None:

@@ -1,16 +1,16 @@
-"""`snapshot show`, `diff`, `check`, `accept` and `baselines`."""
+"""The commands and their options, apart from `snapshot capture`."""
 
 from __future__ import annotations
 
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from snapshot.cli import options
-from snapshot.cli.options import FailingChanges, print_report
+from snapshot.cli.options import FailingChanges, print_report, refuse_given
 from snapshot.core import progress
 from snapshot.core.errors import PASSED, SnapshotError
 from snapshot.core.settings import find_settings
@@ -18,10 +18,15 @@ from snapshot.report.overview import overview_lines
 from snapshot.report.text import print_lines, terminal_width
 from snapshot.workflows import gate
 from snapshot.workflows.baselines import Answer, run_accept, run_baselines
-from snapshot.workflows.pending import run_pending
 from snapshot.workflows.sources import open_source, settings_for
 
+if TYPE_CHECKING:
+    from snapshot.workflows.plan import SyncPlan
+
 SourceArgument = Annotated[str, typer.Argument(metavar="SOURCE", help=options.SOURCE_HELP)]
+RolloutArgument = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="The rollout model's manifest, or a stored NAME.")
+]
 
 
 def show(source: SourceArgument, baselines_dir: options.BaselinesDir = None) -> int:
@@ -73,13 +78,20 @@ def diff(
     snapshot diff --pending
     """
     settings = find_settings(baselines_dir)
-    if not pending:
-        comparisons = gate.run_diff(old, new, settings, engine=engine, model_path=model_path, timeout=timeout)
-    elif new is not None:
+    if pending and new is not None:
         raise SnapshotError("--pending compares the waiting captures, so it takes a name or a pattern, and no NEW")
+    if pending or new is not None:
+        # --engine predict still has a meaning here: it consents to a new side that is predicted.
+        other_engine = None if engine in ("auto", "predict") else engine
+        because = "--pending builds nothing" if pending else "NEW is given"
+        unused = {"--model_path": model_path, "--timeout": timeout, "--engine": other_engine}
+        refuse_given(unused, f"is for capturing the model again, but {because}; leave one of them out")
+    if old is not None and new is not None:
+        root = settings.baselines_dir
+        comparisons = [gate.compare_sources(open_source(old, root), open_source(new, root), settings)]
     else:
-        gate.refuse_capture_options("--pending builds nothing", engine, model_path, timeout)
-        comparisons = run_pending(old, settings)
+        run = gate.Gate(settings, engine, model_path, timeout)
+        comparisons = run.compare_pending(old) if pending else run.compare_captures(old)
     report = gate.evaluate(comparisons, settings, engine=engine, fail_on=fail_on, allow_partial=allow_partial)
     return print_report(report, output_format)
 
@@ -139,6 +151,77 @@ def check(
         allow_partial=allow_partial,
     )
     return print_report(check_sources(source, settings.baselines_dir, check_one), output_format)
+
+
+def plan(
+    source: RolloutArgument,
+    trainer: Annotated[str, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint or manifest.")],
+    trainer_format: options.TrainerFormatOption = None,
+    adapter: options.AdapterOption = None,
+    output_format: Annotated[
+        Literal["text", "json"], typer.Option("--format", help="text groups layers and ranks; json lists every copy.")
+    ] = "text",
+    baselines_dir: options.BaselinesDir = None,
+) -> int:
+    """Show which slice of which trainer tensor goes where on each rank.
+
+    Example: snapshot plan rollout.json --trainer checkpoint/
+    """
+    from snapshot.report.plan_report import plan_json, print_plan
+
+    checked = _plan(source, trainer, trainer_format, adapter, baselines_dir)
+    if not checked.ok:
+        return print_report(checked.report, output_format)
+    if output_format == "json":
+        sys.stdout.writelines(plan_json(checked.plan, checked.report))
+    else:
+        print_plan(checked.plan, checked.report, sys.stdout)
+    return PASSED
+
+
+def convert(
+    source: RolloutArgument,
+    trainer: Annotated[str, typer.Option("--trainer", metavar="PATH", help="The trainer's checkpoint.")],
+    output: Annotated[Path, typer.Option("-o", "--output", metavar="DIR", help="Where the files go.")],
+    ranks: Annotated[
+        list[int] | None, typer.Option("--rank", metavar="N", help="Write only this rank's file. Repeatable.")
+    ] = None,
+    gpus: Annotated[
+        str | None,
+        typer.Option("--gpus", metavar="ID,...", help="GPU ids for FastDeploy's file names. [default: the ranks]"),
+    ] = None,
+    trainer_format: options.TrainerFormatOption = None,
+    adapter: options.AdapterOption = None,
+    baselines_dir: options.BaselinesDir = None,
+) -> int:
+    """Write the trainer's weights as one file for each rank of a FastDeploy or vLLM rollout model.
+
+    Example: snapshot convert rollout.json --trainer checkpoint/ -o weights/
+    """
+    from snapshot.report.plan_report import remarks, verdict_line
+    from snapshot.workflows.convert import convert as write_files
+
+    checked = _plan(source, trainer, trainer_format, adapter, baselines_dir)
+    if not checked.ok:
+        progress.notice("nothing was written, because the sync plan is incomplete")
+        return print_report(checked.report, "text")
+    paths = write_files(checked, output, ranks or (), gpus)
+    print(verdict_line(checked.plan, checked.report, "converted", ranks or ()))
+    for path in paths:
+        print(progress.one_line(str(path)))
+    for label, text in remarks(checked.report):
+        progress.notice(f"{label}: {text}")
+    return PASSED
+
+
+def _plan(
+    source: str, trainer: str, trainer_format: str | None, adapter: list[str] | None, baselines_dir: Path | None
+) -> SyncPlan:
+    from snapshot.distributed.group import Group
+    from snapshot.workflows.plan import SyncPlan
+
+    settings = settings_for(source, baselines_dir)
+    return SyncPlan(open_source(source, settings.baselines_dir), trainer, settings, trainer_format, adapter, Group())
 
 
 def accept(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from snapshot.core import progress
+from snapshot.core.errors import SnapshotError
 from snapshot.core.verdict import Judged
 from snapshot.engines.registry import ENGINES
 from snapshot.report.reports import render, write
@@ -51,6 +53,13 @@ Timeout = Annotated[
 BaselinesDir = Annotated[
     Path | None, typer.Option("--baselines_dir", metavar="DIR", help="Where baselines are stored. [default: baselines]")
 ]
+
+
+def refuse_given(values: Mapping[str, object], why: str) -> None:
+    """For options that would have no effect. Those that were not given are None."""
+    for option, value in values.items():
+        if value is not None:
+            raise SnapshotError(f"{option} {why}")
 
 
 def print_report(report: Judged, output_format: Format) -> int:

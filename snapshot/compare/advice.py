@@ -97,12 +97,10 @@ class _Adviser:
         elif kind == "retyped":
             self._cast(change, where)
         elif kind == "retied":
-            if not change.new:
-                self._say("send", "send {keys} separately: no other key fills the tensor any more", key)
+            if change.new:
+                self._say("send", "send {keys} the same values as {twins}: they are one tensor", key, twins=change.new)
             else:
-                self._say(
-                    "send", "send {keys} the same values as {aliases}: they are one tensor", key, aliases=change.new
-                )
+                self._say("send", "send {keys} separately: no other key fills the tensor any more", key)
         elif _moves_between_ranks(change):
             self._say("send", f"send {{keys}} to rank {show_ids(change.new)}, and to no other", key)
 
@@ -111,7 +109,7 @@ class _Adviser:
         kept = sorted(alias for alias in self.ties["old"].get(key, ()) if alias in self.new.parameters)
         if kept and key not in self.new.parameters:
             self._say(
-                "stop", "stop sending {keys}, and make sure that its tensor is sent as {aliases}", key, aliases=kept[0]
+                "stop", "stop sending {keys}, and make sure that its tensor is sent as {twins}", key, twins=kept[0]
             )
         else:
             self._say("stop", "stop sending {keys}", key)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from snapshot.compare.causes import ContextChange, context_changes, find_causes
@@ -17,11 +17,13 @@ from snapshot.core.changes import Change, Step
 from snapshot.core.manifest import Manifest
 from snapshot.core.patterns import Template, split_names
 
+UNDECLARED = "not declared in [[tool.snapshot.baseline]]. Declare it, or delete its folder from the store"
+
 
 @dataclass(frozen=True)
 class Comparison:
     old: str
-    new: str
+    new: str = "capture"
     changes: Sequence[Change] = ()
     compared: int = 0  # keys of either side
     ranks: int = 1  # of the new side
@@ -46,13 +48,15 @@ class Comparison:
     error: str | None = None  # why there is no result
     skip_reason: str | None = None
 
-    @classmethod
-    def failed(cls, name: str, error: str) -> Comparison:
-        return cls(name, "capture", error=error)
+    @property
+    def all_notices(self) -> list[str]:
+        """With those that other fields stand for."""
+        lacking = [f"not compared, since {self.new} lacks them: {', '.join(self.lacking)}"] if self.lacking else []
+        undeclared = [f"{self.old} is {UNDECLARED}"] if self.undeclared else []
+        return [*lacking, *undeclared, *self.notices]
 
-    @classmethod
-    def skipped(cls, name: str, reason: str) -> Comparison:
-        return cls(name, "capture", skip_reason=reason)
+    def with_notices(self, *notices: str) -> Comparison:
+        return replace(self, notices=[*notices, *self.notices])
 
 
 def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Comparison:

@@ -13,6 +13,11 @@ from snapshot.core.errors import COULD_NOT_TELL, FAILED, PASSED
 from snapshot.core.settings import Known
 from snapshot.core.verdict import Judged, check_fail_on
 
+_NO_PREDICTION = (
+    "and a prediction cannot catch a change in FastDeploy. Capture with FastDeploy, or pass --engine predict to use "
+    'the prediction (in Python, pass the manifest that capture_path returns for engine="predict")'
+)
+
 
 class JudgedComparison(NamedTuple):
     comparison: Comparison  # without the declared changes
@@ -36,7 +41,7 @@ class JudgedDiff(Judged):
         self._allow_prediction = allow_prediction
         comparisons = list(comparisons)
         names = {comparison.baseline for comparison in comparisons}
-        self.declared = [one for one in known if one.kind in KINDS and any(map(one.holds_for, names))]
+        self.declared = [entry for entry in known if entry.kind in KINDS and any(map(entry.holds_for, names))]
         self.hidden = Counter()
         self.verdicts = [self._judge(comparison) for comparison in comparisons]
         ran = [verdict.exit_code for verdict in self.verdicts if verdict.comparison.skip_reason is None]
@@ -53,8 +58,8 @@ class JudgedDiff(Judged):
         offered = [verdict.comparison for verdict in self.verdicts]
         several = sum(comparison.accept_all_command is not None for comparison in offered) > 1
         if several:  # it comes last, or it would meet the captures that need their own command
-            offered.sort(key=lambda one: one.accept_all_command is not None)
-        commands = ((one.accept_all_command if several else None) or one.accept_command for one in offered)
+            offered.sort(key=lambda comparison: comparison.accept_all_command is not None)
+        commands = ((offer.accept_all_command if several else None) or offer.accept_command for offer in offered)
         return list(dict.fromkeys(filter(None, commands)))
 
     def fails(self, change: Change) -> bool:
@@ -63,29 +68,32 @@ class JudgedDiff(Judged):
     def _judge(self, comparison: Comparison) -> JudgedComparison:
         if comparison.never_accepted:
             return JudgedComparison(comparison, FAILED, [], 0)
-        found = comparison.changes
+        all_changes = comparison.changes
         if known := [declared for declared in self.declared if declared.holds_for(comparison.baseline)]:
-            comparison = replace(comparison, changes=[one for one in comparison.changes if not self._hide(one, known)])
+            comparison = replace(
+                comparison, changes=[change for change in all_changes if not self._hide(change, known)]
+            )
         failed = any(map(self.fails, comparison.changes))
-        if comparison.takes_files and (self.fail_on != "any" or len(found) > len(comparison.changes)):
+        if comparison.takes_files and (self.fail_on != "any" or len(all_changes) > len(comparison.changes)):
             failing = {id(change) for change in comparison.changes if self.fails(change)}
-            stranding = _stranding(change for change in found if id(change) not in failing)
-            comparison = replace(comparison, notices=[*stranding, *comparison.notices])
+            stranding = _stranding(change for change in all_changes if id(change) not in failing)
+            comparison = comparison.with_notices(*stranding)
+        undecided = self._why_undecided(comparison, failed)
+        exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
+        if undecided or not (comparison.changes or comparison.worth_accepting):
+            comparison = replace(comparison, accept_command=None, accept_all_command=None)
+        return JudgedComparison(comparison, exit_code, undecided, len(all_changes) - len(comparison.changes))
+
+    def _why_undecided(self, comparison: Comparison, failed: bool) -> list[str]:
         undecided = []
         if comparison.error is not None:
             undecided.append(comparison.error)
         elif not comparison.compared and comparison.skip_reason is None:
             undecided.append("nothing was compared: neither side has any tensors")
         if comparison.new_predicted and not comparison.old_predicted and not self._allow_prediction:
-            undecided.append(
-                f"{comparison.new} is predicted and {comparison.old} is not, and a prediction cannot catch a change "
-                "in FastDeploy. Capture with FastDeploy, or pass --engine predict to use the prediction"
-            )
+            undecided.append(f"{comparison.new} is predicted and {comparison.old} is not, {_NO_PREDICTION}")
         elif comparison.new_is_fallback and not self._allow_prediction and not failed:
-            undecided.append(
-                f"{comparison.new} was predicted only because FastDeploy was missing, and a prediction cannot catch a "
-                "change in FastDeploy. Capture with FastDeploy, or pass --engine predict to use the prediction"
-            )
+            undecided.append(f"{comparison.new} was predicted only because FastDeploy was missing, {_NO_PREDICTION}")
         if comparison.lacking and not self._allow_partial and not failed:
             if comparison.lacks_only_untraceable:
                 gap, joint = f"a part of the loader of {comparison.new} cannot be traced, so it was not compared", ";"
@@ -93,10 +101,7 @@ class JudgedDiff(Judged):
                 gap, joint = f"{comparison.new} records less than {comparison.old}. Capture what it lacks", ", or"
             remedy = "pass --allow_partial (allow_partial=True in Python) to compare only what both record"
             undecided.append(gap if undecided else f"{gap}{joint} {remedy}")
-        exit_code = COULD_NOT_TELL if undecided else FAILED if failed else PASSED
-        if undecided or not (comparison.changes or comparison.worth_accepting):
-            comparison = replace(comparison, accept_command=None, accept_all_command=None)
-        return JudgedComparison(comparison, exit_code, undecided, len(found) - len(comparison.changes))
+        return undecided
 
     def _hide(self, change: Change, known: Sequence[Known]) -> bool:
         matching = declarations_of(change, known)

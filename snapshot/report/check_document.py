@@ -14,12 +14,13 @@ from snapshot.report.document import (
     PREDICTED,
     STATUS_OF_EXIT_CODE,
     Document,
+    Fact,
     Group,
     Listing,
     Section,
     counted,
     declared_facts,
-    fact,
+    labelled,
     marked,
     overall_headline,
     relevant_notices,
@@ -50,30 +51,28 @@ _NAME_RULES = {"missing-in-trainer", "left-behind", "unused-by-rollout", "reject
 def check_document(report: Judged, checks: Mapping[str, JudgedCheck | SnapshotError]) -> Document:
     sections = [_check_section(name, check) for name, check in checks.items()]
     made = [check for check in checks.values() if isinstance(check, JudgedCheck)]
-    rules = {finding.rule for check in made for finding in check.findings}
-    facts = list(declared_facts(report, rules))
+    facts = list(declared_facts(report, {finding.rule for check in made for finding in check.findings}))
     if predicted := any(check.predicted for check in made):
-        facts.append(fact("notice", PREDICTED))
+        facts.append(Fact("notice", PREDICTED))
     headline = overall_headline(sections, marked("baselines checked", predicted))
     return Document("snapshot check", sections, facts, STATUS_OF_EXIT_CODE[report.exit_code], headline)
 
 
 def _check_section(name: str, report: JudgedCheck | SnapshotError) -> Section:
     if isinstance(report, SnapshotError):
-        return Section(one_line(name), "not checked", "could not tell", after=[fact("error", str(report))])
-    title, status = marked(report.source, report.predicted), STATUS_OF_EXIT_CODE[report.exit_code]
-    section = Section(title, _check_summary(report), status, file=report.source_file)
-    section.groups = [_finding_group(finding, report) for finding in report.findings]
+        return Section((one_line(name),), "not checked", "could not tell", labelled("error", [str(report)]))
+    facts = []
     conversions = [item for outcome in report.outcomes.values() for item in outcome.conversions.items()]
     if conversions and not (report.ok and "values" in report.outcomes):  # a verified sync has made them all
         steps = "; ".join(f"{what} ({counted(len(keys), 'key')})" for what, keys in conversions)
-        section.after.append(fact("convert", one_line(steps)))
+        facts.append(Fact("convert", one_line(steps)))
     rules = {finding.rule for finding in report.findings}
     platform = "sent tensors" in report.outcomes or bool(rules & _PLATFORM_RULES)
-    notices = relevant_notices(report.notices, platform=platform, names=bool(rules & _NAME_RULES))
-    section.after += [fact("notice", one_line(notice)) for notice in notices]
-    section.after += [fact("error", why) for why in report.undecided]
-    return section
+    facts += labelled("notice", relevant_notices(report.notices, platform=platform, names=bool(rules & _NAME_RULES)))
+    facts += labelled("error", report.undecided)
+    groups = [_finding_group(finding, report) for finding in report.findings]
+    title, status = marked(report.source, report.predicted), STATUS_OF_EXIT_CODE[report.exit_code]
+    return Section((title,), _check_summary(report), status, facts, groups, report.source_file)
 
 
 def _check_summary(report: JudgedCheck) -> str:
@@ -88,18 +87,18 @@ def _check_summary(report: JudgedCheck) -> str:
     keys_by_level: dict[str, set[str]] = defaultdict(set)
     for finding in report.findings:
         keys_by_level[finding.level].update(finding.keys)
-    found = " and ".join(f"{level}s in {counted(len(keys), 'key')}" for level, keys in keys_by_level.items())
+    counts = " and ".join(f"{level}s in {counted(len(keys), 'key')}" for level, keys in keys_by_level.items())
     if report.undecided:
         return f"no verdict after {doing}; see the error below"
     if not report.ok:
-        return f"{found}, after {doing}"
+        return f"{counts}, after {doing}"
     if report.hidden:
         passed += ", apart from what is declared as known"
-    return f"{passed}, with {found}" if found else passed
+    return f"{passed}, with {counts}" if counts else passed
 
 
 def _finding_group(finding: Finding, report: JudgedCheck) -> Group:
-    ranks = f" on rank{'s' * (len(finding.ranks) > 1)} {show_ids(finding.ranks)}" if finding.ranks else ""
+    ranks = f" on {'ranks' if len(finding.ranks) > 1 else 'rank'} {show_ids(finding.ranks)}" if finding.ranks else ""
     heading = f"{finding.level} in {counted(len(finding.keys), 'key')}{ranks}: {one_line(finding.message)}"
     item = Listing(key_rows(finding.keys), [], finding.keys[0] if finding.keys else "", [*map(one_line, finding.paste)])
     remedy = RULES[finding.rule].remedy

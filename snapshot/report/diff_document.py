@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from snapshot.compare.comparison import Comparison
 from snapshot.compare.fields import FOLLOWS_KEY
@@ -20,9 +21,10 @@ from snapshot.report.document import (
     Group,
     Listing,
     Section,
+    Status,
     counted,
     declared_facts,
-    fact,
+    labelled,
     marked,
     overall_headline,
     relevant_notices,
@@ -33,18 +35,16 @@ from snapshot.report.folding import Row, key_rows, one_pattern, regrouping_rows,
 _LONGEST_CONTEXT = 160
 _MOST_CONTEXT_LINES = 12
 NEVER_ACCEPTED = "declared, but never accepted"
-UNDECLARED = "not declared in [[tool.snapshot.baseline]]. Declare it, or delete its folder from the store"
 _SHORT_DETAIL = ("reshaped", "retyped", "resharded")
 
 
 def diff_document(report: JudgedDiff) -> Document:
     sections = [_verdict_section(verdict, report) for verdict in report.verdicts]
     comparisons = [verdict.comparison for verdict in report.verdicts]
-    facts = [fact("notice", one_line(f"{one.old} is {UNDECLARED}")) for one in comparisons if one.undeclared]
-    facts += declared_facts(report, {change.kind for change in report.changes})
-    if any(one.new_predicted and not one.never_accepted for one in comparisons):
-        facts.append(fact("notice", f"{PREDICTED}, so a change in FastDeploy cannot be seen"))
-    predicted = any(one.old_predicted or one.new_predicted for one in comparisons)
+    facts = list(declared_facts(report, {change.kind for change in report.changes}))
+    if any(comparison.new_predicted and not comparison.never_accepted for comparison in comparisons):
+        facts.append(Fact("notice", f"{PREDICTED}, so a change in FastDeploy cannot be seen"))
+    predicted = any(comparison.old_predicted or comparison.new_predicted for comparison in comparisons)
     headline = overall_headline(sections, marked("baselines compared with captures", predicted))
     commands = list(map(one_line, report.accept_commands))
     return Document("snapshot diff", sections, facts, STATUS_OF_EXIT_CODE[report.exit_code], headline, commands)
@@ -52,19 +52,11 @@ def diff_document(report: JudgedDiff) -> Document:
 
 def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
     comparison = verdict.comparison
-    if comparison.skip_reason is not None:
-        return Section(
-            one_line(comparison.old), f"skipped, so nothing was compared: {one_line(comparison.skip_reason)}", "skipped"
-        )
-    if comparison.never_accepted:
-        notices = [fact("notice", one_line(notice)) for notice in comparison.notices]
-        return Section(one_line(comparison.old), NEVER_ACCEPTED, "failed", after=notices)
-    problems = [fact("error", why) for why in verdict.undecided]
-    if comparison.error is not None:
-        return Section(one_line(comparison.old), "not compared", "could not tell", after=problems)
     section = comparison_section(comparison, report.fails)
-    section.status = STATUS_OF_EXIT_CODE[verdict.exit_code]
-    section.after += problems
+    section.status = status_of(verdict)
+    section.facts += labelled("error", verdict.undecided)
+    if summary := _why_not_compared(comparison):
+        return replace(section, sides=section.sides[:1], summary=summary)
     if verdict.hidden:
         section.summary += f", apart from {verdict.hidden:,} declared as known"
     if verdict.undecided:
@@ -74,29 +66,30 @@ def _verdict_section(verdict: JudgedComparison, report: JudgedDiff) -> Section:
     return section
 
 
+def status_of(verdict: JudgedComparison) -> Status:
+    return STATUS_OF_EXIT_CODE[verdict.exit_code] if verdict.comparison.skip_reason is None else "skipped"
+
+
+def _why_not_compared(comparison: Comparison) -> str | None:
+    if comparison.skip_reason is not None:
+        return f"skipped, so nothing was compared: {one_line(comparison.skip_reason)}"
+    if comparison.never_accepted:
+        return NEVER_ACCEPTED
+    return None if comparison.error is None else "not compared"
+
+
 def comparison_section(comparison: Comparison, fails: Callable[[Change], bool]) -> Section:
-    sides = (comparison.old, comparison.old_predicted), (comparison.new, comparison.new_predicted)
-    names = tuple(marked(*side) for side in sides)
+    sides = marked(comparison.old, comparison.old_predicted), marked(comparison.new, comparison.new_predicted)
     extent = tensors_on_ranks(comparison.compared, comparison.ranks)
     changed = summarize(comparison.changes)
     summary = f"{changed}, out of {extent}" if changed else f"no change in {extent}"
-    section = Section(" -> ".join(names), summary, "passed", file=comparison.old_file, sides=names, changed=changed)
-    if comparison.changes:
-        section.before += [fact("cause", one_line(cause)) for cause in comparison.causes]
-        section.groups = _change_groups(comparison, fails)
-    if comparison.context:
-        section.before.append(Fact("context", _context_lines(comparison)))
-    if comparison.advice:
-        section.after.append(Fact(TO_DO, [line for step in comparison.advice for line in step_lines(step)]))
-    if comparison.lacking:
-        section.after.append(fact("notice", one_line(lacking_notice(comparison))))
-    notices = relevant_notices(comparison.notices, platform=bool(changed), names=bool(changed))
-    section.after += [fact("notice", one_line(notice)) for notice in notices]
-    return section
-
-
-def lacking_notice(comparison: Comparison) -> str:
-    return f"not compared, since {comparison.new} lacks them: {', '.join(comparison.lacking)}"
+    facts = [
+        *labelled("cause", comparison.causes if changed else ()),
+        *labelled("context", _context_lines(comparison)),
+        *(Fact(TO_DO, line) for step in comparison.advice for line in step_lines(step)),
+        *labelled("notice", relevant_notices(comparison.all_notices, platform=bool(changed), names=bool(changed))),
+    ]
+    return Section(sides, summary, "passed", facts, _change_groups(comparison, fails), comparison.old_file, changed)
 
 
 def _context_lines(comparison: Comparison) -> list[str]:
@@ -110,14 +103,14 @@ def _context_lines(comparison: Comparison) -> list[str]:
 
 
 def _change_groups(comparison: Comparison, fails: Callable[[Change], bool]) -> list[Group]:
-    alike: dict[tuple[str, Impact, str, str, tuple[int, ...], bool], list[Change]] = defaultdict(list)
-    for one in comparison.changes:
-        alike[one.kind, one.impact, one.reason, one.detail, one.ranks, bool(one.candidates)].append(one)
-    by_judgement: dict[tuple[str, Impact, str], list[list[Change]]] = defaultdict(list)
-    for (kind, impact, reason, *_), members in alike.items():
-        by_judgement[kind, impact, reason].append(members)
+    # By kind, impact and reason, and within those by all else that a listing shows.
+    alike: dict[tuple[str, Impact, str], dict[object, list[Change]]] = defaultdict(lambda: defaultdict(list))
+    for change in comparison.changes:
+        details = change.detail, change.ranks, bool(change.candidates)
+        alike[change.kind, change.impact, change.reason][details].append(change)
     groups = []
-    for (kind, impact, reason), parts in by_judgement.items():
+    for (kind, impact, reason), by_details in alike.items():
+        parts = list(by_details.values())
         count = sum(map(len, parts))
         amount = counted(count, "key")
         if kind == "revalued":
@@ -126,9 +119,8 @@ def _change_groups(comparison: Comparison, fails: Callable[[Change], bool]) -> l
         failing, is_advised = fails(parts[0][0]), bool(comparison.advice) and kind != "revalued"
         is_harmless = impact == "compatible" and (kind != "renamed" or reason == NO_TENSOR[1])
         remedy = "Nothing has to change in the sync." if is_harmless else REMEDIES[kind]
-        groups.append(
-            Group(kind, f"{amount}, {impact}: {reason}", failing, items, remedy if failing and not is_advised else "")
-        )
+        shown_remedy = remedy if failing and not is_advised else ""
+        groups.append(Group(kind, f"{amount}, {impact}: {reason}", failing, items, shown_remedy))
     return groups
 
 
@@ -138,7 +130,7 @@ def _listing(changes: Sequence[Change], comparison: Comparison) -> Listing:
     if first.kind in PAIRED_KINDS:
         rows = rename_rows(changes) if first.kind == "renamed" else regrouping_rows(changes)
         # The name itself is shown where it adds one short line.
-        if sum(row.size is not None for row in rows) == 1 and all(isinstance(one.old, str) for one in changes):
+        if sum(row.size is not None for row in rows) == 1 and all(isinstance(change.old, str) for change in changes):
             notes[0] += f": {one_pattern({change.old for change in changes})}"
     elif first.kind == "revalued":
         rows = _revalued_rows(changes, comparison)

@@ -1,20 +1,18 @@
-"""A report as a person reads it, before any format. All its text is escaped already: one line, no control codes."""
+"""A report as a person reads it, before any format. All its text is escaped already, so it has no control codes."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
-from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from snapshot.core.manifest import particular
-from snapshot.core.progress import one_line
+from snapshot.core.progress import one_line, printable
 from snapshot.core.trace import CPU_LAYOUT, CUDA_LAYOUT, TRACED_NAMES
 from snapshot.core.verdict import Judged
-from snapshot.report.folding import Row
+from snapshot.report.folding import Row, unmarked
 
 Status = Literal["passed", "failed", "could not tell", "skipped"]
 STATUS_OF_EXIT_CODE: tuple[Status, ...] = ("passed", "failed", "could not tell")
@@ -25,12 +23,12 @@ PREDICTED = "the layout is predicted from the config, not captured from a model 
 
 class Fact(NamedTuple):
     label: str
-    lines: Sequence[str]
-    paste: Sequence[str] = ()  # lines to copy, which no format wraps
+    text: str
 
 
-def fact(label: str, text: str) -> Fact:
-    return Fact(label, [one_line(line) for line in text.split("\n")])
+def labelled(label: str, texts: Iterable[str]) -> list[Fact]:
+    """Only an error keeps its line breaks, since it may quote an engine's log."""
+    return [Fact(label, printable(text) if label == "error" else one_line(text)) for text in texts]
 
 
 class Listing(NamedTuple):
@@ -39,7 +37,11 @@ class Listing(NamedTuple):
     rows: Sequence[Row]
     notes: Sequence[str]
     key: str  # the first, to find the place in a file
-    paste: Sequence[str] = ()
+    paste: Sequence[str] = ()  # lines to copy, which no format wraps
+
+    @property
+    def plain_lines(self) -> list[str]:
+        return [*(unmarked(row.text) for row in self.rows), *self.notes, *self.paste]
 
 
 class Group(NamedTuple):
@@ -56,23 +58,21 @@ class Group(NamedTuple):
 class Section:
     """One comparison, or one check."""
 
-    title: str
+    sides: tuple[str, ...]  # what was checked, or a comparison's old and new name
     summary: str
     status: Status
-    before: list[Fact] = field(default_factory=list)
+    facts: list[Fact] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
-    after: list[Fact] = field(default_factory=list)
     file: Path | None = None
-    sides: tuple[str, ...] = ()  # a comparison's old and new name
     changed: str = ""  # a comparison's count of each kind of change
+
+    @property
+    def title(self) -> str:
+        return " -> ".join(self.sides)
 
     @property
     def headline(self) -> str:
         return f"{self.title}: {self.summary}"
-
-    @property
-    def facts(self) -> list[Fact]:
-        return self.before + self.after
 
     @property
     def fails_as_a_whole(self) -> bool:
@@ -110,7 +110,8 @@ def relevant_notices(notices: Iterable[str], *, platform: bool, names: bool) -> 
     shown = []
     for notice in particular(notices):
         if notice.startswith((CPU_LAYOUT.partition(";")[0], CUDA_LAYOUT)):
-            shown += [notice.replace("this is", "the manifest has", 1)] * platform  # a live model may have another
+            if platform:
+                shown.append(notice.replace("this is", "the manifest has", 1))  # a live model may have another
         elif names or not notice.startswith(TRACED_NAMES):
             shown.append(notice)
     return shown
@@ -130,45 +131,33 @@ def condensed(document: Document) -> Document:
     """An upgrade is read once: baselines with the same changes share a section, and what repeats is said once."""
     if len(document.sections) < 2:
         return document
-    looked_at = [section for section in document.sections if section.status != "skipped"]
-    notices = [[one for one in section.after if one.label in ("notice", "error")] for section in looked_at]
-    counts = Counter(line for own in notices for line in {tuple(one.lines) for one in own})
-    repeated = [[one for one in own if counts[tuple(one.lines)] > 1] for own in notices]
-    said_once = list(chain.from_iterable(repeated))
+    compared = [section for section in document.sections if section.status != "skipped"]
+    counts = Counter(fact for section in compared for fact in dict.fromkeys(section.facts))
+    repeated = [fact for fact, count in counts.items() if count > 1 and fact.label in ("notice", "error")]
     alike: dict[object, list[Section]] = defaultdict(list)
     for place, section in enumerate(document.sections):
-        changes = (section.status, repr(section.groups)) if section.groups and section.sides else place
-        after = [one for one in section.after if one not in said_once]
-        alike[changes].append(replace(section, after=after))
-    names = [section.sides[0] if section.sides else section.title for section in looked_at]
+        changes = (section.status, repr(section.groups)) if section.changed else place
+        alike[changes].append(replace(section, facts=[fact for fact in section.facts if fact not in repeated]))
     return document._replace(
         sections=[members[0] if len(members) == 1 else _joined(members) for members in alike.values()],
-        facts=[*_joined_facts(names, repeated), *document.facts],
+        facts=[*(_attributed(fact, compared) for fact in repeated), *document.facts],
     )
 
 
 def _joined(members: list[Section]) -> Section:
     new_names = {member.sides[1] for member in members}
     names = [member.sides[0] if len(new_names) == 1 else member.title for member in members]
-    title = f"{len(members)} baselines" + f" -> {min(new_names)}" * (len(new_names) == 1)
-    before, after = (_joined_facts(names, map(attrgetter(part), members)) for part in ("before", "after"))
+    sides = (f"{len(members)} baselines", *(new_names if len(new_names) == 1 else ()))
+    facts = [_attributed(fact, members) for fact in dict.fromkeys(fact for member in members for fact in member.facts)]
     summaries = {member.summary for member in members}  # models of different sizes may share their changes
     summary = summaries.pop() if len(summaries) == 1 else f"{members[0].changed} in each"
-    return replace(
-        members[0], title=title, summary=summary, before=[Fact("baselines", [", ".join(names)]), *before], after=after
-    )
+    return replace(members[0], sides=sides, summary=summary, facts=[Fact("baselines", ", ".join(names)), *facts])
 
 
-def _joined_facts(names: list[str], facts: Iterable[list[Fact]]) -> list[Fact]:
-    """Each line once. One that holds for only some of the baselines names them."""
-    holders: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for name, own in zip(names, facts, strict=True):
-        for label, line in dict.fromkeys((one.label, line) for one in own for line in one.lines):
-            holders[label, line].append(name)
-    return [
-        Fact(label, [line if len(some) == len(names) else f"{', '.join(some)}: {line}"])
-        for (label, line), some in holders.items()
-    ]
+def _attributed(fact: Fact, sections: Sequence[Section]) -> Fact:
+    """A fact that is true of only some of the baselines names them."""
+    names = [section.sides[0] for section in sections if fact in section.facts]
+    return fact if len(names) == len(sections) else Fact(fact.label, f"{', '.join(names)}: {fact.text}")
 
 
 def declared_facts(report: Judged, shown_kinds: Container[str]) -> Iterator[Fact]:
@@ -177,4 +166,4 @@ def declared_facts(report: Judged, shown_kinds: Container[str]) -> Iterator[Fact
         if not count and declared.kind not in shown_kinds and any(map(declared.holds_for, report.other_baselines)):
             continue  # it may be for another model
         effect = f"hides {count:,}" if count else "matches nothing"
-        yield fact("known", one_line(f"{declared.kind} {declared.keys} {effect}: {declared.reason}"))
+        yield Fact("known", one_line(f"{declared.kind} {declared.keys} {effect}: {declared.reason}"))

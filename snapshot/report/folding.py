@@ -109,7 +109,7 @@ def _counted(text: str, count: int, columns: Sequence[str]) -> str:
     keys = f"{count:,} keys"
     if "old_keys" in columns:
         return f"{_filled(text, {'old_keys': keys, 'keys': 'renamed'})} {_IN_JSON}"
-    slots = {"keys": keys, "names": "their training names", "old_names": "the old ones", "twins": "their twins"}
+    slots = {"keys": keys, "names": "their training names", "old_names": "the old ones", "twins": "their aliases"}
     return f"{_filled(text, slots)} {_IN_JSON}"
 
 

@@ -16,7 +16,6 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.files import read_text
 from snapshot.formats.loading import is_checkpoint
 from snapshot.report.document import TO_DO, Document, Fact, Section
-from snapshot.report.folding import unmarked
 from snapshot.report.text import ACCEPT
 
 _MOST_OF_A_LEVEL = 10  # GitHub drops the rest of a step's annotations without a word
@@ -67,11 +66,10 @@ def _section_annotations(section: Section) -> Iterator[_Annotation]:
     for group in section.groups:
         remedy = [f"{TO_DO}: {group.remedy}"] if group.remedy else []
         for item in group.items:
-            rows = (unmarked(row.text) for row in item.rows)
             place = {"line": str(_line_of(item.key, lines))} if lines else {}
             yield _Annotation(
                 "error" if group.fails else "warning",
-                [f"{group.label}: {group.heading}", *rows, *item.notes, *item.paste, *remedy],
+                [f"{group.label}: {group.heading}", *item.plain_lines, *remedy],
                 {**file, **place, "title": f"{group.label} in {section.title}"},
             )
     if level != "error":
@@ -79,7 +77,7 @@ def _section_annotations(section: Section) -> Iterator[_Annotation]:
 
 
 def _fact_texts(facts: Iterable[Fact]) -> list[str]:
-    return [text for label, lines, paste in facts for text in (*(f"{label}: {line}" for line in lines), *paste)]
+    return [f"{label}: {text}" for label, text in facts]
 
 
 def _in_workspace(file: Path) -> str:

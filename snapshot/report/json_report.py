@@ -9,7 +9,7 @@ from typing import Any
 from snapshot.compare.verdict import JudgedComparison, JudgedDiff
 from snapshot.core.changes import PAIRED_KINDS, Change, Step
 from snapshot.core.verdict import Judged
-from snapshot.report.diff_document import NEVER_ACCEPTED, UNDECLARED, lacking_notice
+from snapshot.report.diff_document import NEVER_ACCEPTED, status_of
 from snapshot.report.document import STATUS_OF_EXIT_CODE
 from snapshot.report.folding import step_lines
 from snapshot.rules.verdict import JudgedCheck, JudgedChecks
@@ -35,13 +35,11 @@ def to_json(report: Judged) -> str:
 
 def _comparison(verdict: JudgedComparison) -> dict[str, Any]:
     comparison = verdict.comparison
-    skipped = comparison.skip_reason is not None
-    notices = [comparison.skip_reason] * skipped + [lacking_notice(comparison)] * bool(comparison.lacking)
-    notices += [NEVER_ACCEPTED] * comparison.never_accepted + [UNDECLARED] * comparison.undeclared
+    why_not_compared = NEVER_ACCEPTED if comparison.never_accepted else comparison.skip_reason
     return {
         "old": comparison.old,
         "new": comparison.new,
-        "status": "skipped" if skipped else STATUS_OF_EXIT_CODE[verdict.exit_code],
+        "status": status_of(verdict),
         "old_predicted": comparison.old_predicted,
         "new_predicted": comparison.new_predicted,
         "never_accepted": comparison.never_accepted,
@@ -51,7 +49,7 @@ def _comparison(verdict: JudgedComparison) -> dict[str, Any]:
         "advice": [_step(step) for step in comparison.advice],
         "causes": comparison.causes,
         "context": [change._asdict() for change in comparison.context],
-        "notices": [*notices, *comparison.notices],
+        "notices": [why_not_compared, *comparison.all_notices] if why_not_compared else comparison.all_notices,
         "errors": verdict.undecided,
         "accept_command": comparison.accept_command,
     }
@@ -60,7 +58,7 @@ def _comparison(verdict: JudgedComparison) -> dict[str, Any]:
 def _step(step: Step) -> dict[str, Any]:
     result: dict[str, Any] = {"action": step.action, "lines": step_lines(step), "keys": list(step.keys)}
     for column in next(iter(step.keys.values()), ()):
-        result[column] = [own[column] for own in step.keys.values()]
+        result[column] = [columns[column] for columns in step.keys.values()]
     return result
 
 
@@ -94,15 +92,15 @@ def _checks(report: JudgedChecks) -> dict[str, Any]:
         compared.update(part["compared"])
         for what, keys in part["conversions"].items():
             conversions[what] |= dict.fromkeys(keys)
-    errors = {name: parts[name]["errors"] if name in parts else [str(one)] for name, one in report.checks.items()}
+    errors = {name: parts[name]["errors"] if name in parts else [str(check)] for name, check in report.checks.items()}
     return {
         "source": report.pattern,
         "predicted": any(part["predicted"] for part in parts.values()),
-        "findings": [{**one, "baseline": name} for name, part in parts.items() for one in part["findings"]],
+        "findings": [{**finding, "baseline": name} for name, part in parts.items() for finding in part["findings"]],
         "compared": compared,
         "conversions": {what: list(keys) for what, keys in conversions.items()},
         "notices": [f"{name}: {notice}" for name, part in parts.items() for notice in part["notices"]],
-        "errors": [f"{name}: {error}" for name, own in errors.items() for error in own],
+        "errors": [f"{name}: {error}" for name, messages in errors.items() for error in messages],
         "baselines": {name: STATUS_OF_EXIT_CODE[code] for name, code in report.exit_codes.items()},
     }
 
@@ -113,8 +111,8 @@ def _check(report: JudgedCheck) -> dict[str, Any]:
         "source": report.source,
         "predicted": report.predicted,
         "findings": [
-            {name: getattr(one, name) for name in ("rule", "level", "keys", "message", "ranks", "paste")}
-            for one in report.findings
+            {name: getattr(finding, name) for name in ("rule", "level", "keys", "message", "ranks", "paste")}
+            for finding in report.findings
         ],
         "compared": {stage: outcome.compared for stage, outcome in outcomes.items()},
         "conversions": {what: keys for outcome in outcomes.values() for what, keys in outcome.conversions.items()},

@@ -5,7 +5,6 @@ from __future__ import annotations
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from snapshot.report.document import VERDICTS, Document, Section
-from snapshot.report.folding import unmarked
 from snapshot.report.text import fact_lines
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -14,7 +13,9 @@ _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skip
 def to_junit(document: Document) -> str:
     root = Element("testsuites", name=document.command)
     # An exit code of 2 must show as an error even when every comparison was skipped.
-    undecided = document.status == "could not tell" and all(one.status != document.status for one in document.sections)
+    undecided = document.status == "could not tell" and all(
+        section.status != document.status for section in document.sections
+    )
     if undecided or document.facts or document.next_steps or len(document.sections) > 1:
         case = _case(SubElement(root, "testsuite", name=document.command), "result")
         if undecided:
@@ -45,9 +46,8 @@ def _add_suite(root: Element, section: Section) -> None:
         SubElement(case, "system-out").text = text
     for group in section.groups:
         for item in group.items:
-            rows = [unmarked(row.text) for row in item.rows]
-            case = _case(suite, " ".join([group.label, *rows[:1]]))
-            text = "\n".join([group.heading, *rows, *item.notes, *item.paste, group.remedy]).rstrip()
+            case = _case(suite, " ".join([group.label, *item.plain_lines[:1]]))
+            text = "\n".join([group.heading, *item.plain_lines, group.remedy]).rstrip()
             if group.fails:
                 SubElement(case, "failure", type=group.label, message=group.heading).text = text
             else:

@@ -33,7 +33,7 @@ def render(report: Judged, output_format: str) -> str:
 
 
 def write(report: Judged, output_format: str, stream: TextIO) -> None:
-    if output_format == "text" and stream.isatty():
+    if output_format == "text":
         print_lines(document_lines(document_of(report)), stream)
     else:
         stream.write(render(report, output_format) + "\n")

@@ -6,20 +6,19 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
-from typing import TYPE_CHECKING, NamedTuple, TextIO
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple, TextIO
 
 from snapshot.core.progress import one_line
 from snapshot.report.document import TO_DO, VERDICTS, Document, Fact, Group, Section, condensed
 from snapshot.report.folding import END, NEW, OLD, unmarked
 
-if TYPE_CHECKING:
-    from rich.text import Text
-
 ACCEPT = "If the change is intended, accept it:"
 _LABEL_WIDTH = 10
 _STATUS_STYLES = {"passed": "bold green", "failed": "bold red", "could not tell": "bold yellow", "skipped": "bold dim"}
 _FACT_STYLES = {"error": "bold red", "cause": "bold cyan", TO_DO: "bold cyan"}
+_LABELS_ABOVE = ("baselines", "cause", "context")  # the other facts follow the groups
 _MARKED = re.compile(f"([{OLD}{NEW}])([^{END}]*){END}")
 _NARROWEST = 30
 
@@ -62,22 +61,22 @@ def _verdict_line(status: str, headline: str) -> Line:
 
 
 def section_lines(section: Section) -> Iterator[Line]:
-    yield from fact_lines(section.before)
-    for group, following in zip_longest(section.groups, section.groups[1:]):
+    yield from fact_lines(fact for fact in section.facts if fact.label in _LABELS_ABOVE)
+    for remedy, groups in groupby(section.groups, attrgetter("remedy")):
+        for group in groups:
+            yield from _group_lines(group)
+        if remedy:
+            yield from fact_lines([Fact(TO_DO, remedy)])
+    below = [fact for fact in section.facts if fact.label not in _LABELS_ABOVE]
+    if section.groups and below:
         yield Line()
-        yield from _group_lines(group)
-        if following is None or following.remedy != group.remedy:
-            yield from fact_lines([Fact(TO_DO, [group.remedy])] if group.remedy else [])
-    if section.groups and section.after:
-        yield Line()
-    yield from fact_lines(section.after)
+    yield from fact_lines(below)
 
 
 def fact_lines(facts: Iterable[Fact]) -> Iterator[Line]:
-    for label, lines, paste in facts:
-        for line in lines:
+    for label, text in facts:
+        for line in text.split("\n"):
             yield Line(label.ljust(_LABEL_WIDTH), line, _FACT_STYLES.get(label, "dim"))
-        yield from _paste_lines(paste, _LABEL_WIDTH)
 
 
 def _paste_lines(lines: Iterable[str], indent: int) -> Iterator[Line]:
@@ -86,6 +85,7 @@ def _paste_lines(lines: Iterable[str], indent: int) -> Iterator[Line]:
 
 
 def _group_lines(group: Group) -> Iterator[Line]:
+    yield Line()
     yield Line(f"{group.label} ".ljust(_LABEL_WIDTH), group.heading, "bold red" if group.fails else "bold yellow")
     for item in group.items:
         for size, text in item.rows:
@@ -118,18 +118,11 @@ def print_lines(lines: Iterable[Line], stream: TextIO) -> None:
     console = Console(file=stream, highlight=False, color_system=None if os.environ.get("NO_COLOR") else "auto")
     for line in lines:
         body = line.body.encode(console.encoding, "backslashreplace").decode(console.encoding)
-        lead = Text(line.lead, line.lead_style)
-        for part in _highlighted(body, line.body_style).wrap(console, max(console.width - lead.cell_len, _NARROWEST)):
+        plain, *rest = _MARKED.split(body)
+        text, lead = Text(plain, line.body_style), Text(line.lead, line.lead_style)
+        for mark, changed, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+            text.append(changed, "bold red" if mark == OLD else "bold green").append(after)
+        for part in text.wrap(console, max(console.width - lead.cell_len, _NARROWEST)):
             part.rstrip()
             console.print(Text.assemble(lead, part), soft_wrap=True)
             lead = Text(" " * lead.cell_len)
-
-
-def _highlighted(body: str, style: str) -> Text:
-    from rich.text import Text
-
-    plain, *rest = _MARKED.split(body)
-    text = Text(plain, style)
-    for mark, part, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
-        text.append(part, "bold red" if mark == OLD else "bold green").append(after)
-    return text

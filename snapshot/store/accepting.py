@@ -19,7 +19,7 @@ from snapshot.core.files import read_text, write_atomically
 from snapshot.core.manifest import Manifest, Provenance
 from snapshot.formats.manifest_writer import to_json
 from snapshot.store.baseline import Baseline, LogEntry, Version, fingerprint, write_log
-from snapshot.store.pending import NO_VERSION, discard_pending, pending_folder, read_pending, require_same_base, waiting
+from snapshot.store.pending import NO_VERSION, discard_pending, read_pending, require_same_base, require_waiting
 
 LOCK_SECONDS = 600
 
@@ -85,15 +85,11 @@ def accept_all(root: Path, reason: str, *, allow_partial: bool = False) -> dict[
     """What became of each waiting capture, by name. One that is refused keeps waiting, and holds up no other."""
     _require_reason(reason)
     outcomes: dict[str, Acceptance | SnapshotError] = {}
-    for baseline in waiting(root):
+    for baseline in require_waiting(root):
         try:
             outcomes[baseline.name] = accept_waiting(baseline, reason, allow_partial=allow_partial)
         except SnapshotError as error:
             outcomes[baseline.name] = error
-    if not outcomes:
-        raise SnapshotError(
-            f"no capture is waiting in {pending_folder(root)}. Run `snapshot diff`, or put CI's artifact there"
-        )
     return outcomes
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -150,21 +150,18 @@ def read_log(path: Path) -> list[LogEntry]:
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
-        entry = _parse(line, f"{path}, line {number}")
+        place = f"{path}, line {number}"
+        try:
+            entry = checked(json.loads(line), LogEntry, "")
+        except (ValueError, RecursionError, SnapshotError) as error:
+            raise SnapshotError(f"{place}: not a log entry ({error}); restore the file from version control") from error
         if entry.version != len(entries) + 1:
             raise SnapshotError(
-                f"{path}, line {number}: version {entry.version} was found where version {len(entries) + 1} was "
+                f"{place}: version {entry.version} was found where version {len(entries) + 1} was "
                 f"expected, probably because two branches each added one. {MERGE_REMEDY}"
             )
         entries.append(entry)
     return entries
-
-
-def _parse(line: str, place: str) -> LogEntry:
-    try:
-        return checked(json.loads(line), LogEntry, "")
-    except (ValueError, RecursionError, SnapshotError) as error:
-        raise SnapshotError(f"{place}: not a log entry ({error}); restore the file from version control") from error
 
 
 def write_log(path: Path, entries: Sequence[LogEntry]) -> None:
@@ -190,13 +187,14 @@ def is_pattern(word: object) -> bool:
     return isinstance(word, str) and "/" not in word and any(character in word for character in "*?[")
 
 
-def matching(root: Path, pattern: str) -> list[Baseline]:
-    """The baselines that a name or a shell-style pattern stands for, by name. There is at least one."""
-    stored = stored_baselines(root)
-    if found := [baseline for baseline in stored if fnmatchcase(baseline.name, pattern)]:
-        return found
-    names = ", ".join(baseline.name for baseline in stored) or "none"
-    raise SnapshotError(f"no baseline matches {pattern!r} (stored in {root}: {names})")
+def matching(root: Path, pattern: str | None, declared: Collection[str] = ()) -> list[Baseline]:
+    """The stored or declared baselines, sorted by name. A name or a shell-style pattern must match at least one."""
+    names = sorted({*(baseline.name for baseline in stored_baselines(root)), *declared})
+    baselines = [Baseline(root, name) for name in names if fnmatchcase(name, pattern or "*")]
+    if pattern is not None and not baselines:
+        where = f"stored in {root}, or declared" if declared else f"stored in {root}"
+        raise SnapshotError(f"no baseline matches {pattern!r} ({where}: {', '.join(names) or 'none'})")
+    return baselines
 
 
 def stray_sources(root: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from snapshot.compare.causes import recipes_differ
@@ -29,6 +30,16 @@ def waiting(root: Path) -> list[Baseline]:
     """The baselines for which a capture waits, by name."""
     names = sorted(file.stem for file in pending_folder(root).glob("*.json"))
     return [Baseline(root, name) for name in names if NAME.fullmatch(name)]
+
+
+def require_waiting(root: Path, pattern: str | None = None) -> list[Baseline]:
+    """Those that match, of which there must be at least one."""
+    if baselines := [baseline for baseline in waiting(root) if fnmatchcase(baseline.name, pattern or "*")]:
+        return baselines
+    which = f"capture of {pattern!r}" if pattern else "capture"
+    raise SnapshotError(
+        f"no {which} is waiting in {pending_folder(root)}. Run `snapshot diff`, or put CI's artifact there"
+    )
 
 
 def leave_pending(baseline: Baseline, capture: Manifest, base: str) -> Path:

@@ -9,16 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from snapshot.compare.comparison import Comparison
+from snapshot.compare.comparison import UNDECLARED, Comparison
 from snapshot.core.errors import COULD_NOT_TELL, PASSED, SnapshotError
-from snapshot.core.settings import DeclaredBaseline, Settings
-from snapshot.report.diff_document import UNDECLARED
+from snapshot.core.settings import Settings, find_settings
 from snapshot.report.overview import acceptance_lines, baseline_lines, log_lines
 from snapshot.report.text import Line
 from snapshot.store.accepting import accept_all, accept_version, accept_waiting
-from snapshot.store.baseline import Baseline, is_pattern
-from snapshot.workflows.declared import declarations, stored_or_declared
-from snapshot.workflows.sources import Source, open_source
+from snapshot.store.baseline import Baseline, is_pattern, matching
+from snapshot.workflows.declared import declarations
+from snapshot.workflows.sources import open_source
 
 
 class Answer(NamedTuple):
@@ -41,8 +40,8 @@ def run_accept(
     else:
         baseline, manifest = Baseline(root, name), open_source(source, root).manifest
         outcomes = {name: accept_version(baseline, manifest, reason, allow_partial=allow_partial)}
-    taken = {name: one for name, one in outcomes.items() if not isinstance(one, SnapshotError)}
-    errors = [f"error: {name} was not accepted: {one}" for name, one in outcomes.items() if name not in taken]
+    taken = {name: outcome for name, outcome in outcomes.items() if not isinstance(outcome, SnapshotError)}
+    errors = [f"error: {name} was not accepted: {error}" for name, error in outcomes.items() if name not in taken]
     return Answer(acceptance_lines(taken), errors, COULD_NOT_TELL if errors else PASSED)
 
 
@@ -51,7 +50,7 @@ def run_baselines(settings: Settings, name: str | None) -> Answer:
     root, declared = settings.baselines_dir, declarations(settings)
     if name is not None and not is_pattern(name):
         return Answer(log_lines(name, Baseline(root, name).log()), [], PASSED)
-    baselines = stored_or_declared(root, declared, name)
+    baselines = matching(root, name, declared)
     if not baselines:
         hint = f"there is no baseline in {root}; `snapshot accept NAME SOURCE --reason TEXT` stores one"
         return Answer([], [hint], PASSED)
@@ -70,37 +69,27 @@ def run_baselines(settings: Settings, name: str | None) -> Answer:
 
 
 def with_accept_commands(
-    comparison: Comparison, baseline: Baseline, default_root: Path, *, loses: bool = False, source: str | None = None
+    comparison: Comparison, baseline: Baseline, *, loses: bool, source: str | None = None
 ) -> Comparison:
-    """Without `source`, the capture is waiting. `default_root` is the store that a command need not name."""
-    options = _store_options(baseline, default_root)
-    words = [baseline.name, *([_path_word(source)] if source else []), *options, *["--allow_partial"] * loses]
+    """Without `source`, the capture is waiting."""
+    store = _store_options(baseline)
+    words = [baseline.name, *([_path_word(source)] if source else []), *store, *(["--allow_partial"] if loses else [])]
     # A loss needs consent for that baseline, which a command for all of them would give too widely.
-    together = None if source or loses else _accept_command(["--all", *options])
+    together = None if source or loses else _accept_command(["--all", *store])
     return replace(comparison, accept_command=_accept_command(words), accept_all_command=together)
 
 
-def how_to_accept_first(baseline: Baseline, default_root: Path, declared: DeclaredBaseline) -> str:
-    """The commands that capture a declared baseline with its own engine, and store it."""
-    engine = [] if declared.engine == "auto" else ["--engine", declared.engine]
-    return _diff_and_accept([baseline.name, *_store_options(baseline, default_root)], engine, accepts=True)
+def how_to_capture(old: Baseline | str, engine: str, *options: str) -> str:
+    """The command that compares a file or a baseline with a new capture, and for a baseline the one that stores it."""
+    words = [_path_word(old)] if isinstance(old, str) else [old.name, *_store_options(old)]
+    engine_option = [] if engine == "auto" else ["--engine", engine]
+    diff = " ".join(["snapshot", "diff", *map(_quoted, [*words, *engine_option, *options])])
+    return f"`{diff}`" if isinstance(old, str) else f"`{diff}` and then `{_accept_command(words)}`"
 
 
-def how_to_locate_config(old: Source, engine: str, default_root: Path) -> str:
-    """The commands that compare with a config in another place, and make a stored baseline record that place."""
-    options = _store_options(old.baseline, default_root) if old.baseline else []
-    name = old.baseline.name if old.baseline else _path_word(old.name)
-    diff_options = [*(() if engine == "auto" else ("--engine", engine)), "--model_path", "DIR"]
-    return _diff_and_accept([name, *options], diff_options, accepts=old.baseline is not None)
-
-
-def _diff_and_accept(words: list[str], diff_options: list[str], *, accepts: bool) -> str:
-    diff = " ".join(["snapshot", "diff", *map(_quoted, [*words, *diff_options])])
-    return f"`{diff}` and then `{_accept_command(words)}`" if accepts else f"`{diff}`"
-
-
-def _store_options(baseline: Baseline, default_root: Path) -> list[str]:
-    return [] if baseline.root == default_root else ["--baselines_dir", _path_word(str(baseline.root))]
+def _store_options(baseline: Baseline) -> list[str]:
+    """A command need not name the store that it would use anyway."""
+    return [] if baseline.root == find_settings().baselines_dir else ["--baselines_dir", _path_word(str(baseline.root))]
 
 
 def _accept_command(words: list[str]) -> str:

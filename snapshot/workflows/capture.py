@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -21,23 +20,12 @@ from snapshot.formats.model_config import find_config, read_config
 from snapshot.launch.places import launcher_size
 
 DEFAULT_TIMEOUT = 600.0
+_TRAINER = "--trainer (trainer= in Python)"
 _Seconds = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 
 
-def capture_path(
-    model_path: str | os.PathLike[str], engine: str, settings: Mapping[str, Any], **options: Any
-) -> Manifest:
-    """Build the model whose config is at `model_path`. The options are those of `build`."""
+def make_recipe(model_path: str | os.PathLike[str], settings: Mapping[str, Any]) -> Recipe:
     config = find_config(model_path)
-    return build(make_recipe(config, settings), engine, folder=model_folder(config), **options)
-
-
-def model_folder(config: Path) -> Path | None:
-    """A config of another name stands alone: the files beside it may be another model's."""
-    return config.parent if config.name == "config.json" else None
-
-
-def make_recipe(config: Path, settings: Mapping[str, Any]) -> Recipe:
     given = {name: value for name, value in settings.items() if value is not None}
     recipe = Recipe(read_config(config), given, layout_environment(), config.absolute())
     check_recipe(recipe)
@@ -49,14 +37,13 @@ def build(
     recipe: Recipe,
     engine: str,
     *,
-    folder: Path | None,
     timeout: float | None,
     for_gate: bool = False,
     under_launcher: bool = False,
     trainer: Manifest | Mapping[str, Parameter] | None = None,
     families: Mapping[str, str] | None = None,
 ) -> Manifest:
-    """Without a `folder`, the recipe's config stands in for the model's. A gate predicts only when asked to by name.
+    """Build the recipe's model. A gate predicts only when asked to by name.
 
     With `under_launcher`, this process is one of a launcher's ranks, inside `exit_together`.
     `trainer` holds the tensors to feed to a loader that is traced.
@@ -72,8 +59,10 @@ def build(
             "Run this where FastDeploy is installed, or pass --engine predict to compare with a prediction"
         )
     if trainer is not None and not chosen.traces:
-        raise SnapshotError(f"--trainer applies only to --engine vllm; the {name} engine has its own name mapping")
+        raise SnapshotError(f"{_TRAINER} applies only to the vllm engine; the {name} engine has its own name mapping")
     fed = _whole_tensors(trainer) if isinstance(trainer, Manifest) else trainer
+    # A config of another name stands alone: the files beside it may be another model's.
+    folder = recipe.config_file.parent if recipe.config_file and recipe.config_file.name == "config.json" else None
     deadline = time.monotonic() + seconds
     manifest = chosen.build(Request(name, recipe, folder, seconds, deadline, under_launcher, fed, families))
     if engine == "predict":
@@ -84,11 +73,11 @@ def build(
 def _whole_tensors(trainer: Manifest) -> dict[str, Parameter]:
     if "shapes" not in trainer.holds:
         raise SnapshotError(
-            "--trainer records no shapes, and a loader cannot be traced without them; give a checkpoint"
+            f"{_TRAINER} records no shapes, and a loader cannot be traced without them; give a checkpoint"
         )
     fed = {}
     for name, part in trainer.parameters.items():
         if not part.global_shape and (len(trainer.views) > 1 or part.placement not in (None, REPLICATED)):
-            raise SnapshotError(f"--trainer has only one rank's shard of {name}, but the loader needs full tensors")
+            raise SnapshotError(f"{_TRAINER} has only one rank's shard of {name}, but the loader needs full tensors")
         fed[name] = Parameter(part.global_shape or part.shape, part.dtype)
     return fed

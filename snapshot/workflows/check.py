@@ -32,7 +32,7 @@ from snapshot.rules.sent import check_delivery
 from snapshot.rules.trainer_names import check_names
 from snapshot.rules.trainer_shapes import check_shapes, config_mismatches
 from snapshot.rules.verdict import JudgedChecks
-from snapshot.store import matching
+from snapshot.store.baseline import matching
 from snapshot.weights.tensor import Weights
 from snapshot.workflows.sources import Source, open_baseline, open_source, other_baselines, stands_for_several
 from snapshot.workflows.trainers import OpenTrainer, open_for_loader, open_trainer, plan_for, ties_by_value

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from snapshot.core import progress
@@ -13,7 +11,7 @@ from snapshot.core.settings import DeclaredBaseline, Settings
 from snapshot.engines.recipes import layout_environment
 from snapshot.engines.registry import AUTO, ENGINES
 from snapshot.formats.model_config import find_config, read_config
-from snapshot.store.baseline import Baseline, stored_baselines
+from snapshot.store.baseline import Baseline
 
 
 def declarations(settings: Settings) -> dict[str, DeclaredBaseline]:
@@ -26,16 +24,6 @@ def declarations(settings: Settings) -> dict[str, DeclaredBaseline]:
         except SnapshotError as error:
             raise SnapshotError(f"[[tool.snapshot.baseline]] {declared.name}: {error}") from error
     return {declared.name: declared for declared in settings.declared}
-
-
-def stored_or_declared(root: Path, declared: Collection[str], pattern: str | None) -> list[Baseline]:
-    """By name. A pattern must match at least one."""
-    names = sorted({*(baseline.name for baseline in stored_baselines(root)), *declared})
-    baselines = [Baseline(root, name) for name in names if fnmatchcase(name, pattern or "*")]
-    if pattern is not None and not baselines:
-        where = f"stored in {root}" + (", or declared" if declared else "")
-        raise SnapshotError(f"no baseline matches {pattern!r} ({where}: {', '.join(names) or 'none'})")
-    return baselines
 
 
 def declared_recipe(declared: DeclaredBaseline, stored: Manifest | None, model_path: Path | None) -> Recipe:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from snapshot.compare.advice import with_advice
-from snapshot.compare.comparison import compare
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, RequestedPrediction
 from snapshot.core.settings import Settings
@@ -15,6 +12,7 @@ from snapshot.distributed.group import on_every_rank
 from snapshot.engines.live import capture_model
 from snapshot.launch.places import local_rank
 from snapshot.report.reports import DiffReport
+from snapshot.workflows.gate import compare_with
 from snapshot.workflows.sources import Source, as_source
 
 _ONE_RANK = "To compare rank N, pass snapshot.load(NAME).rank(N) as the baseline"
@@ -44,25 +42,22 @@ def guard_report(
         source, settings, fail_on, allow_partial = terms[0]
         if others := [rank for rank, (other, *_) in enumerate(terms) if other.manifest != source.manifest]:
             raise SnapshotError(f"rank {others[0]} and rank 0 read different baselines for {source.name}")
-    expected, name = source.manifest, source.name
-    if group is None and len(expected.views) > 1:
-        rank = local_rank(model, len(expected.views), _ONE_RANK)
-        expected, name = expected.rank(rank), f"{name} (rank {rank})"
+    if group is None and len(source.manifest.views) > 1:
+        rank = local_rank(model, len(source.manifest.views), _ONE_RANK)
+        source = source._replace(name=f"{source.name} (rank {rank})", manifest=source.manifest.rank(rank))
     if isinstance(model, Manifest):
         actual = model
     else:
-        digests = "digests" in expected.holds
         actual = capture_model(
             model,
             trainer_degree=trainer_degree,
-            digests=digests,
+            digests="digests" in source.manifest.holds,
             group=group,
             refuse_stale=True,
-            trace_like=next(iter(expected.traces), None),
+            trace_like=next(iter(source.manifest.traces), None),
         )
-    comparison = compare(expected, actual, old_name=name, new_name="model")
     return DiffReport(
-        [with_advice(replace(comparison, baseline=source.baseline_name), expected, actual, settings)],
+        [compare_with(source, actual, "model", settings)],
         fail_on=fail_on,
         allow_partial=allow_partial,
         allow_prediction=isinstance(actual, RequestedPrediction),

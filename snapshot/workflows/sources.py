@@ -110,7 +110,7 @@ def stands_for_several(word: str) -> bool:
 
 def other_baselines(root: Path, names: Collection[str | None]) -> list[str]:
     """The stored baselines beside these. None is a source that is not stored, and which has no others."""
-    return [one.name for one in stored_baselines(root) if one.name not in names] if any(names) else []
+    return [stored.name for stored in stored_baselines(root) if stored.name not in names] if any(names) else []
 
 
 def checkpoint_path(source: str | os.PathLike[str], baselines_dir: Path) -> Path | None:
@@ -134,8 +134,8 @@ def _locate(source: str | os.PathLike[str], baselines_dir: Path) -> Path | tuple
             return in_folder, None
         if not path.exists() and is_pattern(source):
             raise SnapshotError(
-                f"{word}: no such file or folder, and a pattern is not allowed here: name one baseline. `check`, "
-                "`baselines`, and `diff` without NEW take a pattern"
+                f"{word}: no such file or folder, and a pattern is not allowed here: name one baseline. Only the "
+                "commands `check`, `baselines`, and `diff` without NEW take a pattern"
             )
         if not path.exists():
             raise SnapshotError(_not_found(word, baselines_dir if stored else None))
@@ -160,6 +160,7 @@ def _not_found(word: str, baselines_dir: Path | None) -> str:
 
 def store_hint(baselines_dir: Path) -> str:
     """The default store is in the working directory, so a command that runs in a subfolder misses the project's."""
-    own = os.path.relpath(project_root() / Settings.baselines_dir)
-    is_missed = not stored_baselines(baselines_dir) and stored_baselines(Path(own))
-    return f". The project has baselines in {own}: give that as --baselines_dir" if is_missed else ""
+    store = os.path.relpath(project_root() / Settings.baselines_dir)
+    if stored_baselines(baselines_dir) or not stored_baselines(Path(store)):
+        return ""
+    return f". The project has baselines in {store}: give that as --baselines_dir (baselines_dir= in Python)"

@@ -211,7 +211,7 @@ def test_pending_shows_what_accept_takes_without_the_model(call, accepted):
     assert files == {path: path.read_bytes() for path in Path().rglob("*.json*")}
     follow(call, call("diff", "--pending")[1])
     assert len(snapshot.load("one@2").views) == 2
-    with pytest.raises(snapshot.SnapshotError, match="nothing was compared: no capture is waiting"):
+    with pytest.raises(snapshot.SnapshotError, match="no capture is waiting"):
         call("diff", "--pending")
 
 

@@ -9,6 +9,7 @@ import pytest
 import snapshot
 from snapshot.core.copies import full_box
 from snapshot.core.manifest import Manifest, Parameter, Recipe, View, names_in
+from snapshot.core.settings import Settings
 from snapshot.core.trace import Trace, Write
 from snapshot.report.reports import DiffReport, render
 from snapshot.workflows.gate import compare_capture
@@ -300,7 +301,7 @@ def test_baselines_that_share_a_block_share_its_advice(tmp_path, monkeypatch):
     root, comparisons = Path("baselines"), []
     for name in ("one", "two"):
         snapshot.accept(name, TWO, "first")
-        comparisons.append(compare_capture(open_source(name, root), ONE, root))
+        comparisons.append(compare_capture(open_source(name, root), ONE, Settings()))
     assert str(DiffReport(comparisons)).count("to do     stop sending b\n") == 1
 
 
@@ -324,3 +325,13 @@ def test_a_misspelt_format_gets_no_advice_for_another(predict, old):
     text = str(snapshot.diff(old, predict(quantization="wint8"), settings={"trainer": {"format": "hugginface"}}))
     assert "unknown trainer format 'hugginface'" in text
     assert "for a paddleformers trainer" not in text
+
+
+def test_the_aliases_of_a_step_are_under_the_schemas_name_and_no_slot_is_left_in_the_text():
+    keys = {f"{letter}.w": Parameter((2,), "bfloat16", same_as="a") for letter in "bcdefg"}
+    sides = plain(dict.fromkeys(["a", *keys], (2,))), plain({"a": [2], **keys})
+    (step,) = steps(*sides)
+    schema = json.loads((ROOT / "snapshot/report/schema.json").read_text())
+    assert step.keys() <= schema["$defs"]["step"]["properties"].keys()
+    assert step["twins"][0] == list(keys)
+    assert said(*sides)[0].startswith("send 7 keys the same values as their aliases")

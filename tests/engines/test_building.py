@@ -66,7 +66,7 @@ def test_a_bad_time_out_is_refused(timeout):
 def test_a_stored_recipe_cannot_set_other_variables():
     recipe = Recipe(make_recipe(QWEN, {}).config, {"tensor_parallel_size": 1}, {"LANG": "C"})
     with pytest.raises(snapshot.SnapshotError, match="environment sets LANG"):
-        build(recipe, "fastdeploy", folder=None, timeout=None)
+        build(recipe, "fastdeploy", timeout=None)
 
 
 def test_an_unknown_engine_is_refused():
@@ -85,7 +85,7 @@ def test_rank_folders_select_the_old_loader_and_the_recipe_keeps_that(tmp_path, 
 
     # 32 query and twice 8 key heads of 128, from 4096. The old loader leaves a Hugging Face matrix as [out, in].
     assert manifest.parameters["model.layers.0.self_attn.qkv_proj.weight"].shape == shape
-    assert build(manifest.recipe, "predict", folder=None, timeout=None) == manifest
+    assert build(manifest.with_config_file(None).recipe, "predict", timeout=None) == manifest
 
 
 def test_predicting_loads_no_framework(site):

@@ -30,7 +30,7 @@ def store(tmp_path, monkeypatch):
 
 
 def upgrade(captures=CAPTURES, **options):
-    comparisons = [compare_capture(open_source(name, ROOT), capture, ROOT) for name, capture in captures.items()]
+    comparisons = [compare_capture(open_source(name, ROOT), capture, Settings()) for name, capture in captures.items()]
     return DiffReport(comparisons, **options)
 
 
@@ -92,3 +92,10 @@ def test_a_file_against_itself_says_so():
 def test_a_prediction_that_nobody_asked_for_does_not_pass_against_another():
     predicted, fallback = (manifest_of(OLD.union, engine="predict", fallback=flag) for flag in (False, True))
     assert [snapshot.diff(*sides).exit_code for sides in ((predicted, fallback), (fallback, predicted))] == [2, 0]
+
+
+def test_the_librarys_accept_command_names_a_store_that_is_not_the_projects():
+    Path("pyproject.toml").write_text('[tool.snapshot]\nbaselines_dir = "store"')
+    GATE.save("new.json")
+    command = str(snapshot.diff("glm-a", "new.json", baselines_dir="baselines")).splitlines()[-1]
+    assert command == '  snapshot accept glm-a new.json --baselines_dir baselines --reason "..."'

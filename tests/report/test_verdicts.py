@@ -8,7 +8,7 @@ import snapshot
 from snapshot.compare.comparison import Comparison
 from snapshot.core.manifest import Parameter, Recipe
 from snapshot.report.reports import DiffReport
-from support import manifest_of, run, view
+from support import example, manifest_of, run, view
 
 FULL = manifest_of(view({"a": [2]}))
 NAMES = manifest_of(view({"a": Parameter()}), holds=["mapping"], engine="text")
@@ -140,7 +140,7 @@ def test_two_ranks_that_hold_no_tensor_are_no_pass():
 
 
 def test_a_capture_that_fails_without_a_word_is_no_pass():
-    assert DiffReport([Comparison.failed("m", "")]).exit_code == 2
+    assert DiffReport([Comparison("m", error="")]).exit_code == 2
 
 
 def test_a_trainer_of_which_the_mapping_asks_nothing_is_no_pass():
@@ -171,3 +171,9 @@ def test_tensors_without_elements_are_no_pass():
 def test_a_sync_of_nothing_is_no_pass_even_when_its_findings_are_declared():
     assert snapshot.check(FULL, sent={}).exit_code == 1
     assert snapshot.check(FULL, sent={}, settings=known("never-sent", "**")).exit_code == 2
+
+
+def test_the_librarys_errors_name_its_own_arguments():
+    assert 'engine="predict"' in str(snapshot.diff(FULL, PREDICTED))
+    with pytest.raises(snapshot.SnapshotError, match="trainer= in Python"):
+        snapshot.capture_path(example("qwen3-8b"), "predict", trainer=FULL)

@@ -3,9 +3,8 @@
 import pytest
 
 import snapshot
-from snapshot.store import matching
 from snapshot.store.accepting import accept_all
-from snapshot.store.baseline import Baseline
+from snapshot.store.baseline import Baseline, matching
 from snapshot.store.pending import leave_pending, waiting
 from support import manifest_of, view
 
