@@ -8,8 +8,8 @@ from __future__ import annotations
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -24,7 +24,6 @@ from snapshot.engines.recipes import LAYOUT_VARIABLES
 from snapshot.engines.registry import Request
 from snapshot.formats.manifest_reader import from_json
 from snapshot.formats.manifest_writer import to_json
-from snapshot.launch.channel import launcher_channel
 from snapshot.launch.launcher import run_as_rank
 from snapshot.launch.places import launcher_size
 from snapshot.launch.processes import cleanup_on_sigterm
@@ -45,39 +44,35 @@ def build_on_paddle_ranks(request: Request, capture: Capture) -> Manifest:
             f"the launcher started {launcher_size()} rank(s), but the settings ask for {size}. "
             "Leave out --tensor_parallel_size, or leave out the launcher"
         )
-    with _job(request, capture) as job:
-        try:
-            texts = run_as_rank(job, launcher_channel()) if request.under_launcher else run_on_ranks(job, size)
-        except SnapshotError as error:
-            if any(words in str(error) for words in _NO_SUCH_DEVICE):
-                raise SnapshotError(
-                    f"{size} ranks need {size} devices, and Paddle sees fewer. "
-                    "Check CUDA_VISIBLE_DEVICES, or lower --tensor_parallel_size (tensor_parallel_size= in Python)"
-                ) from error
-            raise
-    parts = {text: _manifest(request, text) for text in set(texts)}
-    return join_ranks([parts[text] for text in texts])
+    try:
+        return _build_in_workers(request, capture, size, request.deadline)
+    except SnapshotError as error:
+        if any(words in str(error) for words in _NO_SUCH_DEVICE):
+            raise SnapshotError(
+                f"{size} ranks need {size} devices, and Paddle sees fewer. "
+                "Check CUDA_VISIBLE_DEVICES, or lower --tensor_parallel_size (tensor_parallel_size= in Python)"
+            ) from error
+        raise
 
 
 def build_in_one_worker(request: Request, capture: Capture) -> Manifest:
     """`capture` starts its own ranks and gives the manifest of all. It has a moment to say which of them is late."""
     if request.under_launcher and launcher_size() > 1:
         raise SnapshotError(f"the {request.engine} engine starts its own ranks; leave out the launcher")
-    with _job(request, capture) as job:
-        return _manifest(request, run_on_ranks(job._replace(deadline=job.deadline + _BLAMING_SECONDS), 1)[0])
+    return _build_in_workers(request, capture, 1, request.deadline + _BLAMING_SECONDS)
 
 
-@contextmanager
-def _job(request: Request, capture: Capture) -> Iterator[Job]:
+def _build_in_workers(request: Request, capture: Capture, count: int, deadline: float) -> Manifest:
     recipe = request.recipe
     progress.notice(f"building {recipe.architecture} with {request.engine} on {recipe.ranks} rank(s)")
     with cleanup_on_sigterm(), tempfile.TemporaryDirectory(prefix="snapshot-", ignore_cleanup_errors=True) as scratch:
         # The ranks work in the scratch folder, where the frameworks may leave what they like.
         portable = replace(recipe, settings={name: _anchored(name, value) for name, value in recipe.settings.items()})
         staged = request._replace(recipe=portable, folder=_model_folder(recipe, request.folder, Path(scratch)))
-        yield Job(
-            partial(_in_worker, capture, staged), request.engine, Path(scratch), request.timeout, request.deadline
-        )
+        job = Job(partial(_in_worker, capture, staged), request.engine, Path(scratch), request.timeout, deadline)
+        texts = run_as_rank(job) if request.under_launcher and count > 1 else run_on_ranks(job, count)
+    parts = {text: from_json(json.loads(text), Path("the worker's result")) for text in set(texts)}
+    return join_ranks([parts[text] for text in texts]).with_provenance(engine=request.engine).with_recipe(recipe)
 
 
 def _in_worker(capture: Capture, request: Request) -> str:
@@ -85,11 +80,6 @@ def _in_worker(capture: Capture, request: Request) -> str:
         os.environ.pop(name, None)
     os.environ.update(request.recipe.environment, DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
     return to_json(capture(request))
-
-
-def _manifest(request: Request, text: str) -> Manifest:
-    manifest = from_json(json.loads(text), Path("the worker's result"))
-    return manifest.with_provenance(engine=request.engine).with_recipe(request.recipe)
 
 
 def _anchored(name: str, value: Any) -> Any:

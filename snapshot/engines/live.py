@@ -41,15 +41,13 @@ def capture_model(
     """
 
     def capture_here() -> Manifest:
-        checked(trainer_degree, Annotated[int, Meta(ge=1)] | None, "trainer_degree")
-        answer = read_mapping(model, trainer_degree, refuse_stale=refuse_stale) if has_mapping(model) else None
         if trace_like is None or not hasattr(model, "load_weights") or not hasattr(model, "named_modules"):
-            return rank_manifest(model, answer, trainer_degree=trainer_degree, digests=digests, tensors=tensors)
+            return _rank_manifest(model, tensors, trainer_degree, digests, refuse_stale)
         from snapshot.engines.vllm.running import trace_running  # it imports torch, as the model has
 
         rollout = open_rollout(model, "the model")
         rollout.require_known("the model cannot be compared with its baseline")
-        manifest = rank_manifest(model, answer, trainer_degree=trainer_degree, digests=digests, tensors=rollout.tensors)
+        manifest = _rank_manifest(model, rollout.tensors, trainer_degree, digests, refuse_stale)
         return with_trace(manifest, trace_running(model, rollout, trace_like))
 
     return capture_here() if group is None else join_ranks(on_every_rank(capture_here, group))
@@ -68,21 +66,18 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def rank_manifest(
-    model: Any,
-    answer: ModelMapping | None,
-    *,
-    trainer_degree: int | None = None,
-    digests: bool = False,
-    tensors: Weights | None = None,
+def _rank_manifest(
+    model: Any, tensors: Weights | None, trainer_degree: int | None, digests: bool, refuse_stale: bool
 ) -> Manifest:
-    """One rank's tensors, with the mapping that the caller has asked the model for."""
+    checked(trainer_degree, Annotated[int, Meta(ge=1)] | None, "trainer_degree")
+    holds: list[Facet] = ["shapes", "ties"]
+    mapping, notes = ModelMapping({})
+    if has_mapping(model):
+        holds.append("mapping")
+        mapping, notes = read_mapping(model, trainer_degree, refuse_stale=refuse_stale)
     tensors = weights_of(model) if tensors is None else tensors
     fd_config = getattr(model, "fd_config", None)
     parameters = _parameters(tensors, fd_config)
-    holds: list[Facet] = ["shapes", "ties"]
-    if answer is not None:
-        holds.append("mapping")
     if digests:
         from snapshot.weights.digests import digest_all
 
@@ -90,7 +85,6 @@ def rank_manifest(
         md5s = digest_all({key: tensor.local for key, tensor in tensors.items()})
         parameters = {key: parameter._replace(digest=md5s[key]) for key, parameter in parameters.items()}
     recipe = None if fd_config is None else recipe_of(fd_config, parameters, trainer_degree)
-    mapping, notes = answer or ModelMapping({})
     return Manifest([View(parameters, mapping)], holds, Provenance("live", loaded_versions(), notes=notes), recipe)
 
 
@@ -101,7 +95,7 @@ def with_trace(manifest: Manifest, trace: Trace) -> Manifest:
 
 
 def join_ranks(parts: Sequence[Manifest]) -> Manifest:
-    """One manifest from each rank's own, in rank order."""
+    """One manifest from those of consecutive ranks."""
     first = parts[0]
     views: list[View] = []
     for rank, part in enumerate(parts):
@@ -110,7 +104,7 @@ def join_ranks(parts: Sequence[Manifest]) -> Manifest:
                 f"rank {rank} has {', '.join(sorted(part.holds))}, but rank 0 has {', '.join(sorted(first.holds))}; "
                 "every rank must pass the same kind of model and the same arguments"
             )
-        views.append(first.views[0] if part.views == first.views else part.views[0])
+        views += first.views if part.views == first.views else part.views
     notes = dict.fromkeys(note for part in parts for note in part.provenance.notes)
     return Manifest(views, first.holds, first.provenance, first.recipe).with_provenance(notes=tuple(notes))
 

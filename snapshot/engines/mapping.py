@@ -38,7 +38,7 @@ def read_mapping(model: Any, trainer_degree: int | None, *, refuse_stale: bool =
     """The mapping for `trainer_degree`, or without one the mapping that the model hands out. No cache is touched."""
     owners = _cache_owners(model)
     with _caches_set_aside(owners, emptied=False):
-        current = stable_mapping(model, trainer_degree)
+        current = _stable_mapping(model, trainer_degree)
     if not any(vars(owner).get(_BUILT) for owner in owners):
         return current
     with _caches_set_aside(owners, emptied=True):
@@ -59,7 +59,7 @@ def read_mapping(model: Any, trainer_degree: int | None, *, refuse_stale: bool =
     )
 
 
-def stable_mapping(model: Any, trainer_degree: int | None) -> ModelMapping:
+def _stable_mapping(model: Any, trainer_degree: int | None) -> ModelMapping:
     """A trainer that syncs more than once must get the same answer each time."""
     first, second = _ask(model, trainer_degree), _ask(model, trainer_degree)
     if first.mapping != second.mapping:

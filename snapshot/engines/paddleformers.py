@@ -11,7 +11,7 @@ from snapshot.core.errors import SnapshotError, explain
 from snapshot.core.manifest import Manifest, Parameter, Recipe
 from snapshot.core.model_fields import config_field
 from snapshot.engines.building import build_on_paddle_ranks, start_fleet
-from snapshot.engines.live import rank_manifest
+from snapshot.engines.live import capture_model
 from snapshot.engines.registry import Engine, Request
 from snapshot.engines.versions import loaded_versions
 
@@ -59,7 +59,7 @@ def _capture_rank(request: Request) -> Manifest:
     except Exception as error:
         _diagnose(error, recipe)
         raise
-    manifest = rank_manifest(model, None)
+    manifest = capture_model(model)
     check_applied(manifest.parameters, size, settings)
     built = type(model).__name__
     notes = () if built == recipe.architecture else (f"for {recipe.architecture}, PaddleFormers built its {built}",)

@@ -7,17 +7,17 @@ import re
 import time
 from typing import NamedTuple
 
-from snapshot.launch.channel import LOOPBACK, POLL_SECONDS, Channel, Message
-from snapshot.launch.workers import LOOPBACK_ONLY, Job, Worker, free_ports, running_worker, watch, without_outer_job
+from snapshot.launch.channel import LOOPBACK, POLL_SECONDS, Channel, Message, launcher_channel
+from snapshot.launch.workers import LOOPBACK_ONLY, Job, Worker, free_ports, running_worker, watch
 
 _ANSWER_SECONDS = 10.0
 
 
-def run_as_rank(job: Job, channel: Channel) -> list[str]:
+def run_as_rank(job: Job) -> list[str]:
     """The results of all ranks on rank 0, and its own on any other."""
+    channel = launcher_channel()
     channel.wait_for_all(max(job.deadline - time.monotonic(), _ANSWER_SECONDS))
-    environment = without_outer_job() if channel.size == 1 else _rank_environment(channel)
-    with running_worker(job, channel.rank, environment) as worker:
+    with running_worker(job, channel.rank, _rank_environment(channel)) as worker:
         if not channel.leads:
             return [_report_to_rank_0(worker, channel)]
         others = [_RemoteWorker(rank, channel, job) for rank in range(1, channel.size)]

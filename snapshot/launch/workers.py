@@ -49,9 +49,10 @@ class Job(NamedTuple):
 
 def run_on_ranks(job: Job, size: int) -> list[str]:
     """Each rank's result, in rank order. Paddle's launcher is not used: it writes the whole environment to disk."""
+    inherited = {name: value for name, value in os.environ.items() if not _OUTER_JOB.fullmatch(name)}
     with ExitStack() as running:
         workers = [
-            running.enter_context(running_worker(job, rank, without_outer_job() | variables))
+            running.enter_context(running_worker(job, rank, inherited | variables))
             for rank, variables in enumerate(_rank_variables(size))
         ]
         return watch(workers, job.deadline)
@@ -131,10 +132,6 @@ def run_and_store(work: Callable[[], object], name: str, folder: Path) -> None:
         cause = f"{name} could not build the model: {explain(error).strip():.1500} (at {place})"
         outcome = pickle.dumps({"error": cause, "log": last_lines(folder / LOG)})
     write_atomically(folder / _OUTCOME, outcome)
-
-
-def without_outer_job() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not _OUTER_JOB.fullmatch(name)}
 
 
 class Watched(Protocol):

@@ -131,7 +131,7 @@ def test_absent_fastdeploy(site):
     (site.work / "fastdeploy").mkdir()  # a mere folder of that name
     message = refusal(site.snapshot("capture --model_path qwen2 --engine fastdeploy", PYTHONPATH=""))
     assert "FastDeploy is not installed" in message
-    assert "--engine predict" in message
+    assert '--engine predict (engine="predict" in Python)' in message
 
 
 def test_another_package_called_fastdeploy(site):
@@ -151,7 +151,7 @@ def test_a_broken_import_is_an_error_and_not_a_reason_to_predict(site):
 def test_no_gpu_is_told_from_the_failed_build(site):
     message = refusal(site.snapshot("capture --model_path qwen2", fault="no-gpu@build"))
     assert "Paddle sees no GPU" in message
-    assert "--engine predict" in message
+    assert '--engine predict (engine="predict" in Python)' in message
 
 
 def test_a_resaved_config_is_refused_with_the_edit_that_mends_it(site):

@@ -8,7 +8,7 @@ from traced.real_load import UNTOUCHED, as_torch, random_weights, replayed
 
 import snapshot
 from snapshot.core.manifest import Parameter
-from snapshot.engines.live import rank_manifest, with_trace
+from snapshot.engines.live import capture_model, with_trace
 
 torch = pytest.importorskip("torch", reason="torch is not installed; scripts/test_vllm.sh runs this test")
 
@@ -29,7 +29,7 @@ class Model(torch.nn.Module):
 def traced(model, fed=FED):
     from snapshot.engines.vllm.tracer import trace_loader
 
-    return with_trace(rank_manifest(model, None), trace_loader(model, fed, "trainer"))
+    return with_trace(capture_model(model), trace_loader(model, fed, "trainer"))
 
 
 def only_a(load):

@@ -15,8 +15,7 @@ from snapshot.core.manifest import Manifest, Recipe
 from snapshot.engines.building import build_on_paddle_ranks, has_accelerator, start_fleet
 from snapshot.engines.fastdeploy.fd_config import configured, loader_of
 from snapshot.engines.fastdeploy.predictor.refusals import check_buildable, check_format
-from snapshot.engines.live import rank_manifest
-from snapshot.engines.mapping import ModelMapping, stable_mapping
+from snapshot.engines.live import capture_model
 from snapshot.engines.recipes import refuse_unknown_settings
 from snapshot.engines.registry import Request
 
@@ -52,8 +51,8 @@ def _capture_rank(request: Request) -> Manifest:
     asked, built = arguments["tensor_parallel_size"], configured(fd_config, "parallel_config.tensor_parallel_size")
     if built not in (None, asked):
         raise SnapshotError(f"tensor_parallel_size={asked} was not applied: FastDeploy built the model at size {built}")
-    mapping, notes = stable_mapping(model, recipe.settings.get("trainer_degree"))
-    return rank_manifest(model, ModelMapping(mapping, (*notes, *_overruled(recipe, model, fd_config))))
+    manifest = capture_model(model, trainer_degree=recipe.settings.get("trainer_degree"), refuse_stale=True)
+    return manifest.with_provenance(notes=(*manifest.provenance.notes, *_overruled(recipe, manifest, fd_config)))
 
 
 def _import_classes() -> tuple[Any, Any]:
@@ -119,12 +118,12 @@ def _diagnose(error: Exception, recipe: Recipe) -> None:
         ) from error
 
 
-def _overruled(recipe: Recipe, model: Any, fd_config: Any) -> Iterator[str]:
+def _overruled(recipe: Recipe, manifest: Manifest, fd_config: Any) -> Iterator[str]:
     """The settings that FastDeploy has set aside without a word."""
     settings = recipe.settings
     if "quantization" in settings and recipe.config.get("quantization_config"):
         yield f"quantization={settings['quantization']} had no effect: the config's quantization_config wins"
     if (loader := loader_of(fd_config)) and loader != settings.get("load_choices", loader):
         yield f"load_choices={settings['load_choices']} had no effect: FastDeploy chose the loader {loader!r}"
-    if settings.get("enable_speculative_decoding") and not any("mtp" in key for key in model.state_dict()):
+    if settings.get("enable_speculative_decoding") and not any("mtp" in key for key in manifest.parameters):
         yield "enable_speculative_decoding had no effect: this model has no draft layer"

@@ -19,7 +19,7 @@ from snapshot.core.manifest import Manifest, Parameter, Recipe
 from snapshot.core.trace import CPU_LAYOUT, CUDA_LAYOUT, TRACED_NAMES
 from snapshot.core.validation import checked
 from snapshot.engines.building import build_in_one_worker
-from snapshot.engines.live import join_ranks, rank_manifest, with_trace
+from snapshot.engines.live import capture_model, join_ranks, with_trace
 from snapshot.engines.recipes import Count, refuse_unknown_settings
 from snapshot.engines.registry import Engine, Request
 from snapshot.engines.versions import loaded_versions
@@ -140,7 +140,7 @@ def _traced(request: Request, config: Any, fed: Mapping[str, Parameter]) -> Mani
         try:
             with rank_model(config, rank, scratch) as model:
                 trace = trace_loader(model, fed, "trainer" if request.trainer else "transformers")
-                return with_trace(rank_manifest(model, None), trace)
+                return with_trace(capture_model(model), trace)
         except Exception as error:
             if not platform_lacks_layer(error):
                 raise
