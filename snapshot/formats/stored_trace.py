@@ -10,7 +10,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain, groupby, product
 from typing import Annotated, Any
@@ -23,6 +23,8 @@ from snapshot.core.patterns import count_ids, format_ids, natural_key, parse_ids
 from snapshot.core.trace import Origin, Trace, Write
 
 _Patterns = str | tuple[str, ...]
+_Table = Iterable[tuple[Any, ...]]
+_SECTIONS_BY_RANK = ("copies", "zeroed", "never_loaded", "rejected", "unclear_keys", "unclear_names")
 _BRACES = re.compile(r"\{(\{|[^{}]*\})")
 _BOX = re.compile(r"([0-9]{1,18}:[0-9]{1,18}(, [0-9]{1,18}:[0-9]{1,18})*)?")
 
@@ -46,17 +48,17 @@ class _CopyRow(_RowOfRanks):
 
 
 class _ZeroRow(_RowOfRanks):
-    key: _Patterns
+    names: _Patterns = msgspec.field(name="key")
     target: str
 
 
 class _KeyRow(_RowOfRanks):
-    key: _Patterns
+    names: _Patterns = msgspec.field(name="key")
     why: str = ""
 
 
 class _NameRow(_RowOfRanks):
-    name: _Patterns
+    names: _Patterns = msgspec.field(name="name")
     why: str
 
 
@@ -73,72 +75,62 @@ class StoredTrace(msgspec.Struct, forbid_unknown_fields=True):
 
 def trace_json(traces: Sequence[Trace]) -> str:
     """The value of "trace", with one row on each line."""
-
-    def rows(field: str, table: Callable[[Trace], Iterable[tuple[str, Any]]], more: str = "why") -> list[Any]:
-        return [
-            {field: pattern, **ranks, **({more: value} if value is not None else {})}
-            for (value, ranks), names in _alike([table(trace) for trace in traces])
-            for pattern in _fold(names)
-        ]
-
+    fed = [(name, parameter.shape, parameter.dtype) for name, parameter in traces[0].fed.items()]
+    zeroed = [[(key, show_box(box)) for key, boxes in trace.zeroed.items() for box in boxes] for trace in traces]
     sections = {
-        "fed": [
-            {"name": pattern, "shape": parameter.shape, "dtype": parameter.dtype}
-            for (parameter, _), names in _alike([traces[0].fed.items()])
-            for pattern in _fold(names)
-        ],
+        "fed": _rows(("name", "shape", "dtype"), [fed]),
         "copies": _copy_rows(traces),
-        "zeroed": rows(
-            "key",
-            lambda trace: ((key, show_box(box)) for key, boxes in trace.zeroed.items() for box in boxes),
-            "target",
-        ),
-        "never_loaded": rows("key", lambda trace: ((key, None) for key in trace.never_loaded)),
-        "rejected": rows("name", lambda trace: trace.rejected.items()),
-        "unclear_keys": rows("key", lambda trace: trace.unclear_keys.items()),
-        "unclear_names": rows("name", lambda trace: trace.unclear_names.items()),
+        "zeroed": _rows(("key", "target"), zeroed),
+        "never_loaded": _rows(("key",), [[(key,) for key in trace.never_loaded] for trace in traces]),
+        "rejected": _rows(("name", "why"), [trace.rejected.items() for trace in traces]),
+        "unclear_keys": _rows(("key", "why"), [trace.unclear_keys.items() for trace in traces]),
+        "unclear_names": _rows(("name", "why"), [trace.unclear_names.items() for trace in traces]),
     }
     parts = [f'    "names_from": "{traces[0].origin}"']
-    for section, found in sections.items():
-        if found or section in ("fed", "copies"):
-            lines = ",".join(f"\n      {line}" for line in sorted(map(json.dumps, found), key=natural_key))
+    for section, rows in sections.items():
+        if rows or section in ("fed", "copies"):
+            lines = ",".join(f"\n      {line}" for line in sorted(map(json.dumps, rows), key=natural_key))
             parts.append(f'    "{section}": [{lines}\n    ]')
     return "{\n" + ",\n".join(parts) + "\n  }"
 
 
-def _on_ranks(tables: Sequence[Iterable[tuple[str, Any]]]) -> Iterator[tuple[str, Any, str]]:
-    """Each name and value once, with the ranks that have it, or "" for all."""
-    ranks: dict[tuple[str, Any], list[int]] = defaultdict(list)
+def _on_ranks(tables: Sequence[_Table]) -> Iterator[tuple[tuple[Any, ...], dict[str, str]]]:
+    """Each record of the ranks' tables once, with its "ranks" field, which is absent if all ranks have it."""
+    ranks_by_record = defaultdict(list)
     for rank, table in enumerate(tables):
-        for item in table:
-            ranks[item].append(rank)
-    for (name, value), found in ranks.items():
-        yield name, value, format_ids(found) if len(found) < len(tables) else ""
+        for record in table:
+            ranks_by_record[record].append(rank)
+    for record, ranks in ranks_by_record.items():
+        yield record, {"ranks": format_ids(ranks)} if len(ranks) < len(tables) else {}
 
 
-def _alike(tables: Sequence[Iterable[tuple[str, Any]]]) -> Iterator[tuple[tuple[Any, dict[str, str]], list[str]]]:
-    groups: dict[tuple[Any, str, Hashable], list[tuple[tuple[int, ...], str]]] = defaultdict(list)
-    for name, value, ranks in _on_ranks(tables):
+def _rows(fields: tuple[str, ...], tables: Sequence[_Table]) -> list[dict[str, Any]]:
+    """A record has the values of `fields`, of which the first is a name. Records that differ only there share a row."""
+    groups = defaultdict(list)
+    for (name, *values), ranks in _on_ranks(tables):
         template, indices = split_indices(name)
-        groups[value, ranks, template].append((indices, name))
-    for (value, ranks, _), names in groups.items():
-        yield (value, {"ranks": ranks} if ranks else {}), [name for _, name in sorted(names)]
+        groups[template, (*ranks.items(), *zip(fields[1:], values, strict=True))].append((indices, name))
+    return [
+        {fields[0]: pattern, **dict(shared)}
+        for (_, shared), names in groups.items()
+        for pattern in _fold([name for _, name in sorted(names)])
+    ]
 
 
 def _copy_rows(traces: Sequence[Trace]) -> list[dict[str, Any]]:
     tables = [((key, write) for key, writes in trace.writes.items() for write in writes) for trace in traces]
-    groups: dict[Hashable, list[tuple[str, Write, str]]] = defaultdict(list)
-    for key, write, ranks in _on_ranks(tables):
+    groups = defaultdict(list)
+    for (key, write), ranks in _on_ranks(tables):
         templates = split_indices(key)[0], split_indices(write.names[0])[0]
-        groups[templates, len(write.names), write[1:], ranks].append((key, write, ranks))
+        groups[templates, len(write.names), write[1:], tuple(ranks.items())].append((key, write))
     fold = cache(lambda names: patterns[0] if len(patterns := _fold(names)) == 1 else patterns)
     rows = []
-    for group in groups.values():
-        keys, writes, (ranks, *_) = zip(*sorted(group, key=lambda item: natural_key(item[0])), strict=True)
-        row = {"key": fold(keys), "ranks": ranks, "target": show_box(writes[0].target)}
-        row |= {"name": fold(tuple(chain.from_iterable(write.names for write in writes)))}
-        row |= {"source": show_box(writes[0].source), "transpose": writes[0].transpose}
-        rows.append({field: value for field, value in row.items() if value or field in ("target", "source")})
+    for (*_, ranks_field), group in groups.items():
+        keys, writes = zip(*sorted(group, key=lambda item: natural_key(item[0])), strict=True)
+        names = tuple(chain.from_iterable(write.names for write in writes))
+        row = {"key": fold(keys), **dict(ranks_field), "target": show_box(writes[0].target)}
+        row |= {"name": fold(names), "source": show_box(writes[0].source)}
+        rows.append(row | {"transpose": True} if writes[0].transpose else row)
     return rows
 
 
@@ -148,8 +140,8 @@ def _fold(names: Sequence[str]) -> list[str]:
     for template, group in groupby(map(split_indices, names), key=lambda parts: parts[0]):
         texts = [text.replace("{", "{{") for text in template]
         for lists in _products([indices for _, indices in group]):
-            ids = [f"{{{format_ids(found)}}}" if len(found) > 1 else str(found[0]) for found in lists]
-            patterns.append("".join(chain.from_iterable(zip(texts, [*ids, ""], strict=True))))
+            braces = [f"{{{format_ids(ids)}}}" if len(ids) > 1 else str(ids[0]) for ids in lists]
+            patterns.append("".join(chain.from_iterable(zip(texts, [*braces, ""], strict=True))))
     return patterns
 
 
@@ -170,71 +162,63 @@ def traced_views(stored: StoredTrace, views: Sequence[View], count: Callable[[in
 
     `count` is told how many names of what length are about to be made, and may refuse.
     """
-
     _count_expansion(stored, len(views), count)
-
-    @cache
-    def expand(patterns: _Patterns) -> tuple[str, ...]:
-        return tuple(chain.from_iterable(map(_expand, _each(patterns))))
-
-    def spread(rows: Iterable[Any], field: str) -> list[list[tuple[Any, tuple[str, ...]]]]:
-        found: list[list[tuple[Any, tuple[str, ...]]]] = [[] for _ in views]
-        for row in rows:
-            names = expand(getattr(row, field))
-            for rank in parse_ranks(row.ranks, len(views)):
-                found[rank].append((row, names))
-        return found
-
+    expand = cache(_expand)
     fed: dict[str, Parameter] = {}
     for row in stored.fed:
         names, before = expand(row.name), len(fed)
         fed.update(dict.fromkeys(names, Parameter(row.shape, row.dtype)))
         if len(fed) != before + len(names):
             raise ValueError(f"the trace: {row.name} is listed twice")
-
-    @cache
-    def shapes(patterns: _Patterns) -> set[Shape | None]:
-        return {parameter.shape if parameter else None for parameter in set(map(fed.get, expand(patterns)))}
-
-    def reasons(rows: list[tuple[Any, tuple[str, ...]]], known: Mapping[str, Parameter]) -> dict[str, str]:
-        found = {name: row.why for row, names in rows for name in names}
-        if unknown := found.keys() - known.keys():
-            raise ValueError(f"the trace names {min(unknown)}, which is not in the manifest")
-        return found
-
-    sections = zip(
-        *(spread(rows, "key") for rows in (stored.copies, stored.zeroed, stored.never_loaded, stored.unclear_keys)),
-        *(spread(rows, "name") for rows in (stored.rejected, stored.unclear_names)),
-        strict=True,
-    )
+    fed_shapes = cache(lambda patterns: _shapes(fed, expand(patterns)))
     traced = []
-    for (parameters, *_), (copies, zeros, never, keys, rejected, unclear) in zip(views, sections, strict=True):
+    for view, rows in zip(views, _by_rank(stored, len(views)), strict=True):
+        parameters = view.parameters
         writes: dict[str, list[Write]] = defaultdict(list)
-        for copy, targets in copies:
-            names = expand(copy.name)
-            source = _box(copy.source, shapes(copy.name), copy.name)
-            target = _box(copy.target, _shapes(parameters, targets), copy.key)
-            share = _share(copy, len(targets), len(names), source, target)
-            for start, key in zip(range(0, len(names), share), targets, strict=True):
+        for copy in rows.copies:
+            keys, names = expand(copy.key), expand(copy.name)
+            source = _box(copy.source, fed_shapes(copy.name), copy.name)
+            target = _box(copy.target, _shapes(parameters, keys), copy.key)
+            share = _share(copy, len(keys), len(names), source, target)
+            for start, key in zip(range(0, len(names), share), keys, strict=True):
                 writes[key].append(Write(names[start : start + share], source, target, copy.transpose))
         zeroed: dict[str, list[Box]] = defaultdict(list)
-        for zero, targets in zeros:
-            for key in targets:
+        for zero in rows.zeroed:
+            for key in expand(zero.names):
                 zeroed[key].append(_box(zero.target, _shapes(parameters, [key]), key))
         trace = Trace(
             fed,
             stored.names_from,
-            {key: _in_order(key, found) for key, found in writes.items()},
+            {key: _in_order(key, key_writes) for key, key_writes in writes.items()},
             {key: tuple(sorted(boxes)) for key, boxes in zeroed.items()},
-            frozenset(reasons(never, parameters)),
-            reasons(rejected, fed),
-            reasons(keys, parameters),
-            reasons(unclear, fed),
+            frozenset(_reasons(rows.never_loaded, expand, parameters)),
+            _reasons(rows.rejected, expand, fed),
+            _reasons(rows.unclear_keys, expand, parameters),
+            _reasons(rows.unclear_names, expand, fed),
         )
         if both := trace.never_loaded & trace.writes.keys():
             raise ValueError(f"the trace copies into {min(both)}, and says that it is never loaded")
         traced.append(View(parameters, trace.mapping(), trace))
     return traced
+
+
+def _by_rank(stored: StoredTrace, world_size: int) -> list[StoredTrace]:
+    """For each rank, the rows that apply to it."""
+    by_rank = [StoredTrace(stored.names_from, stored.fed, []) for _ in range(world_size)]
+    for section in _SECTIONS_BY_RANK:
+        for row in getattr(stored, section):
+            for rank in parse_ranks(row.ranks, world_size):
+                getattr(by_rank[rank], section).append(row)
+    return by_rank
+
+
+def _reasons(
+    rows: Iterable[_KeyRow | _NameRow], expand: Callable[[_Patterns], Iterable[str]], known: Mapping[str, Parameter]
+) -> dict[str, str]:
+    reasons = {name: row.why for row in rows for name in expand(row.names)}
+    if unknown := reasons.keys() - known.keys():
+        raise ValueError(f"the trace names {min(unknown)}, which is not in the manifest")
+    return reasons
 
 
 def _count_expansion(stored: StoredTrace, ranks: int, count: Callable[[int, int], None]) -> None:
@@ -249,33 +233,31 @@ def _count_expansion(stored: StoredTrace, ranks: int, count: Callable[[int, int]
             total += names
         return total
 
-    def on_ranks(row: _RowOfRanks, items: int) -> None:
-        count(items * len(parse_ranks(row.ranks, ranks)), 0)
-
     for fed in stored.fed:
         size(fed.name)
-    for copy in stored.copies:
-        target = _box(copy.target, (), copy.key)
-        experts = target[0][1] - target[0][0] if len(target) == 3 else 1  # a plan has a copy for each of a stack
-        on_ranks(copy, max(size(copy.key) * max(experts, 1), size(copy.name)))
-    key_rows: list[_ZeroRow | _KeyRow] = [*stored.zeroed, *stored.never_loaded, *stored.unclear_keys]
-    for key_row in key_rows:
-        on_ranks(key_row, size(key_row.key))
-    for name_row in (*stored.rejected, *stored.unclear_names):
-        on_ranks(name_row, size(name_row.name))
+    for row in chain.from_iterable(getattr(stored, section) for section in _SECTIONS_BY_RANK):
+        if isinstance(row, _CopyRow):
+            target = _box(row.target, (), row.key)
+            experts = target[0][1] - target[0][0] if len(target) == 3 else 1  # a plan has a copy for each of a stack
+            items = max(size(row.key) * max(experts, 1), size(row.name))
+        else:
+            items = size(row.names)
+        count(items * len(parse_ranks(row.ranks, ranks)), 0)
 
 
 def _each(patterns: _Patterns) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else patterns
 
 
-def _expand(pattern: str) -> Iterable[str]:
-    parts = _BRACES.split(pattern)
-    choices = [
-        list(map(str, parse_ids(part[:-1]))) if position % 2 and part != "{" else [part]
-        for position, part in enumerate(parts)
-    ]
-    return map("".join, product(*choices))
+def _expand(patterns: _Patterns) -> tuple[str, ...]:
+    names: list[str] = []
+    for pattern in _each(patterns):
+        choices = [
+            list(map(str, parse_ids(part[:-1]))) if position % 2 and part != "{" else [part]
+            for position, part in enumerate(_BRACES.split(pattern))
+        ]
+        names += map("".join, product(*choices))
+    return tuple(names)
 
 
 def _shapes(parameters: Mapping[str, Parameter], keys: Iterable[str]) -> set[Shape | None]:
