@@ -20,7 +20,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.files import read_text, user_path
 from snapshot.core.findings import LEVELS
 from snapshot.core.project import marked_root, path_in_project, project_root
-from snapshot.core.validation import checked
+from snapshot.core.validation import Text, checked
 
 SettingsSource = Mapping[str, Any] | str | os.PathLike[str] | None
 Orientation = Literal["in_out", "out_in"]
@@ -38,11 +38,10 @@ class Known(_Scoped, frozen=True):
     """A declared difference: changes of one kind, or findings of one rule, on keys that match a pattern."""
 
     kind: str
-    keys: str
-    reason: str
+    keys: Text
+    reason: Text
 
     def __post_init__(self) -> None:
-        _require_text(keys=self.keys, reason=self.reason)
         if self.kind not in (*KINDS, *LEVELS):
             raise ValueError(f"kind is {self.kind!r}, but must be one of {', '.join((*KINDS, *LEVELS))}")
 
@@ -55,11 +54,9 @@ class DeclaredPart(Struct, frozen=True, forbid_unknown_fields=True):
 
     size: Annotated[int, Meta(ge=1)]  # in the full tensor
     heads: Annotated[int, Meta(ge=1)] | None = None
-    name: str | None = None  # the trainer's module, where it holds the part separately
+    name: Text | None = None  # the trainer's module, where it holds the part separately
 
     def __post_init__(self) -> None:
-        if self.name is not None:
-            _require_text(name=self.name)
         if self.size % (self.heads or 1):
             raise ValueError(f"a size of {self.size} does not divide into {self.heads} heads")
 
@@ -67,7 +64,7 @@ class DeclaredPart(Struct, frozen=True, forbid_unknown_fields=True):
 class KeyLayout(_Scoped, frozen=True):
     """How the rollout model holds the tensors whose keys match. What is left out stays as the family has it."""
 
-    keys: str
+    keys: Text
     kind: Literal["plain", "linear", "router", "embedding", "head"] | None = None
     split: Literal["none", "inputs", "outputs"] | None = None
     fused: Literal["none", "qkv", "gate_up"] | None = None
@@ -77,7 +74,6 @@ class KeyLayout(_Scoped, frozen=True):
     parts: Annotated[tuple[DeclaredPart, ...], Meta(min_length=1)] | None = None
 
     def __post_init__(self) -> None:
-        _require_text(keys=self.keys)
         if self.parts and self.fused:
             raise ValueError("`parts` and `fused` both describe the fused axis, so give only one of them")
         if self.parts and self.kind not in ("plain", "linear", "router"):
@@ -131,17 +127,14 @@ class Conventions(_Scoped, frozen=True):
 class DeclaredBaseline(Struct, frozen=True, forbid_unknown_fields=True):
     """A baseline that the project should have, and how `diff` captures it."""
 
-    name: str
-    model_path: str  # written from the folder of pyproject.toml; in `Settings`, from the working directory
+    name: Text
+    model_path: Text  # written from the folder of pyproject.toml; in `Settings`, from the working directory
     engine: str = "auto"
     settings: dict[str, Any] = {}
 
-    def __post_init__(self) -> None:
-        _require_text(name=self.name, model_path=self.model_path)
-
 
 class _ToolTable(Struct, forbid_unknown_fields=True):
-    baselines_dir: str | None = None
+    baselines_dir: Text | None = None
     known: tuple[Known, ...] = ()
     trainer: Conventions | tuple[Conventions, ...] = ()
     layout: tuple[KeyLayout, ...] = ()
@@ -152,8 +145,6 @@ class _ToolTable(Struct, forbid_unknown_fields=True):
         for name, count in Counter(declared.name for declared in self.baseline).items():
             if count > 1:
                 raise ValueError(f"the baseline {name} is declared {count} times")
-        if self.baselines_dir is not None:
-            _require_text(baselines_dir=self.baselines_dir)
 
 
 @dataclass(frozen=True)
@@ -262,12 +253,6 @@ def _parse(values: Any, where: str, folder: Path) -> Settings:
         structs.replace(one, model_path=str(folder / os.path.expanduser(one.model_path))) for one in table.baseline
     )
     return Settings(store, table.known, trainers, table.layout, table.families, declared)
-
-
-def _require_text(**fields: str) -> None:
-    for name, text in fields.items():
-        if not text.strip():
-            raise ValueError(f"{name} is required, as text that is not empty")
 
 
 def _matches(pattern: str, key: str) -> bool:

@@ -12,6 +12,7 @@ import msgspec
 from snapshot.core.errors import SnapshotError
 
 T = TypeVar("T")
+Text = Annotated[str, msgspec.Meta(pattern=r"\S")]  # more than whitespace
 
 
 @overload
@@ -57,6 +58,8 @@ def _cause(value: Any, kind: Any, message: str) -> str:
     """msgspec's message, with the value and the valid choices, which it leaves out."""
     if allowed := [one for choice in _choices(kind) if get_origin(choice) is Literal for one in get_args(choice)]:
         return f"must be one of {', '.join(map(repr, allowed))}, not {reprlib.repr(value)}"
+    if isinstance(value, str) and Text in (kind, *get_args(kind)):
+        return "is required, as text that is not empty"
     if not isinstance(value, Mapping):
         return f"{message} (the value is {reprlib.repr(value)})"
     known = [name for choice in _choices(kind) for name in _fields(choice)]

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from snapshot import SnapshotError
-from snapshot.core.validation import checked
+from snapshot.core.validation import Text, checked
 
 
 class Part(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,3 +35,11 @@ def test_an_error_names_the_place_and_the_cause(part, message):
     with pytest.raises(SnapshotError) as raised:
         checked({"good": {"size": 1}, "bad": part}, dict[str, Part], "parts.json")
     assert str(raised.value) == "parts.json: ['bad']" + message
+
+
+@pytest.mark.parametrize("kind", [Text, Text | None])
+@pytest.mark.parametrize("blank", ["", " \n"])
+def test_blank_text_is_refused(kind, blank):
+    assert checked({"reason": " a "}, dict[str, kind], "f") == {"reason": " a "}
+    with pytest.raises(SnapshotError, match=r"\['reason'\]: is required, as text that is not empty"):
+        checked({"reason": blank}, dict[str, kind], "f")
