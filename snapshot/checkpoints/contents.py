@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
-from pathlib import Path
+import os
+from collections.abc import Collection, Iterable
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TypeGuard
 
 from snapshot.core.errors import SnapshotError
@@ -62,6 +63,20 @@ def join_files(folder: Path, files: dict[str, Checkpoint]) -> Checkpoint:
             )
         tensors |= file.tensors
     return joined(tensors, files.values())
+
+
+def shard_paths(index: Path, names: Iterable[Any]) -> dict[str, Path]:
+    """The files that an index or a metadata file names. Raises unless each is in its folder."""
+    names = list(names)
+    if not {str}.issuperset(map(type, names)) or not all(map(is_name, set(names))):
+        raise SnapshotError(f"{index}: damaged: a shard's file name is not text")
+    distinct = sorted(set(names))
+    for name in distinct:
+        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
+            raise SnapshotError(f"{index}: the shard {name!r} is outside the checkpoint's folder")
+    if missing := [name for name in distinct if not os.path.exists(index.parent / name)]:
+        raise SnapshotError(f"{index}: missing shard: {some(missing)} ({len(missing)} of {len(distinct)} files)")
+    return {name: index.parent / name for name in distinct}
 
 
 def require_one(folder: Path, candidates: list[str]) -> None:

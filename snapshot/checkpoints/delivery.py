@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,11 +26,10 @@ _NAMINGS = "model_state.tp<rank>.<gpu>[.part<n>].pdparams or model_state.tp0<gpu
 _RankFiles = tuple[dict[int, list[Path]], list[str]]  # each rank's files in the order of loading, and notices
 
 
-class Delivery(Mapping[int, Weights]):
+class Delivery(dict[int, dict[str, Tensor]]):
     """For each rank that was given, the tensors that it ends up with, by rollout key."""
 
     def __init__(self) -> None:
-        self._tensors: dict[int, dict[str, Tensor]] = {}
         self.overwritten: list[tuple[int, str, Tensor]] = []  # by a later part; the receiver validates these too
         self.complete = False  # it claims to be the whole sync, so a rank that is not here gets nothing
         self.notices: list[str] = []
@@ -39,18 +38,9 @@ class Delivery(Mapping[int, Weights]):
 
     def add(self, rank: int, tensors: Weights) -> None:
         self.ranks = max(self.ranks, rank + 1)
-        held = self._tensors.setdefault(rank, {})
-        self.overwritten += [(rank, key, held[key]) for key in tensors if key in held]
-        held.update(tensors)
-
-    def __getitem__(self, rank: int) -> Weights:
-        return self._tensors[rank]
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+        received = self.setdefault(rank, {})
+        self.overwritten += [(rank, key, received[key]) for key in tensors if key in received]
+        received.update(tensors)
 
 
 def sent_weights(rank: int, given: Any) -> Weights:
@@ -172,11 +162,11 @@ def _one_file(path: Path, ranks: int) -> _RankFiles:
 
 def _named_by_rank(folder: Path, names: list[str]) -> tuple[dict[int, list[str]], set[int]]:
     """Each rank's files, and the GPUs that those are for. A receiver that finds parts loads nothing else."""
-    found: dict[int, list[re.Match[str]]] = {}
+    by_rank: dict[int, list[re.Match[str]]] = {}
     for match in filter(None, map(_WITH_RANK.fullmatch, names)):
-        found.setdefault(int(match["rank"]), []).append(match)
+        by_rank.setdefault(int(match["rank"]), []).append(match)
     chosen = {}
-    for rank, matches in found.items():
+    for rank, matches in by_rank.items():
         if len(on_gpus := {match["gpu"]: match[0] for match in matches}) > 1:
             raise SnapshotError(
                 f"{folder}: rank {rank} has files for several GPUs ({some(list(on_gpus.values()))}), "
@@ -184,7 +174,7 @@ def _named_by_rank(folder: Path, names: list[str]) -> tuple[dict[int, list[str]]
             )
         parts = sorted((int(match["part"]), match[0]) for match in matches if match["part"])
         chosen[rank] = [name for _, name in parts] or [matches[0][0]]
-    return chosen, {int(matches[0]["gpu"]) for matches in found.values()}
+    return chosen, {int(matches[0]["gpu"]) for matches in by_rank.values()}
 
 
 def _place_by_gpu(folder: Path, older: dict[int, str], free: list[int]) -> dict[int, str]:

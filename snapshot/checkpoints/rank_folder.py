@@ -18,10 +18,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from snapshot.checkpoints.contents import some
-from snapshot.checkpoints.safetensors_writer import writing
 from snapshot.core import progress
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import write_atomically
+from snapshot.core.files import accessing, write_atomically
 
 _LOCK = ".convert.lock"
 _RECORD = ".convert.json"  # for each file, the step that it holds and what tells that file from a later one
@@ -53,7 +52,7 @@ def files_matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    with writing(folder):
+    with accessing(folder, "written"):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(folder / _LOCK, timeout=_LOCK_SECONDS):

@@ -7,11 +7,11 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from snapshot.checkpoints.configs import INNER_FOLDERS
-from snapshot.checkpoints.contents import Checkpoint, is_name, join_files, joined, require_one, some
+from snapshot.checkpoints.contents import Checkpoint, join_files, joined, require_one, shard_paths, some
 from snapshot.checkpoints.distributed import read_distributed
 from snapshot.checkpoints.pickles import Record, walk_pickle
 from snapshot.checkpoints.rank_files import (
@@ -26,7 +26,7 @@ from snapshot.checkpoints.state_dicts import read_pdparams
 from snapshot.checkpoints.torch_distributed import read_torch_distributed
 from snapshot.checkpoints.torch_file import read_torch_file
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import SNIFFED_BYTES, FileFormat, format_of, parse_json, read_text
+from snapshot.core.files import accessing, file_format, parse_json, read_text
 from snapshot.core.patterns import natural_key
 from snapshot.weights.stored import StoredFile, require_one_version
 from snapshot.weights.tensor import ShardedTensor
@@ -129,7 +129,7 @@ def _read_files(folder: Path, names: list[str]) -> Checkpoint:
 def _read_named_file(path: Path) -> Checkpoint:
     if (rank_file := TORCH_RANK_FILE.fullmatch(path.name)) and rank_file["world_size"] != "1":
         raise SnapshotError(f"{path}: the file has only one rank's shards; give its folder")
-    if path.suffix == ".distcp" and _format_of(StoredFile.at(path)) == "zip":
+    if path.suffix == ".distcp" and path.is_file() and file_format(path) == "zip":
         raise SnapshotError(f"{path}: the file has only chunks without names; give its folder")
     checkpoint = _read_entry(path)
     numbered = _NUMBERED_SHARD.fullmatch(path.name)
@@ -147,42 +147,38 @@ def _read_entry(path: Path, *, as_shard: bool = False) -> Checkpoint:
 
 def _read_file(path: Path, *, as_shard: bool = False) -> Checkpoint:
     file = StoredFile.at(path)
-    kind = _format_of(file)
+    kind = file_format(path)
     if kind == "safetensors":
         checkpoint = read_safetensors(file)
     elif kind == "zip":
         checkpoint = read_torch_file(file)
-    elif kind != "pickle":
-        if as_shard:
-            raise SnapshotError(f"{path}: named as a shard, but it is JSON")
-        checkpoint = _read_index(path)
-    elif type(pickled := walk_pickle(file.extent)) is not Record or as_shard:
-        checkpoint = read_pdparams(path, pickled)
-    elif "storage_data" in pickled.fields:
-        checkpoint = read_torch_distributed(path, pickled, lambda names: _shard_paths(path, names))
+    elif kind == "pickle":
+        checkpoint = _read_pickle(file, as_shard)
+    elif file.size < 9:  # too short to show its format
+        cause = f"is cut off after {file.size} byte(s)" if file.size else "is empty"
+        raise SnapshotError(f"{path}: the file {cause}")
+    elif kind == "text":
+        raise SnapshotError(f"{path}: not a checkpoint: not safetensors, torch's zip, or a pickle of protocol 2 to 5")
+    elif as_shard:
+        raise SnapshotError(f"{path}: named as a shard, but it is JSON")
     else:
-        checkpoint = read_distributed(path, pickled, lambda names: _read_shards(path, names))
+        checkpoint = _read_index(path)
     return checkpoint._replace(files=(file, *checkpoint.files))
 
 
-def _format_of(file: StoredFile) -> FileFormat:
-    path, size, _ = file
-    with file.opened() as stream:
-        start = stream.read(SNIFFED_BYTES)
-    kind = format_of(start, path)
-    if kind in ("json", "text") and size < 9:
-        cause = f"is cut off after {size} byte(s)" if size else "is empty"
-        raise SnapshotError(f"{path}: the file {cause}")
-    if kind == "text":
-        raise SnapshotError(f"{path}: not a checkpoint: not safetensors, torch's zip, or a pickle of protocol 2 to 5")
-    return kind
+def _read_pickle(file: StoredFile, as_shard: bool) -> Checkpoint:
+    """Paddle's state dict, or the metadata of either framework's distributed checkpoint."""
+    path, pickled = file.path, walk_pickle(file.extent)
+    if type(pickled) is not Record or as_shard:
+        return read_pdparams(path, pickled)
+    if "storage_data" in pickled.fields:
+        return read_torch_distributed(path, pickled)
+    return read_distributed(path, pickled, lambda names: _read_shards(path, names))
 
 
 def list_folder(folder: Path) -> list[str]:
-    try:
+    with accessing(folder):
         return sorted((entry.name for entry in folder.iterdir() if not entry.name.startswith(".")), key=natural_key)
-    except OSError as error:
-        raise SnapshotError(f"{folder}: cannot be read: {error.strerror}") from error
 
 
 def _require_every_number(folder: Path, names: list[str]) -> None:
@@ -217,17 +213,4 @@ def _read_index(path: Path) -> Checkpoint:
 
 def _read_shards(index: Path, names: Iterable[Any]) -> dict[str, Checkpoint]:
     """The files that an index or a metadata file names, each read once."""
-    return {name: _read_entry(path, as_shard=True) for name, path in _shard_paths(index, names).items()}
-
-
-def _shard_paths(index: Path, names: Iterable[Any]) -> dict[str, Path]:
-    names = list(names)
-    if not {str}.issuperset(map(type, names)) or not all(map(is_name, set(names))):
-        raise SnapshotError(f"{index}: damaged: a shard's file name is not text")
-    distinct = sorted(set(names))
-    for name in distinct:
-        if PurePath(name).is_absolute() or ".." in PurePath(name).parts:
-            raise SnapshotError(f"{index}: the shard {name!r} is outside the checkpoint's folder")
-    if missing := [name for name in distinct if not os.path.exists(index.parent / name)]:
-        raise SnapshotError(f"{index}: missing shard: {some(missing)} ({len(missing)} of {len(distinct)} files)")
-    return {name: index.parent / name for name in distinct}
+    return {name: _read_entry(path, as_shard=True) for name, path in shard_paths(index, names).items()}

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 import re
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from snapshot.checkpoints.contents import Checkpoint, is_name, is_shape
 from snapshot.core.copies import box_at
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import parse_json
+from snapshot.core.manifest import Shape
 from snapshot.core.validation import checked
 from snapshot.weights.stored import Extent, StoredFile, StoredTensor
 from snapshot.weights.tensor import LocalShard, ShardedTensor, Tensor
@@ -39,17 +43,24 @@ DTYPES = {
     "F64": ("float64", 8),
     "C64": ("complex64", 8),
 }
+_Offset = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[_Offset, _Offset]
 
 
 def read_safetensors(file: StoredFile) -> Checkpoint:
     path, size, _ = file
     header, data_start = _read_header(file)
     metadata = header.pop("__metadata__", None)
-    written_for = metadata.get("format") if isinstance(metadata, dict) else None
-    through_numpy = written_for == "np" or any(
-        isinstance(entry, dict) and entry.get("dtype") == "U16" for entry in header.values()
-    )
-    tensors = {key: _tensor(file, key, entry, data_start, through_numpy) for key, entry in header.items()}
+    metadata = metadata if isinstance(metadata, dict) else {}
+    entries = checked(header, dict[str, _Entry], f"{path}: damaged header")
+    written_for = metadata.get("format")
+    through_numpy = written_for == "np" or any(entry.dtype == "U16" for entry in entries.values())
+    tensors = {key: _tensor(file, key, entry, data_start, through_numpy) for key, entry in entries.items()}
     end = data_start
     for start, length, key in sorted((*tensor.extents[0][1:3], key) for key, tensor in tensors.items()):
         if start != end:
@@ -66,9 +77,9 @@ def read_safetensors(file: StoredFile) -> Checkpoint:
     )
 
 
-def _placed_shards(path: Path, tensors: dict[str, StoredTensor], metadata: Any) -> dict[str, Tensor]:
+def _placed_shards(path: Path, tensors: dict[str, StoredTensor], metadata: dict[str, Any]) -> dict[str, Tensor]:
     """torch.distributed.checkpoint records where each shard starts, but not how large the full tensor is."""
-    if not isinstance(metadata, dict) or "DCP_SHARDING_INFO" not in metadata:
+    if "DCP_SHARDING_INFO" not in metadata:
         return {}
     where = f"{path}: damaged: DCP_SHARDING_INFO"
     places = checked(parse_json(str(metadata["DCP_SHARDING_INFO"]), path), dict[str, dict[str, Any]], where)
@@ -96,29 +107,32 @@ def _read_header(file: StoredFile) -> tuple[dict[str, Any], int]:
         header = parse_json(data.decode(), path)
     except UnicodeDecodeError as error:
         raise SnapshotError(f"{path}, byte {8 + error.start}: damaged: the header is not UTF-8 text") from error
-    if not isinstance(header, dict):
-        raise SnapshotError(f"{path}: damaged: the header is not a JSON object")
-    return header, 8 + length
+    return checked(header, dict[str, Any], f"{path}: damaged header"), 8 + length
 
 
-def _tensor(file: StoredFile, key: str, entry: Any, data_start: int, through_numpy: bool) -> StoredTensor:
-    def damaged(fault: str) -> SnapshotError:
-        return SnapshotError(f"{file.path}: damaged: the header's entry {key!r} {fault}")
+def _tensor(file: StoredFile, key: str, entry: _Entry, data_start: int, through_numpy: bool) -> StoredTensor:
+    start, end = entry.data_offsets
+    try:
+        if not is_name(key):
+            raise ValueError("has no valid name")
+        shape, dtype = _shape_and_dtype(entry.shape, entry.dtype, end - start)
+    except ValueError as fault:
+        raise SnapshotError(f"{file.path}: damaged header: {key!r} {fault}") from None
+    return StoredTensor(shape, dtype, (Extent(file, data_start + start, end - start),), through_numpy=through_numpy)
 
-    if not is_name(key) or not isinstance(entry, dict):
-        raise damaged("is not a named tensor")
-    code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
-    if not isinstance(code, str) or not (code in DTYPES or _DTYPE_CODE.fullmatch(code)):
-        raise damaged("has no valid dtype")
+
+@lru_cache(maxsize=1024)  # every layer has the same
+def _shape_and_dtype(shape: Shape, code: str, size: int) -> tuple[Shape, str]:
+    """As the frameworks give them. Raises ValueError unless such a tensor takes `size` bytes."""
+    if not _DTYPE_CODE.fullmatch(code):
+        raise ValueError("has no valid dtype")
     if not is_shape(shape):
-        raise damaged("has no valid shape")
-    start, end = offsets if isinstance(offsets, list) and len(offsets) == 2 else (None, None)
-    if type(start) is not int or type(end) is not int or not 0 <= start <= end < 1 << 63:
-        raise damaged("has no valid data_offsets")
+        raise ValueError("has no valid shape")
+    if size < 0:
+        raise ValueError("has no valid data_offsets")
     dtype, item_size = DTYPES.get(code) or (code.lower(), None)
     if code == "F4" and shape and shape[-1] % 2 == 0:  # the file counts 4-bit values, and torch counts pairs of them
-        dtype, item_size, shape = "float4_e2m1fn_x2", 1, [*shape[:-1], shape[-1] // 2]
-    if item_size and end - start != math.prod(shape) * item_size:
-        raise damaged(f"has {end - start:,} bytes, which do not fit {dtype} {shape}")
-    extent = Extent(file, data_start + start, end - start)
-    return StoredTensor(tuple(shape), dtype, (extent,), through_numpy=through_numpy)
+        dtype, item_size, shape = "float4_e2m1fn_x2", 1, (*shape[:-1], shape[-1] // 2)
+    if item_size and size != math.prod(shape) * item_size:
+        raise ValueError(f"has {size:,} bytes, which do not fit {dtype} {list(shape)}")
+    return shape, dtype

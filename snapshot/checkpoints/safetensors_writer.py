@@ -14,6 +14,7 @@ import numpy as np
 from snapshot.checkpoints.safetensors_file import DTYPES
 from snapshot.core.copies import full_box, lies_in
 from snapshot.core.errors import SnapshotError
+from snapshot.core.files import accessing
 from snapshot.core.manifest import Shape
 from snapshot.weights.numbers import Array
 
@@ -30,7 +31,7 @@ class SafetensorsWriter:
         self._table = table
         self._unwritten = {key: math.prod(shape) for key, (shape, _) in table.items()}  # elements
         self._header, self._starts = _header(path, table)
-        with writing(path):
+        with accessing(path, "written"):
             self._file = path.open("wb")
 
     def write(self, key: str, array: Array) -> None:
@@ -45,14 +46,14 @@ class SafetensorsWriter:
         self._unwritten[key] -= array.size
         if self._unwritten[key] < 0:
             raise SnapshotError(f"{self.path}: more of {key} was produced than the header has a place for")
-        with writing(self.path):
+        with accessing(self.path, "written"):
             self._file.seek(self._starts[key])
             self._starts[key] += self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
     def _finish(self) -> None:
         if unwritten := [key for key, count in self._unwritten.items() if count]:
             raise SnapshotError(f"{self.path}: {unwritten[0]} is in the header, but was not written")
-        with writing(self.path), self._file as file:
+        with accessing(self.path, "written"), self._file as file:
             file.seek(0)
             file.write(self._header)  # last, so that what a kill leaves behind does not open
             file.flush()
@@ -91,11 +92,3 @@ def _header(path: Path, table: Table) -> tuple[bytes, dict[str, int]]:
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     return header, {key: len(header) + offset for key, offset in offsets.items()}
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SnapshotError(f"{path}: cannot be written: {error.strerror}") from error

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from snapshot.checkpoints.contents import Checkpoint, is_name, some
+from snapshot.checkpoints.contents import Checkpoint, is_name, shard_paths, some
 from snapshot.checkpoints.megatron import recorded_settings
 from snapshot.checkpoints.pickles import Record
 from snapshot.checkpoints.torch_file import Archive, as_shape, expecting_torch_layout, model_names
@@ -48,14 +47,12 @@ class _Chunk(Tensor):
         return self.stored.read(box)
 
 
-def read_torch_distributed(
-    path: Path, metadata: Record, find_shards: Callable[[Iterable[Any]], dict[str, Path]]
-) -> Checkpoint:
+def read_torch_distributed(path: Path, metadata: Record) -> Checkpoint:
     """Each tensor of the model, with its global shape. `metadata` is the content of `path`."""
     with expecting_torch_layout(path):
         entries, storage = metadata.fields["state_dict_metadata"], metadata.fields["storage_data"]
-        shard_paths = find_shards(place.fields["relative_path"] for place in storage.values())
-        files = {name: StoredFile.at(shard_path) for name, shard_path in shard_paths.items()}
+        paths = shard_paths(path, (place.fields["relative_path"] for place in storage.values()))
+        files = {name: StoredFile.at(shard_path) for name, shard_path in paths.items()}
         extents = _chunk_extents(path, storage, files)
         if not all(map(is_name, entries)):
             raise SnapshotError(f"{path}: damaged: a tensor has no name")

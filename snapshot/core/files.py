@@ -7,6 +7,8 @@ import os
 import re
 import shutil
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,6 +31,15 @@ def user_path(word: str | os.PathLike[str], what: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
+@contextmanager
+def accessing(path: Path, verb: Literal["read", "written"] = "read") -> Iterator[None]:
+    """Turns the system's errors into ones that name the file."""
+    try:
+        yield
+    except OSError as error:
+        raise SnapshotError(f"{path}: cannot be {verb}: {error.strerror}") from error
+
+
 def file_version(status: os.stat_result) -> tuple[int, ...]:
     """Changes when the file is written to, or another takes its name."""
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -38,6 +49,11 @@ def changed_while_read(path: Path) -> SnapshotError:
     return SnapshotError(
         f"{path}: the file changed while it was read. Work on a copy, or run again when nothing is writing it"
     )
+
+
+def file_format(path: Path) -> FileFormat:
+    with accessing(path), path.open("rb") as file:
+        return format_of(file.read(SNIFFED_BYTES), path)
 
 
 def format_of(start: bytes, path: Path) -> FileFormat:
@@ -73,18 +89,15 @@ def read_text(path: Path, *, allow_empty: bool = False) -> str:
 
 
 def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            before = os.fstat(file.fileno())
-            blocks: list[bytes] = []
-            size = 0
-            # A pipe has no size, and one read up to the limit would reserve that much memory.
-            while max(size, before.st_size) <= MAX_TEXT_BYTES and (block := file.read(max(before.st_size, 1 << 16))):
-                blocks.append(block)
-                size += len(block)
-            after = os.fstat(file.fileno())
-    except OSError as error:
-        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
+    with accessing(path), path.open("rb") as file:
+        before = os.fstat(file.fileno())
+        blocks: list[bytes] = []
+        size = 0
+        # A pipe has no size, and one read up to the limit would reserve that much memory.
+        while max(size, before.st_size) <= MAX_TEXT_BYTES and (block := file.read(max(before.st_size, 1 << 16))):
+            blocks.append(block)
+            size += len(block)
+        after = os.fstat(file.fileno())
     if max(size, before.st_size) > MAX_TEXT_BYTES:
         raise SnapshotError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB for a text or JSON file")
     # A file that was replaced meanwhile has been read whole from the open one.
@@ -134,13 +147,11 @@ def parse_json(text: str, path: Path, *, check_duplicates: bool = True) -> Any:
 def write_atomically(path: Path, content: str | bytes) -> None:
     """A kill or a full disk leaves the old content or the new, whole."""
     data = content.encode() if isinstance(content, str) else content
-    try:
+    with accessing(path, "written"):
         if path.exists() and not path.is_file():
             path.write_bytes(data)  # a pipe or a device must not be replaced by a file
         else:
             _replace(path.resolve(), data)
-    except OSError as error:
-        raise SnapshotError(f"{path}: cannot be written: {error.strerror}") from error
 
 
 def _replace(path: Path, data: bytes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -136,6 +135,7 @@ class Provenance:
     config: Mapping[str, Any] = field(default_factory=dict)  # the config.json that lay beside a checkpoint
 
 
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Manifest:
     """A model's keys, shapes, dtypes and training names, on every rank. It is immutable.
 
@@ -147,35 +147,19 @@ class Manifest:
         predicted (bool): Whether the layout was computed from the config, and no model was built.
     """
 
+    views: tuple[View, ...]  # one for each rank, in rank order
+    holds: frozenset[Facet]
+    provenance: Provenance
+    recipe: Recipe | None  # how the model was built, where that is known. Checks read its config and settings
+
     def __init__(
         self, views: Iterable[View], holds: Iterable[Facet], provenance: Provenance, recipe: Recipe | None = None
     ) -> None:
-        self._views = tuple(views)
-        self._holds = frozenset(holds)
-        self._provenance = provenance
-        self._recipe = recipe
-
-    @property
-    def views(self) -> tuple[View, ...]:
-        """One view for each rank, in rank order."""
-        return self._views
-
-    @property
-    def holds(self) -> frozenset[Facet]:
-        return self._holds
-
-    @property
-    def provenance(self) -> Provenance:
-        return self._provenance
-
-    @property
-    def recipe(self) -> Recipe | None:
-        """How the model was built, where that is known. Checks read its config and settings."""
-        return self._recipe
+        vars(self).update(views=tuple(views), holds=frozenset(holds), provenance=provenance, recipe=recipe)
 
     def config_field(self, name: str) -> Any:
         """A field of the model's config, or None."""
-        return config_field(self._recipe.config, name) if self._recipe else None
+        return config_field(self.recipe.config, name) if self.recipe else None
 
     @property
     def ties_head(self) -> bool:
@@ -185,7 +169,7 @@ class Manifest:
     @property
     def predicted(self) -> bool:
         """True when no model was built: the layout was computed from the config."""
-        return self._provenance.engine == "predict"
+        return self.provenance.engine == "predict"
 
     @property
     def parameters(self) -> Mapping[str, Parameter]:
@@ -200,26 +184,33 @@ class Manifest:
     @property
     def traces(self) -> tuple[Trace, ...]:
         """What the engine's own loader does on each rank. Empty unless it was traced."""
-        return tuple(view.trace for view in self._views if view.trace is not None)
+        return tuple(view.trace for view in self.views if view.trace is not None)
 
     @cached_property
     def uniform(self) -> bool:
         """True when every rank holds the same."""
-        first = self._views[0]
-        return all(view is first or view == first for view in self._views)
+        first = self.views[0]
+        return all(view is first or view == first for view in self.views)
 
     @property
     def distinct_views(self) -> tuple[View, ...]:
         """One view when every rank holds the same, else each rank's."""
-        return self._views[:1] if self.uniform else self._views
+        return self.views[:1] if self.uniform else self.views
+
+    def ranks_by_view(self) -> Iterable[tuple[View, list[int]]]:
+        """Each view with the ranks that share it, so that it need be looked at only once."""
+        groups: dict[int, tuple[View, list[int]]] = {}
+        for rank, view in enumerate(self.views):
+            groups.setdefault(0 if self.uniform else id(view), (view, []))[1].append(rank)
+        return groups.values()
 
     @cached_property
     def union(self) -> View:
         if self.uniform:
-            return self._views[0]
+            return self.views[0]
         parameters: dict[str, Parameter] = {}
         mapping: dict[str, TrainingNames] = {}
-        for view in reversed(self._views):
+        for view in reversed(self.views):
             parameters.update(view.parameters)
             mapping.update(view.mapping)
         return View(parameters, mapping)
@@ -227,13 +218,9 @@ class Manifest:
     @cached_property
     def variants(self) -> dict[str, list[Variant]]:
         """For each key that has a tensor, the ways in which ranks hold it. Digests are left out."""
-        ranks_of_view: dict[int, list[int]] = {}
-        for rank, view in enumerate(self._views):
-            ranks_of_view.setdefault(0 if self.uniform else id(view), []).append(rank)
         # A list of experts is long, and ranks share it, so it is told by its identity before it is hashed.
         shared: dict[tuple[str, Parameter, int], tuple[TrainingNames | None, list[int]]] = {}
-        for ranks in ranks_of_view.values():
-            view = self._views[ranks[0]]
+        for view, ranks in self.ranks_by_view():
             for key, parameter in view.parameters.items():
                 names = view.mapping.get(key)
                 shared.setdefault((key, parameter, id(names)), (names, []))[1].extend(ranks)
@@ -262,22 +249,18 @@ class Manifest:
             >>> "model.norm.weight" in snapshot.load("tiny").rank(0).parameters
             True
         """
-        if not 0 <= rank < len(self._views):
-            raise SnapshotError(f"there is no rank {rank}: the manifest has {len(self._views)} rank(s)")
-        return type(self)([self._views[rank]], self._holds, self._provenance, self._recipe)
+        if not 0 <= rank < len(self.views):
+            raise SnapshotError(f"there is no rank {rank}: the manifest has {len(self.views)} rank(s)")
+        return replace(self, views=(self.views[rank],))
 
     def with_provenance(self, **fields: Any) -> Manifest:
-        changed = copy.copy(self)
-        changed._provenance = replace(self._provenance, **fields)
-        return changed
+        return replace(self, provenance=replace(self.provenance, **fields))
 
     def with_recipe(self, recipe: Recipe) -> Manifest:
-        changed = copy.copy(self)
-        changed._recipe = recipe
-        return changed
+        return replace(self, recipe=recipe)
 
     def with_config_file(self, file: Path | None) -> Manifest:
-        return self.with_recipe(replace(self._recipe, config_file=file)) if self._recipe else self
+        return self.with_recipe(replace(self.recipe, config_file=file)) if self.recipe else self
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the manifest to a file, atomically.
@@ -298,11 +281,11 @@ class Manifest:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Manifest):
             return NotImplemented
-        return self._holds == other._holds and self._views == other._views
+        return self.holds == other.holds and self.views == other.views
 
     def __repr__(self) -> str:
-        engine = "predicted" if self.predicted else self._provenance.engine
-        return f"<Manifest: {len(self.parameters)} keys, {len(self._views)} rank(s), {engine}>"
+        engine = "predicted" if self.predicted else self.provenance.engine
+        return f"<Manifest: {len(self.parameters)} keys, {len(self.views)} rank(s), {engine}>"
 
 
 class RequestedPrediction(Manifest):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from snapshot.checkpoints import checkpoint_manifest
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import SNIFFED_BYTES, format_of, parse_json, read_text
+from snapshot.core.files import SNIFFED_BYTES, file_format, format_of, parse_json, read_text
 from snapshot.core.manifest import Manifest
 from snapshot.formats.digest_table import from_python, from_table, may_be_python
 from snapshot.formats.manifest_reader import from_json, from_sound_text
@@ -45,11 +45,6 @@ def is_checkpoint(path: Path) -> bool:
     """True for a folder, a safetensors file or its index, a pickle, or what torch.save writes."""
     if not path.is_file():
         return path.is_dir()
-    try:
-        with path.open("rb") as file:
-            start = file.read(SNIFFED_BYTES)
-    except OSError as error:
-        raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
     # A damaged checkpoint is best explained by the reader of the format that its name claims.
     named = path.name.endswith((".safetensors", ".pdparams", ".distcp", ".metadata", ".index.json"))
-    return named or format_of(start, path) not in ("json", "text")
+    return named or file_format(path) not in ("json", "text")

@@ -152,14 +152,14 @@ class _ViewBuilder:
         for entry in entries:
             by_ranks.setdefault(entry.ranks, []).append(entry)
         parts = {ranks: self._view(members) for ranks, members in by_ranks.items()}
-        held: list[list[str | None]] = [[] for _ in range(self.size)]
+        groups_by_rank: list[list[str | None]] = [[] for _ in range(self.size)]
         for ranks in parts:
             owners = set(parse_ranks(ranks, self.size))
             self.count(0 if ranks is None else len(owners))
             for rank in owners:
-                held[rank].append(ranks)
+                groups_by_rank[rank].append(ranks)
         first_ranks: dict[tuple[str | None, ...], int] = {}
-        for rank, groups in enumerate(held):
+        for rank, groups in enumerate(groups_by_rank):
             if first_ranks.setdefault(tuple(groups), rank) == rank and len(groups) > 1:
                 self.count(sum(len(by_ranks[ranks]) for ranks in groups))
         expand = cache(_expand)
@@ -168,7 +168,7 @@ class _ViewBuilder:
         views = {groups: _join([parts[ranks] for ranks in groups], rank) for groups, rank in first_ranks.items()}
         for view in views.values():
             _check_ties(view)
-        return [views[tuple(groups)] for groups in held]
+        return [views[tuple(groups)] for groups in groups_by_rank]
 
     def _view(self, entries: list[_StoredEntry]) -> View:
         parameters: dict[str, Parameter] = {}

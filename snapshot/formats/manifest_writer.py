@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from snapshot.core.manifest import Manifest, Parameter, TrainingNames, View
-from snapshot.core.patterns import format_ids, split_indices
+from snapshot.core.manifest import Manifest, Parameter, TrainingNames
+from snapshot.core.patterns import format_ids, split_names
 from snapshot.core.project import path_in_project, project_root
 from snapshot.formats.model_config import without_local_paths
 from snapshot.formats.stored_trace import trace_json
@@ -62,21 +62,17 @@ def _provenance(manifest: Manifest, project: Path | None) -> dict[str, Any]:
 
 
 def _entries(manifest: Manifest) -> Iterator[dict[str, Any]]:
-    union = manifest.union
-    views = [View(view.parameters, {}) if view.trace else view for view in manifest.distinct_views]
-    ranks_by_view: dict[int, list[int]] = {}  # ranks that share a view are looked at once
-    for rank, view in enumerate(views):
-        ranks_by_view.setdefault(id(view), []).append(rank)
+    union, views = manifest.union, manifest.ranks_by_view()
     for key in sorted(union.parameters.keys() | union.mapping.keys()):
         ranks_by_content: dict[tuple[Parameter | None, TrainingNames | None], list[int]] = {}
-        for ranks in ranks_by_view.values():
-            view = views[ranks[0]]
-            ranks_by_content.setdefault((view.parameters.get(key), view.mapping.get(key)), []).extend(ranks)
+        for view, ranks in views:
+            names = None if view.trace else view.mapping.get(key)
+            ranks_by_content.setdefault((view.parameters.get(key), names), []).extend(ranks)
         for (parameter, names), ranks in ranks_by_content.items():
             if parameter is None and names is None:
                 continue
             entry: dict[str, Any] = {"key": key}
-            if len(ranks) < len(views):
+            if len(ranks) < len(manifest.views):
                 entry["ranks"] = format_ids(sorted(ranks))
             if parameter is None:
                 entry["tensor"] = False
@@ -90,28 +86,19 @@ def _entries(manifest: Manifest) -> Iterator[dict[str, Any]]:
 def _compact(names: tuple[str, ...]) -> list[str | list[str]]:
     """Neighbours that differ in one index become `[prefix, ids, suffix]`. Any other name stays as it is."""
     items: list[str | list[str]] = []
+    split = list(split_names(names))
     position = 0
     while position < len(names):
-        prefix, ids, suffix = _run_at(names, position)
-        items.append([prefix, format_ids(ids), suffix] if ids else names[position])
-        position += len(ids) or 1
+        first, following = split[position], split[min(position + 1, len(names) - 1)]
+        differing = [slot for slot in range(1, len(first), 2) if first[slot : slot + 1] != following[slot : slot + 1]]
+        if first[::2] != following[::2] or len(differing) != 1:
+            items.append(names[position])
+            position += 1
+            continue
+        slot, ids = differing[0], []
+        before, after = first[:slot], first[slot + 1 :]
+        while position < len(names) and (split[position][:slot], split[position][slot + 1 :]) == (before, after):
+            ids.append(int(split[position][slot]))
+            position += 1
+        items.append(["".join(before), format_ids(ids), "".join(after)])
     return items
-
-
-def _run_at(names: tuple[str, ...], start: int) -> tuple[str, list[int], str]:
-    if start + 1 == len(names):
-        return "", [], ""
-    (template, indices), (next_template, next_indices) = map(split_indices, names[start : start + 2])
-    differing = [slot for slot, pair in enumerate(zip(indices, next_indices, strict=False)) if pair[0] != pair[1]]
-    if template != next_template or len(differing) != 1:
-        return "", [], ""
-    slot = differing[0]
-    prefix = "".join(f"{text}{index}" for text, index in zip(template, indices[:slot], strict=False)) + template[slot]
-    suffix = names[start][len(prefix) + len(str(indices[slot])) :]
-    ids = []
-    for position in range(start, len(names)):
-        found = split_indices(names[position])[1][slot : slot + 1]
-        if not found or names[position] != f"{prefix}{found[0]}{suffix}":
-            break
-        ids.append(found[0])
-    return prefix, ids, suffix

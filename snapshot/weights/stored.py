@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from snapshot.core.copies import Box
 from snapshot.core.errors import SnapshotError
-from snapshot.core.files import changed_while_read, file_version
+from snapshot.core.files import accessing, changed_while_read, file_version
 from snapshot.core.manifest import Shape
 from snapshot.weights.tensor import Tensor
 
@@ -38,10 +38,8 @@ class StoredFile(NamedTuple):
 
     @classmethod
     def at(cls, path: Path) -> StoredFile:
-        try:
+        with accessing(path):
             status = os.stat(path)
-        except OSError as error:
-            raise SnapshotError(f"{path}: cannot be read: {error.strerror}") from error
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
             raise SnapshotError(f"{path}: not a regular file")
         return cls(path, status.st_size, file_version(status))
@@ -54,10 +52,8 @@ class StoredFile(NamedTuple):
     def opened(self) -> Iterator[FileIO]:
         """The file, unbuffered. What was read from it counts only once the block has ended without an error."""
         try:
-            with open(self.path, "rb", buffering=0) as stream:
+            with accessing(self.path), open(self.path, "rb", buffering=0) as stream:
                 yield stream
-        except OSError as error:
-            raise SnapshotError(f"{self.path}: cannot be read: {error.strerror}") from error
         finally:
             self.require_unchanged()  # also after an error, which the change would explain
 
@@ -120,10 +116,10 @@ class StoredTensor(Tensor):
 
         return read_bits(self, box)
 
-    def require_size(self, found: int, needed: int) -> None:
-        if found != needed:
+    def require_size(self, size: int, needed: int) -> None:
+        if size != needed:
             path = self.extents[0].path
-            raise SnapshotError(f"{path}: damaged: {found:,} bytes do not fit {self.dtype} {list(self.shape)}")
+            raise SnapshotError(f"{path}: damaged: {size:,} bytes do not fit {self.dtype} {list(self.shape)}")
 
     def __repr__(self) -> str:
         return f"<StoredTensor {self.dtype} {list(self.shape)}>"

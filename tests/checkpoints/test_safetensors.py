@@ -212,8 +212,8 @@ def entry(start=0, end=8, dtype="F32", shape=(2,)):
         ({"a": entry(shape=[3])}, 8, r"do not fit float32 \[3\]"),
         ({"a": entry(shape=[-1, -2])}, 8, "no valid shape"),
         ({"a": entry(8, 0)}, 8, "no valid data_offsets"),
-        ({"a": entry(dtype=4)}, 8, "no valid dtype"),
-        ({"a": 1}, 0, "not a named tensor"),
+        ({"a": entry(dtype=4)}, 8, r"\['a'\].dtype: Expected `str`"),
+        ({"a": 1}, 0, r"\['a'\]: Expected `object`"),
         (b'{"\xff": 1}', 0, "not UTF-8"),
     ],
 )
