@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING, get_args
 
 from snapshot.compare.comparison import Comparison
 from snapshot.compare.fields import FOLLOWS_KEY
+from snapshot.compare.join import former_keys
 from snapshot.compare.verdict import declarations_of
 from snapshot.core.changes import Action, Change, Step
 from snapshot.core.dtypes import is_quantized
-from snapshot.core.manifest import Manifest, TrainingNames, names_in
+from snapshot.core.manifest import Manifest, TrainingNames, names_in, swap_last_axes
 from snapshot.core.patterns import show_ids
 from snapshot.core.settings import Conventions, Rewrite, Settings
 
 if TYPE_CHECKING:
-    from snapshot.compare.plan_changes import KeyPlan, KeyPlans
+    from snapshot.compare.plan_changes import KeyPlan
 
 
 def with_advice(comparison: Comparison, old: Manifest, new: Manifest, settings: Settings) -> Comparison:
@@ -40,14 +41,13 @@ def with_advice(comparison: Comparison, old: Manifest, new: Manifest, settings: 
 class _Adviser:
     def __init__(self, old: Manifest, new: Manifest, settings: Settings) -> None:
         self.old, self.new, self.settings = old, new, settings
-        self.found: dict[str, Step] = {}
+        self.steps_by_text: dict[str, Step] = {}
         self.changes_layout = False  # in a way that depends on the trainer's format
         self.ties = {side: manifest.union.ties() for side, manifest in (("old", old), ("new", new))}
         self.conventions = Conventions() if new.traces else settings.trainer  # a loader takes names as they are
         self.obsolete = list(_obsolete_rewrites(self.conventions.rewrites, old, new))
-        self.still_declared = Conventions(
-            rewrites=tuple(one for one in self.conventions.rewrites if one not in self.obsolete)
-        )
+        still_needed = tuple(rewrite for rewrite in self.conventions.rewrites if rewrite not in self.obsolete)
+        self.still_declared = Conventions(rewrites=still_needed)
 
     def steps(self, changes: Sequence[Change]) -> list[Step]:
         known = self.settings.known
@@ -58,9 +58,9 @@ class _Adviser:
         if bool(self.old.traces) != bool(self.new.traces) and "mapping" in self.old.holds:
             return [Step("unknown", "no advice can be given, because only one side has a traced loader")]
         # Where the keys contradict their training name, to follow the rename would be the wrong sync.
-        in_doubt = {one.new_keys for one in changes if one.kind == "remapped" and one.old == one.new}
+        contradicted = {change.new_keys for change in changes if change.kind == "remapped" and change.old == change.new}
         for change in breaking:
-            if change.kind != "renamed" or change.new_keys not in in_doubt:
+            if change.kind != "renamed" or change.new_keys not in contradicted:
                 self._follow(change)
         for change in shown:
             if change.kind == "renamed" and change.impact == "compatible" and change.new_keys[0] in self.new.parameters:
@@ -69,12 +69,13 @@ class _Adviser:
         self._compare_plans(changes, breaking)
         self._review_settings()
         self._add_notes()
-        return sorted(self.found.values(), key=lambda step: get_args(Action).index(step.action))
+        return sorted(self.steps_by_text.values(), key=lambda step: get_args(Action).index(step.action))
 
     def _say(self, action: Action, text: str, key: str | None = None, **columns: TrainingNames) -> None:
-        step = self.found.get(text) or self.found.setdefault(text, Step(action, text))
-        if key is not None and key not in step.keys:
-            step.keys[key] = columns
+        if text not in self.steps_by_text:
+            self.steps_by_text[text] = Step(action, text)
+        if key is not None:
+            self.steps_by_text[text].keys.setdefault(key, columns)
 
     # Keys, names and dtypes
 
@@ -115,7 +116,7 @@ class _Adviser:
             self._say("stop", "stop sending {keys}", key)
 
     def _send(self, key: str) -> None:
-        plan = self.plans[1].of(key)
+        plan = self.plans[1][key]
         if plan.is_scale:
             self._send_scales(key)
         elif plan.filled_by_engine:
@@ -155,11 +156,11 @@ class _Adviser:
         else:
             self._say(verb, f"{verb} {{keys}} from {{names}}{where}", key, names=names)
 
-    def _names(self, key: str, side: str, own: TrainingNames | None = None) -> TrainingNames | None:
+    def _names(self, key: str, side: str, on_rank: TrainingNames | None = None) -> TrainingNames | None:
         """As the trainer spells them. A key without any is fed like a key that shares its tensor."""
         manifest, conventions = (self.old, self.conventions) if side == "old" else (self.new, self.still_declared)
         aliases = (key, *sorted(self.ties[side].get(key, ())))
-        names = own or next(filter(None, map(manifest.union.mapping.get, aliases)), None)
+        names = on_rank or next(filter(None, map(manifest.union.mapping.get, aliases)), None)
         if not names or not conventions.rewrites:
             return names
         return (
@@ -172,36 +173,35 @@ class _Adviser:
 
     def _cast(self, change: Change, where: str) -> None:
         key, (was, now) = change.new_keys[0], map(is_quantized, (change.old, change.new))
-        requantized = (was or now) and self._quantize(key, self.plans[0].of(change.old_keys[0]), self.plans[1].of(key))
+        requantized = (was or now) and self._quantize(key, self.plans[0][change.old_keys[0]], self.plans[1][key])
         if not now:
-            self._say(
-                "cast", f"cast {{keys}} to {change.new}{f', and no longer to {change.old}' * (not was)}{where}", key
-            )
-        elif not (requantized and self.plans[1].of(key).quantization):
+            before = "" if was else f", and no longer to {change.old}"
+            self._say("cast", f"cast {{keys}} to {change.new}{before}{where}", key)
+        elif not (requantized and self.plans[1][key].quantization):
             self._say("unknown", f"cannot say how to quantize {{keys}} to {change.new}: the layout is not known", key)
 
     # The two plans
 
     @cached_property
-    def plans(self) -> tuple[KeyPlans, KeyPlans]:
-        from snapshot.compare.plan_changes import KeyPlans  # it brings the predictor, which most diffs do not need
+    def plans(self) -> tuple[dict[str, KeyPlan], dict[str, KeyPlan]]:
+        from snapshot.compare.plan_changes import key_plans  # it brings the predictor, which most diffs do not need
 
-        return KeyPlans(self.old, self.settings), KeyPlans(self.new, self.settings)
+        return key_plans(self.old, self.settings), key_plans(self.new, self.settings)
 
     def _compare_plans(self, changes: Sequence[Change], breaking: Sequence[Change]) -> None:
         relaid = {change.new_keys[0]: change for change in breaking if _is_of_layout(change)}
         if not (relaid or self.new.recipe or self.new.traces or self.settings.layout):
             return
         before, after = self.plans
-        old_keys = {change.new_keys[0]: change.old_keys[0] for change in changes if change.kind == "renamed"}
+        old_keys = former_keys(changes)
         shown = set(map(id, breaking))
-        hidden = (one for one in changes if id(one) not in shown and (one.kind == "retyped" or _is_of_layout(one)))
-        declared = {one.new_keys[0] for one in hidden} - relaid.keys()
-        for key in sorted((after.keys() | relaid.keys()) - declared):
+        hidden = (change for change in changes if id(change) not in shown)
+        declared = {change.new_keys[0] for change in hidden if change.kind == "retyped" or _is_of_layout(change)}
+        for key in sorted((after.keys() - declared) | relaid.keys()):
             old_key = old_keys.get(key, key)
             if old_key not in self.old.union.parameters:
                 continue
-            was, now = before.of(old_key), after.of(key)
+            was, now = before[old_key], after[key]
             unknown = now.unknown or was.unknown
             if now.is_scale:
                 if key in relaid:
@@ -209,17 +209,18 @@ class _Adviser:
             elif (unknown or not self._convert(key, was, now)) and key in relaid:
                 self._cannot_lay_out(relaid[key], unknown or "the two plans do not explain the change")
         # A scale goes with its weight, also where its own shape is kept.
-        refilled = {key for step in self.found.values() if step.action in ("take", "reorder") for key in step.keys}
+        refilled = {
+            key for step in self.steps_by_text.values() if step.action in ("take", "reorder") for key in step.keys
+        }
         for key in sorted(refilled & after.keys()):
-            if scale_key := after.of(key).scale_key:
+            if scale_key := after[key].scale_key:
                 self._send_scales(scale_key)
 
     def _cannot_lay_out(self, change: Change, why: str) -> None:
         was, now = change.old, change.new
-        swapped = change.kind == "reshaped" and was and now and now == (*was[:-2], *was[-2:][::-1])
-        question = (
-            "whether to transpose {keys}, whose last two axes were swapped" if swapped else "how to lay out {keys}"
-        )
+        question = "how to lay out {keys}"
+        if change.kind == "reshaped" and was and now and now == swap_last_axes(was):
+            question = "whether to transpose {keys}, whose last two axes were swapped"
         self._say("unknown", f"cannot say {question}: {why}", change.new_keys[0])
 
     def _convert(self, key: str, was: KeyPlan | None, now: KeyPlan) -> bool:
@@ -230,13 +231,14 @@ class _Adviser:
             return True
         texts = now.instructions_since(was)
         self.changes_layout |= now.reorients_since(was)
-        if was and was.source_shapes != now.source_shapes:
+        other_shape = was is not None and was.source_shapes != now.source_shapes
+        if other_shape:
             text = "cannot say how to fill {keys} from the old trainer: the global shape changed, so the trainer must "
             self._say("unknown", text + "change with it. If the config changed, give the trainer the same config", key)
         for text in texts:
             self._say("convert", text, key)
         requantized = self._quantize(key, was, now)
-        differs = bool(texts) or requantized or bool(was and was.source_shapes != now.source_shapes)
+        differs = bool(texts) or requantized or other_shape
         if differs and now.scale_key:
             self._send_scales(now.scale_key)
         return differs
@@ -244,7 +246,7 @@ class _Adviser:
     def _quantize(self, key: str, was: KeyPlan | None, now: KeyPlan) -> bool:
         before, after = was and was.quantization, now.quantization
         if before != after and not now.unknown:
-            text = f"quantize {{keys}} to {after}" + f", and no longer to {before}" * bool(before)
+            text = f"quantize {{keys}} to {after}" + (f", and no longer to {before}" if before else "")
             self._say("quantize", text if after else "stop quantizing {keys}", key)
         return before != after
 
@@ -264,12 +266,13 @@ class _Adviser:
     def _add_notes(self) -> None:
         old, new = self.old.recipe, self.new.recipe
         if old and new and (len(self.old.views), len(self.new.views)) == (old.ranks, new.ranks) != (new.ranks,) * 2:
-            self._say("send", f"send to {new.ranks} rank{'s' * (new.ranks > 1)}, and no longer to {old.ranks}")
+            self._say(
+                "send", f"send to {new.ranks} {'ranks' if new.ranks > 1 else 'rank'}, and no longer to {old.ranks}"
+            )
         if self.new.traces:
-            if any(step.action in ("rename", "reorder", "convert", "cast") for step in self.found.values()):
+            if any(step.action in ("rename", "reorder", "convert", "cast") for step in self.steps_by_text.values()):
                 self._say(
-                    "note",
-                    "if your sync calls load_weights, send full tensors by name: the loader converts them",
+                    "note", "if your sync calls load_weights, send full tensors by name: the loader converts them"
                 )
         elif self.changes_layout:
             form = self.settings.trainer.format

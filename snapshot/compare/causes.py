@@ -49,13 +49,12 @@ def recipes_differ(old: Manifest, new: Manifest) -> bool:
     return any(change.field.partition(".")[0] not in ("engine", "versions") for change in context_changes(old, new))
 
 
-def _tables(own: Manifest, other: Manifest) -> dict[str, Any]:
-    """What `own` records, as far as `other` records such things too."""
+def _tables(manifest: Manifest, other: Manifest) -> dict[str, Any]:
+    """What `manifest` records, as far as `other` records such things too."""
     tables: dict[str, Any] = {}
-    if own.provenance.versions and other.provenance.versions:
-        tables |= {"engine": own.provenance.engine, "versions": dict(own.provenance.versions)}
-    if own.recipe and other.recipe:
-        recipe = own.recipe
+    if manifest.provenance.versions and other.provenance.versions:
+        tables |= {"engine": manifest.provenance.engine, "versions": dict(manifest.provenance.versions)}
+    if (recipe := manifest.recipe) and other.recipe:
         parts = {"config": recipe.config, "settings": recipe.settings, "environment": recipe.environment}
         tables |= {name: without_local_paths(dict(part)) for name, part in parts.items()}
     return dict(_leaves_as_text(tables))
@@ -108,7 +107,7 @@ def _prefix_change(renames: list[Change], old: Side) -> Iterator[str]:
         return
     middle = renames[len(renames) // 2]
     before, was, now, after = changed_part(middle.old_keys[0], middle.new_keys[0])
-    was, now = (before + part + "." * after.startswith(".") for part in (was, now))
+    was, now = (before + part + ("." if after.startswith(".") else "") for part in (was, now))
     if not after or any(segment.isdigit() for segment in before.split(".")):
         return
     if all(now + change.old_keys[0].removeprefix(was) == change.new_keys[0] for change in renames):
@@ -128,15 +127,15 @@ def _shared_name_rewrite(remaps: list[Change]) -> Iterator[str]:
             yield f"one change to the training names of {len(remaps):,} keys: {detail.removeprefix(REWRITTEN)}"
 
 
-def _whole_layers(keys: list[str], own: Side, fate: str, context: Sequence[ContextChange]) -> Iterator[str]:
-    """The layers of which `keys`, which only `own` has, are all the keys."""
+def _whole_layers(keys: list[str], side: Side, fate: str, context: Sequence[ContextChange]) -> Iterator[str]:
+    """The layers of which `keys`, which only `side` has, are all the keys."""
     if not keys:
         return
     layers: dict[str, set[str]] = defaultdict(set)
     for parts in split_names(keys):
         if len(parts) > 1:
             layers[parts[0]].add(parts[1])
-    for parts in split_names(own.parameters.keys() - set(keys) if layers else ()):
+    for parts in split_names(side.parameters.keys() - set(keys)):
         if len(parts) > 1 and parts[0] in layers:
             layers[parts[0]].discard(parts[1])
     for stack, ids in sorted(layers.items()):

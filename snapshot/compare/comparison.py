@@ -10,7 +10,7 @@ from pathlib import Path
 from snapshot.compare.causes import ContextChange, context_changes, find_causes
 from snapshot.compare.config_changes import with_config_changes
 from snapshot.compare.coverage import OTHER_RANKS, lacks
-from snapshot.compare.join import find_changes
+from snapshot.compare.join import find_changes, in_order
 from snapshot.compare.sides import Side
 from snapshot.compare.slices import newly_skipped, not_followed, with_slice_changes
 from snapshot.core.changes import Change, Step
@@ -62,7 +62,7 @@ class Comparison:
 def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Comparison:
     shared = old.holds & new.holds
     before, after = Side(old, shared), Side(new, shared)
-    changes = with_config_changes(with_slice_changes(find_changes(before, after), old, new), old, new)
+    changes = in_order(with_config_changes(with_slice_changes(find_changes(before, after), old, new), old, new))
     context = context_changes(old, new)
     notices = []
     not_in_old = lacks(old, new)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from snapshot.compare.join import in_order
+from snapshot.compare.join import former_keys
 from snapshot.core.changes import Change
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Recipe
@@ -49,7 +49,7 @@ def with_config_changes(changes: list[Change], old: Manifest, new: Manifest) -> 
         reason = "the sync plan reads this field of the config"
         for name, detail in details.items():
             changes.append(Change("resharded", "breaking", reason, (f"config.{name}",), (f"config.{name}",), detail))
-    return in_order(changes)
+    return changes
 
 
 def _effective_fields(recipe: Recipe, engine: str) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def _effective_fields(recipe: Recipe, engine: str) -> dict[str, Any]:
 
 
 def _key_changes(changes: list[Change], old: Manifest, new: Manifest, details: dict[str, str]) -> Iterator[Change]:
-    old_keys = {change.new_keys[0]: change.old_keys[0] for change in changes if change.kind == "renamed"}
+    old_keys = former_keys(changes)
     reported = {(change.kind, key) for change in changes for key in change.new_keys}
     groups: dict[tuple[re.Pattern[str], str], list[str]] = {}
     for name in details:
@@ -98,5 +98,4 @@ def _key_changes(changes: list[Change], old: Manifest, new: Manifest, details: d
 
 
 def _tied_embeddings(manifest: Manifest) -> tuple[str, ...]:
-    tied = manifest.recipe and config_field(manifest.recipe.config, "tie_word_embeddings") is True
-    return tuple(filter(_EMBEDDING.match, manifest.parameters)) if tied else ()
+    return tuple(filter(_EMBEDDING.match, manifest.parameters)) if manifest.ties_head else ()

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import product
 from operator import ne
 from typing import Any, NamedTuple
 
-from snapshot.compare.sides import NOTHING, Entry, Pairing, Side
+from snapshot.compare.sides import NOTHING, Entry, Pairing, Side, distinct_pairs
 from snapshot.core.changes import NO_TENSOR, Change
 from snapshot.core.edits import changed_part
-from snapshot.core.manifest import Parameter, TrainingNames, View, names_in
+from snapshot.core.manifest import Parameter, TrainingNames, names_in
 from snapshot.core.patterns import fill, fold, show_ids, split_indices
 
 _REASONS = {
@@ -52,27 +53,26 @@ def follows_key(old_keys: tuple[str, ...], new_keys: tuple[str, ...]) -> Change:
 def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Change]:
     """One change for each kind, over all ranks. Ties are not looked at here, as they involve other keys."""
     keys = old_key, new_key
-    found: dict[str, FieldChange] = {}
+    by_kind: dict[str, FieldChange] = {}
     ranks_by_kind: dict[str, set[int]] = defaultdict(set)
     if old_key not in old.varying and new_key not in new.varying:
-        found = {
-            one.kind: one for one in _differences(Entry.of(old.union, old_key), Entry.of(new.union, new_key), keys)
-        }
+        before, after = Entry.of(old.union, old_key), Entry.of(new.union, new_key)
+        by_kind = {difference.kind: difference for difference in _differences(before, after, keys)}
     elif old.ranks != new.ranks or old.varying.get(old_key) != new.varying.get(new_key):
         entries = old.entries(old_key), new.entries(new_key)
-        holders = [tuple(rank for rank, entry in enumerate(side) if entry.parameter) for side in entries]
+        owners = [tuple(rank for rank, entry in enumerate(side) if entry.parameter) for side in entries]
         if old.ranks == new.ranks:
-            moved = holders[0] != holders[1]
+            moved = owners[0] != owners[1]
         else:  # such as a text baseline, which stands for every rank
             moved = (old_key in old.missing_on_some_ranks) != (new_key in new.missing_on_some_ranks)
-        if moved and all(holders):
-            texts = map(_holders_text, holders, (old.ranks, new.ranks))
-            found["resharded"] = FieldChange("resharded", f"on {' -> '.join(texts)}", *holders)
+        if moved and all(owners):
+            texts = map(_owners_text, owners, (old.ranks, new.ranks))
+            by_kind["resharded"] = FieldChange("resharded", f"on {' -> '.join(texts)}", *owners)
         for ranks, before, after in _differing_entries(*entries):
-            for difference in _differences(before, after, keys, described=found):
-                found.setdefault(difference.kind, difference)
+            for difference in _differences(before, after, keys, described=by_kind):
+                by_kind.setdefault(difference.kind, difference)
                 ranks_by_kind[difference.kind].update(ranks)
-    changes = [as_change(difference, (old_key,), (new_key,)) for difference in found.values()]
+    changes = [as_change(difference, (old_key,), (new_key,)) for difference in by_kind.values()]
     for change in changes:
         if 0 < len(ranks_by_kind.get(change.kind, ())) < new.ranks:
             change.ranks = tuple(sorted(ranks_by_kind[change.kind]))
@@ -84,7 +84,7 @@ def entry_changes(old_key: str, new_key: str, old: Side, new: Side) -> list[Chan
 def _differing_entries(old: list[Entry], new: list[Entry]) -> Iterator[tuple[list[int], Entry, Entry]]:
     if len(old) != len(new):
         # No rank corresponds to another, so each distinct entry is compared with the other side's first.
-        before, after = (list(dict.fromkeys(_held(entries))) for entries in (old, new))
+        before, after = (list(dict.fromkeys(_present(entries))) for entries in (old, new))
         yield from (([], entry, after[0]) for entry in before if entry not in after)
         yield from (([], before[0], entry) for entry in after if entry not in before)
         return
@@ -92,7 +92,7 @@ def _differing_entries(old: list[Entry], new: list[Entry]) -> Iterator[tuple[lis
     pairs: dict[tuple[int, int], tuple[list[int], Entry, Entry]] = {}
     for rank, (old_entry, new_entry) in enumerate(zip(old, new, strict=True)):
         pairs.setdefault((id(old_entry), id(new_entry)), ([], old_entry, new_entry))[0].append(rank)
-    first_old, first_new = _held(old)[0], _held(new)[0]
+    first_old, first_new = _present(old)[0], _present(new)[0]
     for ranks, old_entry, new_entry in pairs.values():
         # What a rank gains or loses by the move is compared with a rank that has it on the other side.
         if old_entry == NOTHING and new_entry.parameter:
@@ -102,11 +102,11 @@ def _differing_entries(old: list[Entry], new: list[Entry]) -> Iterator[tuple[lis
         yield ranks, old_entry, new_entry
 
 
-def _holders_text(holders: tuple[int, ...], ranks: int) -> str:
-    return "every rank" if len(holders) == ranks else f"rank {show_ids(holders)}"
+def _owners_text(owners: tuple[int, ...], ranks: int) -> str:
+    return "every rank" if len(owners) == ranks else f"rank {show_ids(owners)}"
 
 
-def _held(entries: list[Entry]) -> list[Entry]:
+def _present(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.parameter] or [entry for entry in entries if entry != NOTHING]
 
 
@@ -131,7 +131,7 @@ def _layout_differences(old: tuple[Any, ...], new: tuple[Any, ...]) -> list[Fiel
     differences: dict[str, FieldChange] = {}
     for name, kind in _KINDS.items():
         if name in known and ne(*known[name]):
-            detail = "global shape " * (name == "global_shape") + " -> ".join(map(_text, known[name]))
+            detail = ("global shape " if name == "global_shape" else "") + " -> ".join(map(_text, known[name]))
             differences.setdefault(kind, FieldChange(kind, detail, *known[name]))
     return list(differences.values())
 
@@ -179,7 +179,7 @@ def _rewrite(old: str, new: str, keys: tuple[str, str]) -> str:
     before, was, now, after = changed_part(_relative(old, keys[1]), _relative(new, keys[1]))
     if was == "n" or now == "n":
         was, now = (f"{before[:-1].rpartition('.')[2]}.{part}" for part in (was, now))
-    return f"{'...' * bool(before)}{{{was} -> {now}}}{'...' * bool(after)}"
+    return f"{'...' if before else ''}{{{was} -> {now}}}{'...' if after else ''}"
 
 
 def _whole(names: TrainingNames | None, key: str) -> str:
@@ -210,40 +210,26 @@ def _first_difference(old: tuple[str, ...], new: tuple[str, ...], key: str) -> s
 
 def tie_changes(old: Side, new: Side, pairings: Iterable[Pairing]) -> list[Change]:
     """Only keys that both sides have count: an alias that comes or goes is reported as added or removed."""
-    if old.uniform and new.uniform:
-        views = [(old.views[0], new.views[0])]
-    elif old.ranks == new.ranks:
-        views = list(zip(old.views, new.views, strict=True))
+    if old.ranks == new.ranks:
+        views = distinct_pairs(zip(old.views, new.views, strict=True))
     else:
-        views = [(view, new.views[0]) for view in old.views] + [(old.views[0], view) for view in new.views]
+        views = distinct_pairs([*product(old.views, new.views[:1]), *product(old.views[:1], new.views)])
+    if not any(view.ties() for pair in views for view in pair):
+        return []
+    new_keys = {before[0]: after[0] for before, after, _ in pairings if len(before) == len(after)}
+    old_keys = {new_key: old_key for old_key, new_key in new_keys.items()}
     changes: dict[str, Change] = {}
-    new_names: dict[str, str] | None = None
-    for before, after in {(id(before), id(after)): (before, after) for before, after in views}.values():
+    for before, after in views:
         old_ties, new_ties = before.ties(), after.ties()
-        if old_ties or new_ties:
-            if new_names is None:
-                new_names = {one.old_keys[0]: one.new_keys[0] for one in pairings if len(one[0]) == len(one[1])}
-            for change in _view_tie_changes(before, after, old_ties, new_ties, new_names):
-                changes.setdefault(change.new_keys[0], change)
+        tied = {new_keys.get(key, key) for key in old_ties} | new_ties.keys()
+        kept = {key for key in tied if key in after.parameters and old_keys.get(key, key) in before.parameters}
+        for key in kept - changes.keys():
+            old_key = old_keys.get(key, key)
+            was = sorted({new_keys.get(other, other) for other in old_ties.get(old_key, ())} & kept - {key})
+            now = sorted(new_ties.get(key, frozenset()) & kept - {key})
+            if was != now:
+                texts = [", ".join(_relative(other, key) for other in others) or "nothing" for others in (was, now)]
+                detail = f"shares its tensor with {texts[0]} -> {texts[1]}"
+                old_others = tuple(sorted(old_keys.get(other, other) for other in was))
+                changes[key] = as_change(FieldChange("retied", detail, old_others, tuple(now)), (old_key,), (key,))
     return list(changes.values())
-
-
-def _view_tie_changes(
-    before: View,
-    after: View,
-    old_ties: dict[str, frozenset[str]],
-    new_ties: dict[str, frozenset[str]],
-    new_names: dict[str, str],
-) -> Iterable[Change]:
-    old_names = {new_key: old_key for old_key, new_key in new_names.items()}
-    tied = {new_names.get(key, key) for key in old_ties} | new_ties.keys()
-    kept = {key for key in tied if key in after.parameters and old_names.get(key, key) in before.parameters}
-    for key in kept:
-        old_key = old_names.get(key, key)
-        was = sorted({new_names.get(other, other) for other in old_ties.get(old_key, ())} & kept - {key})
-        now = sorted(new_ties.get(key, frozenset()) & kept - {key})
-        if was != now:
-            texts = [", ".join(_relative(other, key) for other in others) or "nothing" for others in (was, now)]
-            detail = f"shares its tensor with {texts[0]} -> {texts[1]}"
-            old_others = tuple(sorted(old_names.get(other, other) for other in was))
-            yield Change("retied", "breaking", _REASONS["retied"], (old_key,), (key,), detail, old_others, tuple(now))

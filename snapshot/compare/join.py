@@ -22,13 +22,12 @@ _JUDGEMENTS: dict[str, Judgement] = {
     "split": ("breaking", "a sync must fill several tensors in place of one"),
 }
 _KEPT: Judgement = ("compatible", "training names, shape and dtype are kept")
-_SECOND_NAME: Judgement = ("compatible", "a new alias of an existing tensor")
+_NEW_ALIAS: Judgement = ("compatible", "a new alias of an existing tensor")
 _FIELD_WORDS = {"remapped": "training names", "reordered": "training names", "reshaped": "shape", "retyped": "dtype"}
 
 
 def find_changes(old: Side, new: Side) -> list[Change]:
-    """Sorted by kind and key."""
-    if old.uniform and new.uniform and old.views[0] == new.views[0]:
+    if old.uniform and new.uniform and old.union == new.union:
         return []
     removed, added, suspects = _join(old, new)
     tensors = pair(removed, added, old, new)
@@ -40,7 +39,7 @@ def find_changes(old: Side, new: Side) -> list[Change]:
     changes = [change for key in suspects for change in entry_changes(key, key, old, new)]
     changes += _paired(tensors.pairings, old, new, tensors=True) + _paired(mappings.pairings, old, new, tensors=False)
     changes += [*_unpaired(tensors, old, new, tensors=True), *_unpaired(mappings, old, new, tensors=False)]
-    return in_order(changes + tie_changes(old, new, tensors.pairings))
+    return changes + tie_changes(old, new, tensors.pairings)
 
 
 def _join(old: Side, new: Side) -> tuple[list[str], list[str], list[str]]:
@@ -67,8 +66,8 @@ def _paired(pairings: list[Pairing], old: Side, new: Side, *, tensors: bool) -> 
     old_parameter, new_parameter = old.parameters.get, new.parameters.get
     old_names, new_names = old.mapping.get, new.mapping.get
     # A pairing by name needs no look-up to know that the names are kept.
-    kept = [one.evidence is SAME_NAME or old_names(one[0][0]) == new_names(one[1][0]) for one in pairings]
-    mapped = [one for one in compress(pairings, kept) if len(one[0]) == len(one[1]) and one[0][0] in old.mapping]
+    kept = [why is SAME_NAME or old_names(before[0]) == new_names(after[0]) for before, after, why in pairings]
+    mapped = [keys for keys in compress(pairings, kept) if len(keys[0]) == len(keys[1]) and keys[0][0] in old.mapping]
     contradicted = contradictions(mapped) if tensors else {}
     irregular = {*old.varying, *new.varying, *contradicted}
     unchanged = _rename_judgement([], old) if tensors else NO_TENSOR
@@ -114,35 +113,41 @@ def _unpaired(paired: Paired, old: Side, new: Side, *, tensors: bool) -> Iterato
         detail = "the tensor is gone, but its mapping stays" if tensors and key in new.mapping else ""
         yield Change("removed", impact, reason, (key,), (), detail, candidates=candidates)
     impact, reason = _JUDGEMENTS["added"] if tensors else NO_TENSOR
-    second_names = _second_names(paired.added, new) if tensors else set()
+    aliases = _new_aliases(paired.added, new) if tensors else set()
     for key, candidates in paired.added.items():
         detail = "the tensor is new, but its mapping was there" if tensors and key in old.mapping else ""
-        judgement = _SECOND_NAME if key in second_names else (impact, reason)
+        judgement = _NEW_ALIAS if key in aliases else (impact, reason)
         yield Change("added", *judgement, (), (key,), detail, candidates=candidates)
 
 
-def _second_names(added: Collection[str], new: Side) -> set[str]:
+def _new_aliases(added: Collection[str], new: Side) -> set[str]:
     """The added keys that share, on every rank, a tensor that was there, and are not fed what another tensor is."""
-    found = {key for key in added if key in new.ties} if added else set()
-    if not found:
-        return found
+    aliases = {key for key in added if key in new.ties}
+    if not aliases:
+        return aliases
     for view in {id(view): view for view in new.manifest.distinct_views}.values():
         ties = view.ties()
-        for key in found & view.parameters.keys():
-            was_there = [view.mapping.get(one) for one in ties.get(key, ()) if one not in added]
+        for key in aliases & view.parameters.keys():
+            was_there = [view.mapping.get(other) for other in ties.get(key, ()) if other not in added]
             names = view.mapping.get(key)
             # Whoever follows the mapping writes the tensor under both names, so a stack must get the same list.
-            is_stack = any(isinstance(one, tuple) for one in (names, *was_there))
+            is_stack = any(isinstance(value, tuple) for value in (names, *was_there))
             if not was_there or (names and is_stack and names not in was_there):
-                found.discard(key)
+                aliases.discard(key)
     fed: dict[str, set[str]] = defaultdict(set)
     for key in new.mapping.keys() & new.parameters.keys():
         for name in names_in(new.mapping[key]):
             fed[name].add(key)
-    return {key for key in found if all(fed[name] <= new.ties[key] for name in names_in(new.mapping.get(key)))}
+    return {key for key in aliases if all(fed[name] <= new.ties[key] for name in names_in(new.mapping.get(key)))}
+
+
+def former_keys(changes: Iterable[Change]) -> dict[str, str]:
+    """The old key of each key that was renamed."""
+    return {change.new_keys[0]: change.old_keys[0] for change in changes if change.kind == "renamed"}
 
 
 def in_order(changes: list[Change]) -> list[Change]:
+    """Sorted by kind and key."""
     by_kind: dict[str, list[Change]] = defaultdict(list)
     for change in changes:
         by_kind[change.kind].append(change)

@@ -35,13 +35,13 @@ def pair(removed: Iterable[str], added: Iterable[str], old: Side, new: Side, kno
     pairings: list[Pairing] = []
     candidates: Candidates = {}
 
-    def take(found: list[Pairing]) -> None:
-        pairings.extend(found)
-        if len(found) == len(gone) == len(come):  # one pairing for each key, as after most refactors
+    def take(matches: list[Pairing]) -> None:
+        pairings.extend(matches)
+        if len(matches) == len(gone) == len(come):  # one pairing for each key, as after most refactors
             gone.clear()
             come.clear()
             return
-        for old_keys, new_keys, _ in found:
+        for old_keys, new_keys, _ in matches:
             for key in old_keys:
                 del gone[key]
             for key in new_keys:
@@ -51,25 +51,23 @@ def pair(removed: Iterable[str], added: Iterable[str], old: Side, new: Side, kno
         take(_by_names(gone, come, old, new, candidates))
     if gone and come:
         old_scales, new_scales = weights_of_scales(gone, old), weights_of_scales(come, new)
-
-        def weights() -> tuple[dict[str, None], dict[str, None]]:
-            return (
-                {key: None for key in gone if key not in old_scales},
-                {key: None for key in come if key not in new_scales},
-            )
-
-        take(_by_fusion(*weights(), old, new))
-        take(pair_by_rewrite(*weights(), old, new, chain(known, pairings), candidates))
+        take(_by_fusion(_without(gone, old_scales), _without(come, new_scales), old, new))
+        weights = _without(gone, old_scales), _without(come, new_scales)
+        take(pair_by_rewrite(*weights, old, new, chain(known, pairings), candidates))
         take(_by_weights(old_scales, new_scales, pairings))
     return Paired(pairings, _with_candidates(gone, come, candidates), _with_candidates(come, gone, candidates))
+
+
+def _without(keys: Iterable[str], scales: Collection[str]) -> dict[str, None]:
+    return {key: None for key in keys if key not in scales}
 
 
 def _with_candidates(
     keys: dict[str, None], others: dict[str, None], candidates: Candidates
 ) -> dict[str, tuple[str, ...]]:
     # Keys that share a training name share one list, which may be long.
-    lists = {id(found): found for found in candidates.values()}
-    left = {identity: tuple(sorted(key for key in found if key in others)) for identity, found in lists.items()}
+    lists = {id(matches): matches for matches in candidates.values()}
+    left = {identity: tuple(sorted(key for key in matches if key in others)) for identity, matches in lists.items()}
     return {key: left[id(candidates[key])] if key in candidates else () for key in keys}
 
 
@@ -95,9 +93,9 @@ def _by_names(
         [key for key in keys if isinstance(side.mapping[key], tuple)]
         for keys, side in ((old_rest, old), (new_rest, new))
     )
-    found: set[tuple[Keys, Keys]] = {(parts, (whole,)) for whole, parts in _gathered(new_lists, new, old_rest, old)}
-    found |= {((whole,), parts) for whole, parts in _gathered(old_lists, old, new_rest, new)}
-    return pairings + [Pairing(*keys, "together they have the same training names") for keys in _undisputed(found)]
+    matches: set[tuple[Keys, Keys]] = {(parts, (whole,)) for whole, parts in _gathered(new_lists, new, old_rest, old)}
+    matches |= {((whole,), parts) for whole, parts in _gathered(old_lists, old, new_rest, new)}
+    return pairings + [Pairing(*keys, "together they have the same training names") for keys in _undisputed(matches)]
 
 
 def _one_tensor_each(old_keys: Keys, new_keys: Keys, old: Side, new: Side) -> Pairing | None:
@@ -139,16 +137,16 @@ def _gathered(lists: list[str], side: Side, others: list[str], other_side: Side)
                 yield key, tuple(parts)
 
 
-def _undisputed(found: set[tuple[Keys, Keys]]) -> list[tuple[Keys, Keys]]:
+def _undisputed(matches: set[tuple[Keys, Keys]]) -> list[tuple[Keys, Keys]]:
     claims: dict[str, int] = defaultdict(int)
-    for old_keys, new_keys in found:
+    for old_keys, new_keys in matches:
         for key in old_keys + new_keys:
             claims[key] += 1
-    return [keys for keys in found if all(claims[key] == 1 for key in keys[0] + keys[1])]
+    return [keys for keys in matches if all(claims[key] == 1 for key in keys[0] + keys[1])]
 
 
 def _by_fusion(removed: Collection[str], added: Collection[str], old: Side, new: Side) -> list[Pairing]:
-    evidence = "the parts of a fused projection" + ", whose shapes add up" * ("shapes" in old.shared)
+    evidence = "the parts of a fused projection" + (", whose shapes add up" if "shapes" in old.shared else "")
     merges = [Pairing(parts, (whole,), evidence) for parts, whole in _fused(removed, old, added, new)]
     return merges + [Pairing((whole,), parts, evidence) for parts, whole in _fused(added, new, removed, old)]
 
@@ -172,9 +170,9 @@ def weights_of_scales(keys: Iterable[str], side: Side) -> dict[str, str]:
     """For each of the keys that is a quantization scale, its weight. A scale has no training name."""
     weights: dict[str, str] = {}
     for key in keys:
-        if "scale" in key and key not in side.mapping:
-            parent, _, last = key.rpartition(".")
-            for weight in (_SCALE_SUFFIX.sub("", key), f"{parent}.weight") if "scale" in last else ():
+        parent, _, last = key.rpartition(".")
+        if "scale" in last and key not in side.mapping:
+            for weight in (_SCALE_SUFFIX.sub("", key), f"{parent}.weight"):
                 if weight != key and weight in side.parameters:
                     weights.setdefault(key, weight)
     return weights

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,23 +23,14 @@ class KeyPlan(NamedTuple):
     """What a sender must do for one key."""
 
     unknown: str | None = None  # why the plan cannot say
-    spec: ParameterSpec | None = None
+    is_scale: bool = False
+    scale_key: str | None = None
+    quantization: str | None = None
+    expert_parallel_size: int = 1
+    filled_by_engine: bool = False
     layout_steps: tuple[steps.Step, ...] = ()
     source_shapes: Hashable = None  # what the trainer must hold
     slicing: Hashable = None
-    filled_by_engine: bool = False
-
-    @property
-    def is_scale(self) -> bool:
-        return self.spec is not None and self.spec.kind == "scale"
-
-    @property
-    def quantization(self) -> str | None:
-        return self.spec.quantization if self.spec else None
-
-    @property
-    def scale_key(self) -> str | None:
-        return self.spec.scale_key if self.spec else None
 
     def _changed_steps(self, old: KeyPlan | None) -> tuple[list[steps.Step], list[steps.Step]]:
         """Those that have come, and those that have gone."""
@@ -55,7 +47,7 @@ class KeyPlan(NamedTuple):
         is_resharded = any(isinstance(step, _RESHARDING) for step in come + gone)
         texts = []
         for step in come:
-            before = next((one for one in gone if type(one) is type(step)), None)
+            before = next((other for other in gone if type(other) is type(step)), None)
             if isinstance(before, steps.Split | steps.Divide):
                 gone.remove(before)
                 texts.append(step.instruction(f", and no longer {before.count}"))
@@ -65,7 +57,7 @@ class KeyPlan(NamedTuple):
             is_transpose = isinstance(step, steps.Transpose)
             texts.append("stop transposing {keys}" if is_transpose else f"no longer {step.instruction()}")
         if old and old.source_shapes == self.source_shapes and old.slicing != self.slicing and not is_resharded:
-            was, now = (plan.spec.expert_parallel_size if plan.spec else 1 for plan in (old, self))
+            was, now = old.expert_parallel_size, self.expert_parallel_size
             slices = "give each rank its new slices of {keys}, which `snapshot plan` lists"
             texts.append(
                 slices if was == now else f"distribute the experts of {{keys}} over {now} ranks, and no longer {was}"
@@ -73,39 +65,36 @@ class KeyPlan(NamedTuple):
         return texts
 
 
-class KeyPlans:
-    def __init__(self, manifest: Manifest, settings: Settings) -> None:
-        self._plans: dict[str, KeyPlan] = {}
-        self._otherwise = KeyPlan("one side records no shapes")
-        if "shapes" in manifest.holds:
-            try:
-                plan = assumed_plan(manifest, settings)
-                self._plans = {key: _key_plan(plan, targets) for key, targets in plan.targets.items()}
-                self._otherwise = KeyPlan(
-                    "the architecture is unknown, and no [[tool.snapshot.layout]] entry describes the tensor"
-                )
-            except SnapshotError as error:
-                self._otherwise = KeyPlan(str(error))
-
-    def keys(self) -> set[str]:
-        return set(self._plans)
-
-    def of(self, key: str) -> KeyPlan:
-        return self._plans.get(key, self._otherwise)
+def key_plans(manifest: Manifest, settings: Settings) -> defaultdict[str, KeyPlan]:
+    """By key. Any other key gives a plan that says why it is unknown."""
+    plans = {}
+    why = "one side records no shapes"
+    if "shapes" in manifest.holds:
+        try:
+            plan = assumed_plan(manifest, settings)
+            plans = {key: _key_plan(plan, targets) for key, targets in plan.targets.items()}
+            why = "the architecture is unknown, and no [[tool.snapshot.layout]] entry describes the tensor"
+        except SnapshotError as error:
+            why = str(error)
+    return defaultdict(lambda: KeyPlan(why), plans)
 
 
 def _key_plan(plan: Plan, targets: tuple[Target, ...]) -> KeyPlan:
-    target, route = targets[-1], targets[-1].route
-    if any(one.mismatches for one in targets):
+    target = targets[-1]
+    route, spec = target.route, target.spec
+    if any(other.mismatches for other in targets):
         return KeyPlan("the shape is not the one that the model's config gives")
-    if target.unresolved and target.unresolved.cause is not Cause.UNKNOWN_RANK and not (route and target.spec):
+    if target.unresolved and target.unresolved.cause is not Cause.UNKNOWN_RANK and not (route and spec):
         return KeyPlan(target.unresolved.message)
+    key_plan = KeyPlan()
+    if spec:
+        key_plan = KeyPlan(None, spec.kind == "scale", spec.scale_key, spec.quantization, spec.expert_parallel_size)
     if route is None or not target.sources:
-        return KeyPlan(spec=target.spec, filled_by_engine=target.filled_by_engine)
+        return key_plan._replace(filled_by_engine=target.filled_by_engine)
     shapes: Hashable = tuple(sorted(plan.trainer.tensors[name].shape or () for name in target.sources))
-    if spec := target.spec:
+    if spec:
         shapes = spec.full_shape, spec.experts, spec.fused
-    return KeyPlan(None, spec, tuple(route.steps()), shapes, route.slicing())
+    return key_plan._replace(layout_steps=tuple(route.steps()), source_shapes=shapes, slicing=route.slicing())
 
 
 def is_obsolete(layout: KeyLayout, old: Manifest, new: Manifest, settings: Settings) -> bool:

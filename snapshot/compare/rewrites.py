@@ -88,7 +88,7 @@ def pair_by_rewrite(
     paired: Iterable[Pairing],
     candidates: Candidates,
 ) -> list[Pairing]:
-    """`paired` are the pairings so far, whose rewrites are trusted. What stays in doubt is put in `candidates`."""
+    """`paired` are the pairings so far, whose rewrites are trusted. What stays ambiguous is put in `candidates`."""
     patterns = [
         [KeyPattern(template, _words(template), keys) for template, keys in by_template(side).items()]
         for side in (removed, added)
@@ -145,7 +145,9 @@ def _shared_edits(proposals: list[Proposal]) -> set[Edit]:
     modules: dict[Edit, set[tuple[str, str]]] = defaultdict(set)
     shape_kept, likely = set(), set()
     for proposal in proposals:
-        for edit in () if proposal.names_conflict else proposal.edits:
+        if proposal.names_conflict:
+            continue
+        for edit in proposal.edits:
             modules[edit].add((_module(proposal.old), _module(proposal.new)))
             if proposal.same_shape is not False:
                 shape_kept.add(edit)
@@ -228,12 +230,12 @@ def _has_own_shape(proposal: Proposal, old: Side, new: Side) -> bool:
 def _add_candidates(
     proposals: list[Proposal], nearest: dict[KeyPattern, list[Proposal]], candidates: Candidates
 ) -> None:
-    found: dict[str, list[str]] = defaultdict(list)
+    matches: dict[str, list[str]] = defaultdict(list)
     for proposal in proposals:
         close = len(proposal.edits) <= 1 and proposal.same_shape is not False and not proposal.names_conflict
         if close and (proposal in nearest[proposal.old] and proposal in nearest[proposal.new]):
             for old_key, new_key in proposal.pairs():
-                found[old_key].append(new_key)
-                found[new_key].append(old_key)
-    for key, others in found.items():
+                matches[old_key].append(new_key)
+                matches[new_key].append(old_key)
+    for key, others in matches.items():
         candidates.setdefault(key, tuple(others))

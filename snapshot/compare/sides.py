@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_not, ne
@@ -12,9 +12,14 @@ from typing import Any, NamedTuple
 from snapshot.core.manifest import Facet, Manifest, Parameter, Shape, TrainingNames, View
 from snapshot.core.patterns import Template, by_template, split_names
 
-Candidates = dict[str, tuple[str, ...]]  # for a key in doubt, the keys of the other side that it may be
+Candidates = dict[str, tuple[str, ...]]  # for an ambiguous key, the keys of the other side that it may be
 
 _FIELDS = {"reshaped": "shape", "retyped": "dtype", "resharded": "placement", "revalued": "digest"}
+_FIELDS_OF_FACET = {
+    "shapes": ["shape", "dtype", "placement", "global_shape"],
+    "ties": ["same_as"],
+    "digests": ["digest"],
+}
 
 
 class Entry(NamedTuple):
@@ -40,7 +45,7 @@ class Side:
         self.manifest, self.shared = manifest, shared
         self.ranks = len(manifest.views)
         self.uniform = manifest.uniform
-        self.union = self._narrow(manifest.union, manifest)
+        self.union = self._narrow(manifest.union)
         self.parameters: Mapping[str, Parameter] = self.union.parameters
         self.mapping: Mapping[str, TrainingNames] = self.union.mapping
         self.views = [self.union] * self.ranks
@@ -50,17 +55,15 @@ class Side:
             groups: dict[int, tuple[View, list[int]]] = {}
             for rank, view in enumerate(manifest.views):
                 if id(view) not in groups:
-                    groups[id(view)] = self._narrow(view, manifest), []
+                    groups[id(view)] = self._narrow(view), []
                 self.views[rank], ranks = groups[id(view)]
                 ranks.append(rank)
             self.alike_ranks = list(groups.values())
 
-    def _narrow(self, view: View, manifest: Manifest) -> View:
+    def _narrow(self, view: View) -> View:
         parameters = view.parameters
-        extra = manifest.holds - self.shared
-        if extra - {"mapping"}:
-            fields = {"shapes": ("shape", "dtype", "placement", "global_shape"), "ties": ("same_as",)}
-            blank = dict.fromkeys(name for facet in extra - {"mapping"} for name in fields.get(facet, ("digest",)))
+        extra = self.manifest.holds - self.shared
+        if blank := {name: None for facet in extra for name in _FIELDS_OF_FACET.get(facet, ())}:
             narrowed = {parameter: parameter._replace(**blank) for parameter in set(parameters.values())}
             parameters = {key: narrowed[parameter] for key, parameter in parameters.items()}
         return View(parameters, view.mapping if "mapping" in self.shared else {})
@@ -102,24 +105,24 @@ class Side:
             keys |= whole.keys() - set(whole).intersection(*tables)
             for table in tables:
                 keys.update(compress(table, map(ne, table.values(), map(whole.__getitem__, table))))
-        found: dict[str, list[tuple[list[int], Entry]]] = {key: [] for key in keys}
+        entries: dict[str, list[tuple[list[int], Entry]]] = {key: [] for key in keys}
         for view, ranks in self.alike_ranks:
             for key in keys.intersection(chain(view.parameters, view.mapping)):
-                found[key].append((ranks, Entry.of(view, key)))
-        return found
+                entries[key].append((ranks, Entry.of(view, key)))
+        return entries
 
     @cached_property
     def missing_on_some_ranks(self) -> set[str]:
-        """The tensors that some ranks lack, apart from those of which every rank has a share, as of experts."""
-        holders = {
+        """The tensors that some ranks lack, apart from those of which every rank has a shard, as of experts."""
+        owners = {
             key: {rank for ranks, entry in entries if entry.parameter for rank in ranks}
             for key, entries in self.varying.items()
         }
-        partial = {key for key, ranks in holders.items() if 0 < len(ranks) < self.ranks}
+        partial = {key for key, ranks in owners.items() if 0 < len(ranks) < self.ranks}
         missing: set[str] = set()
         for group in by_template(self.parameters).values() if partial else ():
             keys = set(group.values())
-            if not keys <= partial or len(set().union(*map(holders.__getitem__, keys))) < self.ranks:
+            if not keys <= partial or len(set().union(*map(owners.__getitem__, keys))) < self.ranks:
                 missing |= keys & partial
         return missing
 
@@ -136,6 +139,11 @@ class Side:
             for rank in ranks:
                 entries[rank] = entry
         return entries
+
+
+def distinct_pairs(views: Iterable[tuple[View, View]]) -> list[tuple[View, View]]:
+    """Ranks share their views, so most pairs repeat."""
+    return list({(id(first), id(second)): (first, second) for first, second in views}.values())
 
 
 class Pairing(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from snapshot.compare.fields import FieldChange, as_change
-from snapshot.compare.sides import Entry, Pairing, Side
+from snapshot.compare.sides import Entry, Pairing, Side, distinct_pairs
 from snapshot.core.changes import Change
 from snapshot.core.edits import FUSIONS, add_up, are_opposites, words_of
 from snapshot.core.manifest import Parameter, Shape, names_in, split_on
@@ -20,19 +20,19 @@ _NUMBER = re.compile("[0-9]{1,18}")
 
 def contradictions(renames: Sequence[Pairing]) -> dict[str, str]:
     """For each old key whose training name went to a key that says something else, how the two disagree."""
-    found = {}
+    details = {}
     keys: dict[_TemplatePair, list[str]] = defaultdict(list)
     old_keys = [rename.old_keys[0] for rename in renames]
     new_parts = split_names([rename.new_keys[0] for rename in renames])
     for key, before, after in zip(old_keys, split_names(old_keys), new_parts, strict=True):
         keys[before[::2], after[::2]].append(key)
         if before[1::2] != after[1::2] and not _one_within_other(before[1::2], after[1::2]):
-            found[key] = "its training name went to a key with other indices"
+            details[key] = "its training name went to a key with other indices"
     for key in _out_of_order(keys, renames):
-        found[key] = "its training name went to a key with other indices"
+        details[key] = "its training name went to a key with other indices"
     for rewrite in _crossed(keys):
-        found.update(dict.fromkeys(keys[rewrite], "its training name went to a key that is named for another tensor"))
-    return found
+        details.update(dict.fromkeys(keys[rewrite], "its training name went to a key that is named for another tensor"))
+    return details
 
 
 def _out_of_order(keys: Mapping[_TemplatePair, list[str]], renames: Sequence[Pairing]) -> Iterator[str]:
@@ -88,28 +88,28 @@ def regrouping_changes(pairing: Pairing, old: Side, new: Side) -> list[Change]:
     parts, (whole,) = pairing[:2] if merged else pairing[1::-1]
     parts_side, whole_side = (old, new) if merged else (new, old)
     if old.ranks == new.ranks:
-        views = list({(id(a), id(b)): (a, b) for a, b in zip(parts_side.views, whole_side.views, strict=True)}.values())
+        views = distinct_pairs(zip(parts_side.views, whole_side.views, strict=True))
     else:
         views = [(parts_side.union, view) for view, _ in whole_side.alike_ranks]
     in_order = sorted(parts, key=natural_key)
-    found: dict[str, str] = {}
+    details: dict[str, str] = {}
     for parts_view, whole_view in views:
-        held = {key: Entry.of(parts_view, key) for key in in_order if key in parts_view.parameters}
+        on_rank = {key: Entry.of(parts_view, key) for key in in_order if key in parts_view.parameters}
         entry = Entry.of(whole_view, whole)
-        if held and entry.parameter:
-            tensors = [part.parameter for part in held.values() if part.parameter]
-            copies = len({part.names for part in held.values()}) == 1
-            found = dict(_tensor_faults(tensors, entry.parameter, copies)) | found
-            found = dict(_name_faults(held, entry)) | found
-        elif held or entry.parameter:
-            found.setdefault("resharded", "the fused tensor and its parts are on different ranks")
+        if on_rank and entry.parameter:
+            tensors = [part.parameter for part in on_rank.values() if part.parameter]
+            copies = len({part.names for part in on_rank.values()}) == 1
+            details = dict(_tensor_faults(tensors, entry.parameter, copies)) | details
+            details = dict(_name_faults(on_rank, entry)) | details
+        elif on_rank or entry.parameter:
+            details.setdefault("resharded", "the fused tensor and its parts are on different ranks")
     indices = zip(*(split_indices(key)[1] for key in parts), strict=False)
     if not _one_within_other([same[0] for same in indices if len(set(same)) == 1], split_indices(whole)[1]):
-        found.setdefault("remapped", "the fused tensor and its parts have different indices")
+        details.setdefault("remapped", "the fused tensor and its parts have different indices")
     sides = Entry.of(old.union, pairing.old_keys[0]), Entry.of(new.union, pairing.new_keys[0])
     return [
         as_change(FieldChange(kind, detail, *(side.value(kind) for side in sides)), *pairing[:2])
-        for kind, detail in found.items()
+        for kind, detail in details.items()
     ]
 
 
@@ -151,19 +151,19 @@ def _name_faults(parts: dict[str, Entry], whole: Entry) -> Iterator[tuple[str, s
     if all(part.names == whole.names for part in parts.values()):
         return
     names = names_in(whole.names)
-    own = {key: names_in(part.names) for key, part in parts.items()}
-    if all(own.values()) and Counter(names) == Counter(chain.from_iterable(own.values())):
-        if not _keeps_order(own, names):
+    part_names = {key: names_in(part.names) for key, part in parts.items()}
+    if all(part_names.values()) and Counter(names) == Counter(chain.from_iterable(part_names.values())):
+        if not _keeps_order(part_names, names):
             yield "reordered", "the list is not in the order of the parts"
-    elif not (len(names) == 1 and all(names[0] in _fused_names(key, value) for key, value in own.items())):
+    elif not (len(names) == 1 and all(names[0] in _fused_names(key, value) for key, value in part_names.items())):
         yield "remapped", "the fused tensor and its parts have different training names"
 
 
 def _keeps_order(parts: dict[str, tuple[str, ...]], names: tuple[str, ...]) -> bool:
     """Parts that differ in an index must ascend, and q, k and v, or gate and up, must follow each other."""
     runs: dict[Template, list[str]] = defaultdict(list)
-    for key, own in parts.items():
-        runs[split_indices(key)[0]] += own
+    for key, part_names in parts.items():
+        runs[split_indices(key)[0]] += part_names
     fused: dict[str, list[str]] = defaultdict(list)
     for part in chain.from_iterable(FUSIONS):
         for key in (key for key in parts if f"{part}." in key):

@@ -33,9 +33,8 @@ class Row(NamedTuple):
     text: str
 
 
-def key_rows(keys: Collection[str]) -> list[Row]:
-    rows = [Row(pattern.size, one_line(pattern.text)) for pattern in fold(keys)]
-    return _merge_alike(rows) if len(rows) > _MOST_ROWS_APART else rows
+def key_rows(keys: Collection[str], most_apart: int = _MOST_ROWS_APART) -> list[Row]:
+    return _merge_alike([Row(pattern.size, one_line(pattern.text)) for pattern in fold(keys)], most_apart)
 
 
 def rename_rows(changes: Sequence[Change]) -> list[Row]:
@@ -56,7 +55,7 @@ def rename_rows(changes: Sequence[Change]) -> list[Row]:
     ]
     patterns.sort(key=lambda pair: natural_key(pair[0].first))
     rows = [Row(old.size, _inline(one_line(old.text), one_line(new.text))) for old, new in patterns]
-    return (_merge_alike(rows) if len(rows) > _MOST_ROWS_APART else rows) + regrouping_rows(moved)
+    return _merge_alike(rows, _MOST_ROWS_APART) + regrouping_rows(moved)
 
 
 def regrouping_rows(changes: Sequence[Change]) -> list[Row]:
@@ -88,20 +87,22 @@ def step_lines(step: Step) -> list[str]:
     if not columns:
         patterns = _texts(step.keys)
         more = len(patterns) - _MOST_PATTERNS_OF_A_STEP
-        listed = ", ".join(patterns[:_MOST_PATTERNS_OF_A_STEP]) + f" and {more:,} more patterns {_IN_JSON}" * (more > 0)
+        listed = ", ".join(patterns[:_MOST_PATTERNS_OF_A_STEP])
+        if more > 0:
+            listed += f" and {more:,} more patterns {_IN_JSON}"
         if len(patterns) > 1 and not text.endswith("{keys}") and ":" not in text:
             text = text.replace("{keys}", "these") + ": {keys}"
         return [_filled(text, {"keys": listed})]
     alike: dict[tuple[Template, ...], list[str]] = defaultdict(list)
-    for key, own in step.keys.items():
-        firsts = (key, *(names_in(names)[0] for names in own.values()))
+    for key, values in step.keys.items():
+        firsts = (key, *(names_in(names)[0] for names in values.values()))
         alike[tuple(parts[::2] for parts in split_names(firsts))].append(key)
     if len(alike) > _MOST_LINES_OF_A_STEP:  # the changes above have them, and must stay on the screen
         return [_counted(text, len(step.keys), columns)]
     lines = []
     for keys in alike.values():
         names = {column: {name for key in keys for name in names_in(step.keys[key][column])} for column in columns}
-        lines.append(_filled(text, {slot: one_pattern(found) for slot, found in {"keys": keys, **names}.items()}))
+        lines.append(_filled(text, {slot: one_pattern(values) for slot, values in {"keys": keys, **names}.items()}))
     return lines
 
 
@@ -123,7 +124,7 @@ def one_pattern(names: Collection[str]) -> str:
 
 
 def _texts(keys: Collection[str]) -> list[str]:
-    return [row.text for row in _merge_alike([Row(pattern.size, one_line(pattern.text)) for pattern in fold(keys)])]
+    return [row.text for row in key_rows(keys, most_apart=1)]
 
 
 def _inline(old: str, new: str) -> str:
@@ -131,8 +132,10 @@ def _inline(old: str, new: str) -> str:
     return f"{before}{{{OLD}{was}{END} -> {NEW}{now}{END}}}{after}"
 
 
-def _merge_alike(rows: list[Row]) -> list[Row]:
+def _merge_alike(rows: list[Row], most_apart: int) -> list[Row]:
     """Rows that differ in one plain segment become one, as in `norm.{bias,weight}`."""
+    if len(rows) <= most_apart:
+        return rows
     table = [(segments_of(row.text), row.size or 0) for row in rows]
     for back in range(1, min(max((len(segments) for segments, _ in table), default=0), 12) + 1):
         # Each bin holds the alternatives for one segment, and keeps the place of its first row.
@@ -143,10 +146,10 @@ def _merge_alike(rows: list[Row]) -> list[Row]:
             word = segments[place][:-1] if place >= 0 else ""
             plain = bool(word) and not word.isdigit() and not {*word} & {*"{},"}
             others = (segments[:place], segments[place + 1 :])
-            found = open_bins.get(others) if plain else None
-            if found and sum(map(len, found[0])) + len(word) <= _LONGEST_ALTERNATIVES:
-                found[0].append(word)
-                found[1].append(size)
+            open_bin = open_bins.get(others) if plain else None
+            if open_bin and sum(map(len, open_bin[0])) + len(word) <= _LONGEST_ALTERNATIVES:
+                open_bin[0].append(word)
+                open_bin[1].append(size)
             else:
                 bins.append((segments, [word], [size]))
                 if plain:

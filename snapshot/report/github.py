@@ -8,7 +8,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from snapshot.report.text import ACCEPT
 
 _MOST_OF_A_LEVEL = 10  # GitHub drops the rest of a step's annotations without a word
 _LONGEST_MESSAGE = 4096  # the runner cuts an annotation there, counting in UTF-16 code units
-_CUT_SHORT = "... (cut short; the job summary has the report)"
+_CUT_SHORT = "%0A... (cut short; the job summary has the report)"
 _URGENCY = ("could not tell", "failed", "skipped", "passed")
 _JSON_KEY = re.compile(r'(?:"key":\s*|^\s*(?="(?:[^"\\]|\\.)*":\s*"[0-9a-fA-F]{32}"))("(?:[^"\\]|\\.)*")')
 
@@ -106,18 +105,18 @@ def _line_of(key: str, lines: list[tuple[str, int]]) -> int:
 def _command(annotation: _Annotation) -> str:
     level, message, properties = annotation
     texts = (f"{name}={_escaped(value).replace(':', '%3A').replace(',', '%2C')}" for name, value in properties.items())
-    body = _escaped(_within_cap("\n".join(message)))
+    body = _within_cap(_escaped("\n".join(message)))
     return f"::{level} {','.join(texts)}".rstrip() + f"::{body}"
 
 
-def _within_cap(message: str) -> str:
-    """The message, or as many of its lines as fit. It is measured with its escapes, which only make it longer."""
-    lengths = list(accumulate(2 if ord(char) > 0xFFFF else len(_escaped(char)) for char in message[:_LONGEST_MESSAGE]))
-    if not lengths or lengths[-1] < _LONGEST_MESSAGE:
-        return message
-    start = message[: bisect.bisect_left(lengths, _LONGEST_MESSAGE - len(_escaped(f"\n{_CUT_SHORT}")))]
-    whole_lines = start.rpartition("\n")[0]
-    return f"{whole_lines if len(whole_lines) > len(start) // 2 else start}\n{_CUT_SHORT}"
+def _within_cap(body: str) -> str:
+    """An escaped message, or as many of its lines as fit."""
+    units = body.encode("utf-16-le")
+    if len(units) <= 2 * _LONGEST_MESSAGE:
+        return body
+    start = units[: 2 * (_LONGEST_MESSAGE - len(_CUT_SHORT))].decode("utf-16-le", "ignore")
+    whole_lines = start.rpartition("%0A")[0]
+    return (whole_lines if len(whole_lines) > len(start) // 2 else start) + _CUT_SHORT
 
 
 def _escaped(text: str) -> str:
