@@ -125,9 +125,8 @@ class Outcome:
     notices: list[str] = field(default_factory=list)
     partial: list[str] = field(default_factory=list)  # what was skipped, and `allow_partial` may excuse
     undecided: list[str] = field(default_factory=list)  # why it could not tell; nothing excuses that
-    secondary: list[Finding] = field(
-        default_factory=list
-    )  # the other side of its errors: shown if those are all declared
+    # The other side of its errors, which is shown if those are all declared.
+    secondary: list[Finding] = field(default_factory=list)
 
 
 class Causes:
@@ -140,7 +139,7 @@ class Causes:
         self._rank_count = rank_count
         self._ranks: dict[tuple[str, str, str], set[int]] = {}
 
-    def add(self, rule: str, message: str, key: str, ranks: Iterable[int]) -> None:
+    def add(self, rule: str, message: str, key: str, ranks: Iterable[int] = ()) -> None:
         self._ranks.setdefault((rule, message, key), set()).update(ranks)
 
     def findings(self) -> list[Finding]:

@@ -48,6 +48,9 @@ class TensorMeta(NamedTuple):
     def is_complete(self) -> bool:
         return self.shape is not None and sum(box_size(shard.box) for shard in self.shards) == math.prod(self.shape)
 
+    def boxes_of(self, process: int) -> list[Box]:
+        return [box for box, owners in self.shards if process in owners]
+
     def shard_count(self, axis: int) -> int:
         """Into how many shards the axis is split, which one shard is enough to tell."""
         if not self.shards or not self.shape:

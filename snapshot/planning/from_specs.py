@@ -261,8 +261,8 @@ class _Planner:
         if is_unsharded and len(sources) == len(rows[0]) == 1 and (is_copy or shape == (*stack, *sources[0])):
             spec = ParameterSpec("plain", sources[0], experts=None if is_copy else count)
             route = SpecRoute(target.key, spec, 1, SourceLayout(layout.names), (sources[0],))
-            doubt = self._why_no_plain_copy(target, sources[0], rows) or self._unknown_quantization(target, spec)
-            return with_steps(replace(target, route=route, unresolved=doubt), self.derived)
+            unresolved = self._why_no_plain_copy(target, sources[0], rows) or self._unknown_quantization(target, spec)
+            return with_steps(replace(target, route=route, unresolved=unresolved), self.derived)
         if mismatch := mismatch_without_spec(shape, target.parameter.dtype, stack, sources, self.rank_count):
             return replace(target, mismatches=(*target.mismatches, mismatch), unresolved=SHAPE_MISMATCH)
         return replace(target, unresolved=unknown_layout(f"{_NO_SPEC}, so the right conversion is not known"))

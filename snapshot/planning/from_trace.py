@@ -62,9 +62,9 @@ class _Planner:
         self.lost_a_name = any({*one.unclear_names.values()} - {*one.unclear_keys.values()} for one in self.traces)
 
     def loader_facts(self, gets_everything: bool) -> LoaderFacts:
-        traces, held = self.traces, self.trainer.tensors
-        rejected = {name: error for trace in traces for name, error in trace.rejected.items() if name in held}
-        unclear_names = {name: why for trace in traces for name, why in trace.unclear_names.items() if name in held}
+        traces, tensors = self.traces, self.trainer.tensors
+        rejected = {name: error for trace in traces for name, error in trace.rejected.items() if name in tensors}
+        unclear_names = {name: why for trace in traces for name, why in trace.unclear_names.items() if name in tensors}
         unclear_keys = {key: why for trace in traces for key, why in trace.unclear_keys.items()}
         loses_track = any({*one.unclear_names.values()} != {*one.unclear_keys.values()} for one in traces)
         may_use_any = (loses_track and unclear_keys) or not self.all_ranks
@@ -73,9 +73,9 @@ class _Planner:
             name
             for trace in traces
             for name in trace.unclear_names
-            if name not in held or held[name].shape not in (None, trace.fed[name].shape)
+            if name not in tensors or tensors[name].shape not in (None, trace.fed[name].shape)
         )
-        untraced = frozenset(held.keys() - traces[0].fed.keys())
+        untraced = frozenset(tensors.keys() - traces[0].fed.keys())
         untraceable = unclear_keys | unclear_names
         return LoaderFacts(
             rejected, untraceable, untraced, may_use, gets_everything, True, not self.all_ranks, loses_track, lacking
@@ -117,8 +117,8 @@ class _Planner:
         return replace(target, route=route) if key in first.zeroed else replace(target, filled_by_engine=True)
 
     def _routed(self, target: Target, route: TraceRoute) -> Target:
-        held, fed = self.trainer.tensors, self.traces[0].fed
-        pairs = dict.fromkeys(zip(map(held.__getitem__, target.sources), map(fed.__getitem__, target.sources)))  # noqa: B905
+        tensors, fed = self.trainer.tensors, self.traces[0].fed
+        pairs = dict.fromkeys(zip(map(tensors.__getitem__, target.sources), map(fed.__getitem__, target.sources)))  # noqa: B905
         target = replace(target, source_dtypes=tuple(dict.fromkeys(meta.dtype for meta, _ in pairs)))
         if not self.trainer.has_shapes:
             message = "the trainer records no shapes, and a trace is valid only for the shapes that were traced"
@@ -127,7 +127,7 @@ class _Planner:
             return replace(target, unresolved=NOT_WHOLE)
         if any(meta.shape != traced.shape for meta, traced in pairs):
             # Without its layer's prefix, so that all layers with the same fault share one finding.
-            shapes = [(".".join(name.split(".")[-2:]), held[name].shape, fed[name].shape) for name in target.sources]
+            shapes = [(".".join(name.split(".")[-2:]), tensors[name].shape, fed[name].shape) for name in target.sources]
             mismatches = tuple(
                 f"the trainer has {list(shape or ())} for `{name}`, and the loader was traced with "
                 f"{list(traced or ())}. To see what it does with that, {TRACE_AGAIN}"

@@ -46,11 +46,11 @@ def specs_of_keys(manifest: Manifest, settings: Settings) -> KeySpecs:
                 )
         except SnapshotError as error:
             notices.append(f"the layout of this model's tensors is unknown: {error}")
-    if flipped := _flipped_keys(manifest, specs, size):
-        specs |= {key: replace(specs[key], transposed=not specs[key].transposed) for key in flipped}
+    if transposed_keys := _transposed_keys(manifest, specs, size):
+        specs |= {key: replace(specs[key], transposed=not specs[key].transposed) for key in transposed_keys}
         notices.append(
-            f"the rollout model stores {len(flipped)} matrices transposed, compared with the newest FastDeploy; the "
-            "check follows the manifest"
+            f"the rollout model stores {len(transposed_keys)} matrices transposed, compared with the newest "
+            "FastDeploy; the check follows the manifest"
         )
     for layout in settings.layout:
         declared = [key for key in filter(layout.matches, manifest.mapping) if key in manifest.parameters]
@@ -76,15 +76,15 @@ def _from_family(
         if key in known and key not in specs
         for name in names_in(names)
     }
-    for key, names in manifest.mapping.items() if gone else ():
-        spec = gone.get(own_name(names_in(names)[0])) if names else None
-        if spec and key in manifest.parameters and key not in specs:
+    for key, names in manifest.mapping.items():
+        is_new = names and key in manifest.parameters and key not in specs
+        if is_new and (spec := gone.get(own_name(names_in(names)[0]))):
             specs |= _with_scale(key, spec)
     return specs
 
 
 def _where_they_fit(manifest: Manifest, specs: Mapping[str, ParameterSpec], size: int) -> dict[str, ParameterSpec]:
-    """A usual name on a tensor of an unusual shape is no fault of an unknown family: it has no description."""
+    """A usual name on a tensor of an unusual shape is no fault of an unknown family: it has no spec."""
     shapes = {key: rank_shape(spec, size) for key, spec in specs.items()}
     return {
         key: spec
@@ -100,31 +100,31 @@ def _with_scale(key: str, spec: ParameterSpec) -> dict[str, ParameterSpec]:
     return {key: replace(spec, scale_key=scale_key), scale_key: replace(spec, kind="scale", weight_key=key)}
 
 
-def _flipped_keys(manifest: Manifest, specs: Mapping[str, ParameterSpec], size: int) -> list[str]:
-    """The keys that this FastDeploy stores the other way round, as older ones do for torch-format configs.
+def _transposed_keys(manifest: Manifest, specs: Mapping[str, ParameterSpec], size: int) -> list[str]:
+    """The keys that this FastDeploy stores transposed, as older ones do for torch-format configs.
 
-    A version flips whole classes of layers, so one odd tensor or class stays a fault. A square one follows its class,
-    unless the matrices of its own module say otherwise.
+    A version transposes whole classes of layers, so one odd tensor or class stays a fault. A square one follows its
+    class, unless the matrices of its own module say otherwise.
     """
     votes: Counter[tuple[str, str, bool]] = Counter()
     members: dict[str, tuple[str, str, bool]] = {}
-    unturned = set()  # the modules, such as a layer's attention, that hold a matrix as described
+    as_specified = set()  # the modules, such as a layer's attention, that hold a matrix as its spec says
     for key, spec in specs.items():
         if spec.kind not in ("linear", "router") or spec.quantization or len(spec.full_shape) != 2:
             continue
         layers = (key.partition(".")[0], spec.kind, spec.experts is not None)
-        shape, described = manifest.parameters[key].shape, rank_shape(spec, size)
-        flipped = shape == swap_last_axes(described)
-        votes[layers] += flipped - (shape == described)
-        if flipped:
+        shape, expected = manifest.parameters[key].shape, rank_shape(spec, size)
+        is_transposed = shape == swap_last_axes(expected)
+        votes[layers] += is_transposed - (shape == expected)
+        if is_transposed:
             members[key] = layers
-        elif shape == described:
-            unturned.add((key.rsplit(".", 2)[0], layers))
+        elif shape == expected:
+            as_specified.add((key.rsplit(".", 2)[0], layers))
     roots = Counter(root for root, _, _ in (+votes).elements())
     return [
         key
         for key, layers in members.items()
-        if votes[layers] > 0 and roots[layers[0]] > 1 and (key.rsplit(".", 2)[0], layers) not in unturned
+        if votes[layers] > 0 and roots[layers[0]] > 1 and (key.rsplit(".", 2)[0], layers) not in as_specified
     ]
 
 

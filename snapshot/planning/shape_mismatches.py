@@ -18,18 +18,19 @@ from snapshot.core.specs import (
 from snapshot.trainers.formats import ORIENTATION_SETTINGS, SourceLayout
 
 
-def rollout_mismatch(spec: ParameterSpec, found: Shape, size: int) -> str | None:
+def rollout_mismatch(spec: ParameterSpec, actual: Shape, size: int) -> str | None:
     expected = rank_shape(spec, size)
-    if found == expected:
+    if actual == expected:
         return None
-    cause = _cause(spec, expected, found)
-    if found == swap_last_axes(expected):
+    cause = _cause(spec, expected, actual)
+    if actual == swap_last_axes(expected):
         now = "in_out" if spec.transposed else "out_in"
-        remedy = f'. If that is intended, declare orientation = "{now}" for these keys in [[tool.snapshot.layout]]'
-        cause = "transposed" + remedy * (spec.kind not in ("plain", "scale") and spec.quantization is None)
+        cause = "transposed"
+        if spec.kind not in ("plain", "scale") and spec.quantization is None:
+            cause += f'. If that is intended, declare orientation = "{now}" for these keys in [[tool.snapshot.layout]]'
     return (
         f"expected {list(expected)} in the rollout model, from its config at tensor-parallel size {size}, "
-        f"found {list(found)}: {cause}"
+        f"found {list(actual)}: {cause}"
     )
 
 
@@ -54,30 +55,30 @@ def mismatch_without_spec(
         len(sources) == 1 and _could_convert((*stack, *sources[0]), shape, ranks, is_quantized(dtype))
     ):
         return None
-    found = (f"{stack[0]} tensors of " if stack else "") + " and ".join(str(list(source)) for source in sources)
+    shown = (f"{stack[0]} tensors of " if stack else "") + " and ".join(str(list(source)) for source in sources)
     cause = "no stacking, split, padding, transposition or quantization turns one into the other"
-    return f"the rollout model has {list(shape)}, the trainer {found}: {cause}"
+    return f"the rollout model has {list(shape)}, the trainer {shown}: {cause}"
 
 
-def _trainer_mismatch(spec: ParameterSpec, expected: Shape, found: Shape) -> str:
-    message = f"expected {list(expected)} in the trainer, found {list(found)}"
-    if found == swap_last_axes(expected):
+def _trainer_mismatch(spec: ParameterSpec, expected: Shape, actual: Shape) -> str:
+    message = f"expected {list(expected)} in the trainer, found {list(actual)}"
+    if actual == swap_last_axes(expected):
         setting = ORIENTATION_SETTINGS.get(spec.kind)
         remedy = f". If the sync allows for that, declare {setting} in [tool.snapshot.trainer]" if setting else ""
         return f"{message}: transposed{remedy}"
-    if len(expected) == len(spec.full_shape) + 1 == len(found) + 1:
+    if len(expected) == len(spec.full_shape) + 1 == len(actual) + 1:
         return f"{message}: the mapping gives one name for a stack of {expected[0]} experts"
-    return f"{message}: {_cause(spec, expected, found)}"
+    return f"{message}: {_cause(spec, expected, actual)}"
 
 
-def _cause(spec: ParameterSpec, expected: Shape, found: Shape) -> str:
-    if len(expected) != len(found):
+def _cause(spec: ParameterSpec, expected: Shape, actual: Shape) -> str:
+    if len(expected) != len(actual):
         return "the number of axes differs"
-    axes = [axis for axis, length in enumerate(expected) if found[axis] != length]
+    axes = [axis for axis, length in enumerate(expected) if actual[axis] != length]
     if len(axes) > 1:
         return "the two sides may have different configs"
     axis = axes[0]
-    wanted, length = expected[axis], found[axis]
+    wanted, length = expected[axis], actual[axis]
     if spec.experts is not None and len(expected) == 3 and axis == 0:
         return "the number of stacked tensors differs"
     if spec.kind in ("embedding", "head") and wanted != spec.full_shape[spec.kind == "embedding"]:

@@ -1,4 +1,4 @@
-"""The route that follows from a parameter spec. This is the only position that turns a spec into boxes."""
+"""The route that follows from a parameter spec. This is the only place that turns a spec into boxes."""
 
 from __future__ import annotations
 
@@ -80,8 +80,8 @@ class SpecRoute(Route):
         """The same for each section."""
         if not self.spec.full_shape:
             return [[range(1)]]
-        held = rank_slices(self.spec, self.tensor_parallel_size, rank)
-        return [self.locate(section, share) for section, share in enumerate(held)] if self.spec.fused else [held]
+        shares = rank_slices(self.spec, self.tensor_parallel_size, rank)
+        return [self.locate(section, share) for section, share in enumerate(shares)] if self.spec.fused else [shares]
 
     def locate(self, section: int, span: range) -> Spans:
         """Where the trainer holds a run of one section."""
@@ -94,10 +94,12 @@ class SpecRoute(Route):
         if count == len(self.spec.fused.parts):  # as one tensor, so that a sender who regroups them can be modelled
             count = 1
         spans, start = {}, 0
-        for source, held in zip(section_specs(self.spec, count), source_sections(self.spec.fused, count), strict=True):
-            for index, section in enumerate(held):
-                own = section_spans(source, index, self.groups if source.fused else 1)
-                spans[section] = [range(start + span.start, start + span.stop) for span in own]
+        for source, indices in zip(
+            section_specs(self.spec, count), source_sections(self.spec.fused, count), strict=True
+        ):
+            for index, section in enumerate(indices):
+                in_source = section_spans(source, index, self.groups if source.fused else 1)
+                spans[section] = [range(start + span.start, start + span.stop) for span in in_source]
             start += sum(sections(source))
         return spans
 
@@ -142,12 +144,12 @@ class SpecRoute(Route):
         spec = self.spec
         if not (spec.fused or spec.padded_to):
             return 0, ()
-        held = rank_slices(spec, self.tensor_parallel_size, rank)
+        shares = rank_slices(spec, self.tensor_parallel_size, rank)
         if spec.fused:
-            lengths = {part.label: len(share) for part, share in zip(spec.fused.parts, held, strict=True)}
+            lengths = {part.label: len(share) for part, share in zip(spec.fused.parts, shares, strict=True)}
         else:
-            padding = len(range(max(held[0].start, sum(sections(spec))), held[0].stop))
-            lengths = {"": len(held[0]) - padding, PADDING: padding}
+            padding = len(range(max(shares[0].start, sum(sections(spec))), shares[0].stop))
+            lengths = {"": len(shares[0]) - padding, PADDING: padding}
         axis = len(spec.full_shape) - 1 - sharded_axis(spec) if spec.transposed else sharded_axis(spec)
         ends = dict(zip(lengths, accumulate(lengths.values()), strict=True))
         return axis + self.stacked, tuple(Section(name, ends[name] - n, ends[name]) for name, n in lengths.items() if n)
@@ -179,9 +181,9 @@ class SpecRoute(Route):
     def pattern(self, layer: str) -> Hashable:
         if not self.stacked:
             return id(self)
-        names = tuple(tuple(name.replace(layer, "\0", 1) for name in row) for row in self.layout.names)
-        key, spec = self.key.replace(layer, "\0", 1), replace(self.spec, scale_key=None)
-        return replace(self, key=key, spec=spec, layout=self.layout._replace(names=names))
+        names = "\n".join(self.layout.all_names()).replace(layer, "\0")
+        key, spec = self.key.replace(layer, "\0"), replace(self.spec, scale_key=None)
+        return names, replace(self, key=key, spec=spec, layout=self.layout._replace(names=()))
 
     def wrong_copies(self, matrix: Matrix) -> Iterator[tuple[Mistake, list[Copy]]]:
         if not self.spec.full_shape:
@@ -243,13 +245,13 @@ class SpecRoute(Route):
 
 def within(spans: Spans, part: range) -> Spans:
     """A part of what the spans give when they are laid end to end."""
-    found = []
+    pieces = []
     position = 0
     for span in spans:
         if piece := span[max(part.start - position, 0) : max(part.stop - position, 0)]:
-            found.append(piece)
+            pieces.append(piece)
         position += len(span)
-    return found
+    return pieces
 
 
 def _merged(spans: Spans) -> Spans:
@@ -329,16 +331,16 @@ def _other_orders(count: int) -> list[tuple[int, ...]]:
 
 def _wrong_slices(route: SpecRoute, fused: Fused, rank: int) -> Iterator[tuple[Mistake, Spans]]:
     """Some parts are the rank's own, and others are another rank's."""
-    own = route.blocks(rank)
+    right = route.blocks(rank)
     cause = "the wrong KV head was sent; a replicated head goes to neighbouring ranks"
     for heads in sorted({part.heads for part in fused.parts if part.heads and part.is_replicated(route.size)}):
         for head in range(heads):
             other = route.blocks(head * route.size // heads)
-            mixed = (other[n] if part.heads == heads else own[n] for n, part in enumerate(fused.parts))
+            mixed = (other[n] if part.heads == heads else right[n] for n, part in enumerate(fused.parts))
             yield Mistake("wrong-shard", cause, f"KV head {head}"), _in_turn(mixed)
     for n, (part, first) in enumerate(zip(fused.parts, route.blocks(0), strict=True)):
-        if first != own[n]:  # the sender forgot this part's offset
-            yield another_ranks_shard(f"rank 0's slice of {part.label}"), _in_turn([*own[:n], first, *own[n + 1 :]])
+        if first != right[n]:  # the sender forgot this part's offset
+            yield another_ranks_shard(f"rank 0's slice of {part.label}"), _in_turn([*right[:n], first, *right[n + 1 :]])
 
 
 def _in_turn(blocks: Iterable[Spans]) -> Spans:

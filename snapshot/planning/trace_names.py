@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -12,34 +11,31 @@ from snapshot.core.settings import Conventions
 from snapshot.core.trace import Trace
 from snapshot.planning.trace_locations import relocated
 from snapshot.trainers.locations import Location, Locations
+from snapshot.trainers.naming import without_wrappers
 from snapshot.trainers.trainer import Trainer
 from snapshot.trainers.transformers_moe import live_name, stacked_experts
 from snapshot.trainers.transformers_vision import other_names
-
-_WRAPPERS = re.compile(
-    r"^(?:(?:module|_orig_mod|base_model\.model)\.)+|\b(?:base_layer|_orig_mod|_\w+_wrapped_module)\."
-)
 
 
 def in_trainers_names(
     manifest: Manifest, trainer: Trainer, declared: Conventions, *, unwraps: bool
 ) -> tuple[Manifest, list[str]]:
     """The manifest, and what a report must say of it."""
-    heads, held = _tied_heads(manifest), trainer.tensors.keys()
+    heads, stored = _tied_heads(manifest), trainer.tensors.keys()
     fed = {**manifest.traces[0].fed, **{head: manifest.traces[0].fed[name] for head, (_, name) in heads.items()}}
-    spare = {_WRAPPERS.sub("", name) if unwraps else name: name for name in sorted(held - fed.keys())}
+    spare = {without_wrappers(name) if unwraps else name: name for name in sorted(stored - fed.keys())}
     converts = not trainer.origin.for_loader
 
     @cache
     def find(name: str) -> str | None:
         name = declared.trainer_name(name)
         others = [live_name(name), *(other_names(name) if unwraps else ())] if converts else []
-        return next((spare.pop(spelling) for spelling in (name, *others) if spelling in spare), None)
+        return next((spare.pop(candidate) for candidate in (name, *others) if candidate in spare), None)
 
-    lacking = {name: fed[name] for name in sorted(fed.keys() - held)}
-    names = {name: own for name in lacking if (own := find(name))}
+    lacking = {name: fed[name] for name in sorted(fed.keys() - stored)}
+    names = {name: trainers_name for name in lacking if (trainers_name := find(name))}
     stacks = stacked_experts({name: one for name, one in lacking.items() if converts and name not in names}, find)
-    heads = {head: embedding for head, embedding in heads.items() if head in held or head in names}
+    heads = {head: embedding for head, embedding in heads.items() if head in stored or head in names}
     if not (names or heads or stacks.by_name):
         return manifest, []
     traces = [_with_heads(trace, view, heads) for trace, view in zip(manifest.traces, manifest.views, strict=True)]
@@ -48,14 +44,14 @@ def in_trainers_names(
     views = [View(view.parameters, one.mapping(), one) for view, one in zip(manifest.views, traces, strict=True)]
     notices = [
         f"the loader knows {len(names)} of the trainer's tensors by other names, so a sync must rename them, "
-        f"such as {own} to {name}"
-        for name, own in list(names.items())[:1]
+        f"such as {trainers_name} to {name}"
+        for name, trainers_name in list(names.items())[:1]
     ]
     notices += [
-        f"the trainer stacks its experts, such as in {own}, and the loader was traced with one tensor for each. So a "
-        "sync must split the stacks, as the plan does. Whether load_weights takes them stacked is not known until it "
-        "is traced with this trainer"
-        for own in list(stacks.shapes)[:1]
+        f"the trainer stacks its experts, such as in {trainers_name}, and the loader was traced with one tensor for "
+        "each. So a sync must split the stacks, as the plan does. Whether load_weights takes them stacked is not "
+        "known until it is traced with this trainer"
+        for trainers_name in list(stacks.shapes)[:1]
     ]
     return Manifest(views, manifest.holds, manifest.provenance, manifest.recipe), notices
 

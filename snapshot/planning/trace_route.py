@@ -33,8 +33,8 @@ class Traces:
                 for write in writes:
                     by_stack[write.names].add(write.source)
         by_name: dict[str, frozenset[Box]] = {}
-        for names, found in by_stack.items():
-            boxes = frozenset(found)
+        for names, sources in by_stack.items():
+            boxes = frozenset(sources)
             by_name.update({name: by_name[name] | boxes if name in by_name else boxes for name in names})
         fed, left = self.by_rank[0].fed, cache(uncovered)
         return {name: parts for name, boxes in by_name.items() if (parts := left(fed[name].shape, boxes))}
@@ -123,7 +123,8 @@ class TraceRoute(Route):
             parts = sorted(matrix.copies, key=lambda copy: copy.target)
             axes = [axis for axis, side in enumerate(parts[0].target) if side != parts[1].target[axis]]
             names = {write.target[self.stacked :]: _section(write) for write in self._writes(matrix.rank)}
-            for order in list(permutations(parts))[1:] if len(axes) == 1 else ():
+            other_orders = list(permutations(parts))[1:] if len(axes) == 1 else []
+            for order in other_orders:
                 shown = (names.get(copy.target[self.stacked :]) or _module(copy.name) for copy in order)
                 cause = f"the parts are in the order {', '.join(shown)}"
                 yield Mistake("halves-swapped" if len(parts) == 2 else "qkv-order", cause), _end_to_end(order, axes[0])

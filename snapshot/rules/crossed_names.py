@@ -19,7 +19,7 @@ _MOST_RIVALS = 100
 
 
 class _EntryWords(NamedTuple):
-    """A mapping entry without its indices, which `layer-mismatch` and `expert-order` judge."""
+    """A mapping entry without its indices, which `layer-mismatch` and `expert-order` look at."""
 
     key: frozenset[str]  # its words
     name: frozenset[str]
@@ -36,15 +36,13 @@ def check_crossed(manifest: Manifest, families: Mapping[str, str] | None) -> lis
     causes = Causes()
     for key, owner in owners.items():
         pattern = "{n}".join(split_indices(owner)[0])
-        causes.add("crossed-names", f"the key is mapped to the trainer tensor that belongs to `{pattern}`", key, ())
+        causes.add("crossed-names", f"the key is mapped to the trainer tensor that belongs to `{pattern}`", key)
     for key, variants in manifest.variants.items():
         if len(variants) > 1 and key not in owners:
             # Ranks may count layers or experts from their own first, so only the words must agree.
             patterns = {split_indices(names)[0] for _, names, _ in variants if isinstance(names, str)}
             if len(patterns) > 1:
-                causes.add(
-                    "crossed-names", "the key is mapped to different trainer tensors on different ranks", key, ()
-                )
+                causes.add("crossed-names", "the key is mapped to different trainer tensors on different ranks", key)
     return causes.findings()
 
 
@@ -55,7 +53,7 @@ def _by_family(manifest: Manifest, families: Mapping[str, str] | None) -> Iterat
         return
     try:
         usual = lay_out(recipe, families, manifest.parameters).mapping()
-    except SnapshotError:  # the plan says that there is no description
+    except SnapshotError:  # the plan says that there are no specs
         return
     owners: dict[TrainingNames | None, str] = {names: key for key, names in usual.items() if key in manifest.variants}
     for key, variants in manifest.variants.items():

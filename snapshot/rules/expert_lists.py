@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from snapshot.core.findings import Finding
+from snapshot.core.findings import Causes, Finding
 from snapshot.core.manifest import Manifest, Parameter, View, split_on
 from snapshot.core.patterns import Template, split_indices
 
@@ -27,8 +27,7 @@ Layer = dict[str, list[tuple[NameList, list[int]]]]  # for each ending of a name
 
 
 def check_expert_lists(manifest: Manifest) -> list[Finding]:
-    lists = _lists(manifest)
-    keys_by_cause: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    lists, causes = _lists(manifest), Causes()
     for faults in (
         _unexpanded(manifest, lists),
         _duplicates(manifest, lists),
@@ -38,8 +37,8 @@ def check_expert_lists(manifest: Manifest) -> list[Finding]:
         _mixed(lists),
     ):
         for rule, message, key in faults:
-            keys_by_cause[rule, message][key] = None
-    return [Finding(rule, tuple(keys), message) for (rule, message), keys in keys_by_cause.items()]
+            causes.add(rule, message, key)
+    return causes.findings()
 
 
 def with_whole_lists(manifest: Manifest) -> Manifest:
@@ -121,7 +120,9 @@ def _duplicates(manifest: Manifest, lists: list[NameList]) -> Iterator[ListFault
                 "as global ids"
             )
             yield "duplicate-source", message, item.key
-        for name in item.names if item.ids else ():
+        if not item.ids:
+            continue
+        for name in item.names:
             other = first_user.setdefault(name, item)
             if other is not item and _two_stacks(item, other):
                 for key in (other.key, item.key):

@@ -65,7 +65,7 @@ def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -
     if loader is None:
         outcome.notices.append("the architecture is unknown, so the names that its loader accepts were not checked")
     causes = Causes(len(plan.manifest.views))
-    doubted = set()
+    unchecked = set()
     for target in plan:
         if target.route is None:  # another rule says why
             continue
@@ -77,17 +77,17 @@ def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -
         is_whole = target.spec is not None and target.spec.split_axis is None
         if is_whole and ".o_proj." in target.key and recipe and recipe.settings["tensor_parallel_size"] > 1:
             causes.add("not-checked", _SEQUENCE_PARALLEL, target.key, target.ranks)
-            doubted.add(target.key)
+            unchecked.add(target.key)
         takes_stacks = loader and loader.stacked_experts
         if takes_stacks and target.source_layout and target.source_layout.slots and target.source_layout.out_in:
             causes.add("sent-mismatch", _TURN, target.key, target.ranks)
-        codes = [dtype for dtype in target.source_dtypes if is_quantized(dtype) or is_wide_integer(dtype)]
-        if codes and target.unresolved and target.unresolved.cause is Cause.UNKNOWN_LAYOUT:
+        raw_dtypes = [dtype for dtype in target.source_dtypes if is_quantized(dtype) or is_wide_integer(dtype)]
+        if raw_dtypes and target.unresolved and target.unresolved.cause is Cause.UNKNOWN_LAYOUT:
             if "float" in (wanted := target.parameter.dtype or "") and not is_quantized(wanted):
-                causes.add("sent-mismatch", _ONLY_CAST.format(codes[0]), target.key, target.ranks)
+                causes.add("sent-mismatch", _ONLY_CAST.format(raw_dtypes[0]), target.key, target.ranks)
             else:
                 causes.add("not-checked", target.unresolved.message, target.key, target.ranks)
-                doubted.add(target.key)
+                unchecked.add(target.key)
         elif is_quantized(target.parameter.dtype) and not all(
             is_quantized(plan.trainer.stored(name).dtype) for name in target.sources
         ):
@@ -95,12 +95,12 @@ def _check_loadable(plan: Plan, families: Mapping[str, str], outcome: Outcome) -
                 causes.add("sent-mismatch", _UNSCALED, target.key, target.ranks)
             else:
                 causes.add("not-checked", _UNQUANTIZED, target.key, target.ranks)
-                doubted.add(target.key)
+                unchecked.add(target.key)
     if loader:
         _check_head(plan, loader, causes)
     outcome.findings += causes.findings()
-    if doubted:
-        outcome.partial.append(f"how the loader fills {len(doubted)} tensor(s) is not known")
+    if unchecked:
+        outcome.partial.append(f"how the loader fills {len(unchecked)} tensor(s) is not known")
 
 
 def _check_head(plan: Plan, loader: Loader, causes: Causes) -> None:

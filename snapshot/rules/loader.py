@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 
 from snapshot.core.copies import Box, full_box, show_box
@@ -34,8 +33,8 @@ def check_loader(plan: Plan, *, trainer_is_assumed: bool) -> Outcome:
         message = "the tracer cannot follow the loader through {}"
         outcome.findings += _by_reason("not-checked", loader.untraceable, message)
         # Once the tracer has lost track, the findings on the other tensors cannot be trusted either.
-        gaps = outcome.undecided if loader.loses_track else outcome.partial
-        gaps.append(f"what the loader does with {len(loader.untraceable)} tensor(s) is not known")
+        remarks = outcome.undecided if loader.loses_track else outcome.partial
+        remarks.append(f"what the loader does with {len(loader.untraceable)} tensor(s) is not known")
     if lacking := loader.untraceable_lacking:
         outcome.undecided.append(
             f"the loader computes with {len(lacking)} tensor(s) that the trainer lacks or has in a different shape, "
@@ -92,7 +91,7 @@ def _never_written(parts: list[Box], shape: Shape) -> str:
 
 
 def _by_reason(rule: str, reasons: Mapping[str, str], message: str) -> list[Finding]:
-    names: dict[str, list[str]] = defaultdict(list)
+    causes = Causes()
     for name in sorted(reasons, key=natural_key):
-        names[reasons[name]].append(name)
-    return [Finding(rule, tuple(found), message.format(reason)) for reason, found in names.items()]
+        causes.add(rule, message.format(reasons[name]), name)
+    return causes.findings()

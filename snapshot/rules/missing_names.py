@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from snapshot.core.edits import FUSIONS, Edit, common_ends, edits_between, rivals, words_of
 from snapshot.core.patterns import split_indices
+from snapshot.trainers.naming import WRAPPERS
 
 Segments = tuple[str, ...]  # of a name, with INDEX for each layer or expert number
 
 INDEX = "{n}"
-_WRAPPERS = {"module", "_orig_mod", "_layers", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _LORA_WRAPPERS = {"base_model", "base_layer"}
 
 
@@ -43,7 +43,7 @@ def explain_missing(
     wanted, offered = _by_pattern(missing), _by_pattern(unused)
     pairs = _pair(wanted, offered)
     edits = {pattern: edits_between(pattern, candidate.segments) for pattern, candidate in pairs.items()}
-    support = Counter(edit for found in edits.values() for edit in found)
+    support = Counter(edit for of_pattern in edits.values() for edit in of_pattern)
     examples = {edit: wanted[pattern][0] for pattern in sorted(edits, reverse=True) for edit in edits[pattern]}
     only_some = {edit for edit in examples if some_found or support[edit] < len(edits)}
     causes: dict[str, list[MissingCause]] = {}
@@ -149,8 +149,9 @@ def _edit_cause(edit: Edit, at_start: bool, example: str, only_some: bool) -> Mi
     elif old:
         cause = f"the mapping has `{old}.` where the trainer has nothing, as in `{example}`"
     else:
-        origin = " (LoRA's wrapper)" if _LORA_WRAPPERS.intersection(edit.new) else ""
-        origin = origin or (" (a wrapper)" if _WRAPPERS.intersection(edit.new) else "")
+        origin = ""
+        if wrappers := set(WRAPPERS).intersection(edit.new):
+            origin = " (LoRA's wrapper)" if wrappers & _LORA_WRAPPERS else " (a wrapper)"
         cause = f"the trainer's names have an extra `{new}.`{origin}"
         if not at_start:
             return MissingCause(f"{cause}. If the sync renames, declare a rewrite for each module that has it")

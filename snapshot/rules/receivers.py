@@ -17,7 +17,7 @@ _NAME_IN_2025 = re.compile(r"model_state\.tp0[0-9]+\.pdparams")
 
 class Receiver(NamedTuple):
     opens_files: bool  # otherwise, files that are given are a record of what went another way
-    exact_keys: bool = False  # it raises on a name that it lacks, and on a key that is not sent, second names included
+    exact_keys: bool = False  # it raises on a name that it lacks, and on a key that is not sent, aliases included
 
 
 UNKNOWN_RECEIVER = Receiver(opens_files=True)

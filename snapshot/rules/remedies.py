@@ -24,9 +24,9 @@ def advise(plan: Plan, settings: Settings, names: Outcome, shapes: Outcome) -> N
     """Adds to the last finding that the advice would fix, so that it is read after them all."""
     if plan.loader.casts:  # a loader takes the names that it takes, whatever is declared
         if names.findings and not (plan.trainer.views or plan.trainer.origin.for_loader):
-            found = recognize(plan.manifest, plan.trainer)
-            if found and found[0].suits_loader:
-                advice = f"The trainer has {found[0].name}'s names, which --trainer_format auto translates"
+            recognized = recognize(plan.manifest, plan.trainer)
+            if recognized and recognized[0].suits_loader:
+                advice = f"The trainer has {recognized[0].name}'s names, which --trainer_format auto translates"
                 advice += ' (trainer_format="auto" in Python)'
                 names.findings[0] = _and(names.findings[0], advice)
         return
@@ -70,56 +70,60 @@ def _format_that_fits(plan: Plan, settings: Settings) -> str | None:
 
 def _rewrites(plan: Plan, declared: Conventions) -> tuple[tuple[Rewrite, ...], int]:
     """The declared rewrites and those that fix the most names, in an order that works; and how many stay missing."""
-    mapping, held = plan.manifest.mapping, set(plan.trainer.tensors)
+    mapping, stored = plan.manifest.mapping, set(plan.trainer.tensors)
     asked = {name: target for target in plan for name in names_in(mapping.get(target.key))[:1]}
     # One name stands for its pattern. What the plan finds otherwise, such as a tied head, needs no rewrite.
     patterns = {(split_indices(name)[0], False): name for name, target in asked.items() if target.missing}
-    patterns |= {(split_indices(name)[0], True): name for name in asked if declared.trainer_name(name) in held}
+    patterns |= {(split_indices(name)[0], True): name for name in asked if declared.trainer_name(name) in stored}
     wanted = [declared.trainer_name(name) for name in patterns.values()]
-    if wrapper := _wrapper(wanted, held):
-        held = {name.removeprefix(f"{wrapper}.") for name in held}
-    own = own_names(held)
+    if wrapper := _wrapper(wanted, stored):
+        stored = {name.removeprefix(f"{wrapper}.") for name in stored}
+    by_plain_name = own_names(stored)
 
-    def found(rewrites: tuple[Rewrite, ...]) -> set[str]:
+    def resolved(rewrites: tuple[Rewrite, ...]) -> set[str]:
         rename = Conventions(rewrites=rewrites).trainer_name
-        return {name for name in wanted if rename(name) in held}
+        return {name for name in wanted if rename(name) in stored}
 
     chosen: tuple[Rewrite, ...] = ()
-    while len(so_far := found(chosen)) < len(set(wanted)):
+    while len(so_far := resolved(chosen)) < len(set(wanted)):
         rename = Conventions(rewrites=(*declared.rewrites, *chosen)).trainer_name
-        unused = held - {rename(name) for names in mapping.values() for name in names_in(names)}
+        unused = stored - {rename(name) for names in mapping.values() for name in names_in(names)}
         missing = set(map(Conventions(rewrites=chosen).trainer_name, set(wanted) - so_far))
         trials = [
             (*chosen[:place], rewrite, *chosen[place:])
-            for rewrite in _candidates(missing, unused, own)
+            for rewrite in _candidates(missing, unused, by_plain_name)
             for place in range(len(chosen), -1, -1)
         ]
-        best = max((trial for trial in trials if found(trial) > so_far), key=lambda one: len(found(one)), default=None)
+        best = max(
+            (trial for trial in trials if resolved(trial) > so_far), key=lambda one: len(resolved(one)), default=None
+        )
         if best is None:
             break
         chosen = best
     last = [Rewrite("", wrapper)] if wrapper else []
-    return (*declared.rewrites, *chosen, *last), len(set(wanted) - found(chosen))
+    return (*declared.rewrites, *chosen, *last), len(set(wanted) - resolved(chosen))
 
 
-def _wrapper(wanted: list[str], held: set[str]) -> str:
+def _wrapper(wanted: list[str], stored: set[str]) -> str:
     """A prefix of all the trainer's names that the mapping lacks. It goes on last, clear of the other rewrites."""
-    own = own_names(held)
-    pairs = ((name, own.get(plain_name(name), "")) for name in wanted)
+    by_plain_name = own_names(stored)
+    pairs = ((name, by_plain_name.get(plain_name(name), "")) for name in wanted)
     prefixes = [theirs[: -len(name) - 1] for name, theirs in pairs if theirs.endswith(f".{name}")]
     prefix = min(prefixes, key=len, default="")
-    return prefix if held.isdisjoint(wanted) and all(name.startswith(f"{prefix}.") for name in held) else ""
+    return prefix if stored.isdisjoint(wanted) and all(name.startswith(f"{prefix}.") for name in stored) else ""
 
 
-def _candidates(missing: Collection[str], unused: Collection[str], own: dict[str, str]) -> Iterator[Rewrite]:
+def _candidates(missing: Collection[str], unused: Collection[str], by_plain_name: dict[str, str]) -> Iterator[Rewrite]:
     causes, _ = explain_missing(missing, unused, some_found=True)
     pairs = {cause.rewrite: None for name in sorted(causes) for cause in causes[name] if cause.rewrite}
     known: dict[tuple[str, ...], None] = {}
     for name in sorted(missing):
-        ours, theirs = tuple(name.split(".")), tuple(own.get(plain_name(name), name).split("."))
+        ours, theirs = tuple(name.split(".")), tuple(by_plain_name.get(plain_name(name), name).split("."))
+        if ours == theirs:
+            continue
         start, end = common_ends(ours, theirs)
         # Bare, or with the segment before or after it, which keeps other names out of it.
-        for before, after in ((0, 0), (1, 0), (0, 1), (1, 1)) if ours != theirs else ():
+        for before, after in ((0, 0), (1, 0), (0, 1), (1, 1)):
             pair = [".".join(side[max(start - before, 0) : len(side) - end + after]) for side in (ours, theirs)]
             if not any(segment.isdecimal() for side in pair for segment in side.split(".")):
                 known[tuple(pair)] = None

@@ -35,8 +35,8 @@ def check_delivery(manifest: Manifest, delivered: Delivery, strategy: str | None
         outcome.partial.append(f"what is sent to rank {show_ids(absent)} was not given")
     if manifest.recipe and len(manifest.views) < (size := manifest.recipe.ranks):
         # A rank that hands over its own tensors means to check itself alone. Files stand for the whole sync.
-        gaps = outcome.partial if from_files else outcome.notices
-        gaps.append(
+        remarks = outcome.partial if from_files else outcome.notices
+        remarks.append(
             f"the manifest covers {len(manifest.views)} of its model's {size} ranks, and the others were not checked"
         )
     return outcome
@@ -59,9 +59,8 @@ def check_sent(manifest: Manifest, delivered: Delivery, strategy: str | None = N
         if key in views[rank].parameters:
             check.check_tensor(rank, key, views[rank].parameters[key], tensor)
     if len(views) > len(manifest.views):
-        check.notices[f"the manifest does not record ranks, so all {len(views)} were compared with the same names"] = (
-            None
-        )
+        notice = f"the manifest does not record ranks, so all {len(views)} were compared with the same names"
+        check.notices[notice] = None
     findings = check.causes.findings()
     if receiver.opens_files and manifest.provenance.engine != "vllm":
         findings += unreadable_files(delivered, strategy_given=strategy is not None)
@@ -129,7 +128,7 @@ class _SentCheck:
             faults.append(f"sent as {list(shape)} instead of {list(parameter.shape)}{hint}")
         if dtype != wanted:
             remedy = " (float8 is int8 in numpy and in a pickle; save Paddle tensors with safetensors=True)"
-            faults.append(f"sent as {dtype} instead of {wanted}{remedy * lost_float8}")
+            faults.append(f"sent as {dtype} instead of {wanted}" + (remedy if lost_float8 else ""))
         if faults:
             self.add("sent-mismatch", f"the receiver rejects it: {', and '.join(faults)}", key, rank)
         elif not tensor.has_values:
@@ -138,8 +137,8 @@ class _SentCheck:
             self.add("sent-mismatch", _STRIDED, key, rank)
 
     def _check_unknown(self, rank: int, view: View, sent: Weights, unknown: list[str]) -> None:
-        held = {key: sent[key] for key in view.parameters if key in sent}
-        arriving = {tensor.identity for tensor in held.values()}
+        accepted = {key: sent[key] for key in view.parameters if key in sent}
+        arriving = {tensor.identity for tensor in accepted.values()}
         training_names = {name for names in view.mapping.values() for name in names_in(names)}
         headless = self.manifest.ties_head and not any(map(_is_head, view.parameters))
         for name in unknown:
@@ -166,9 +165,9 @@ def _is_head(key: str) -> bool:
     return "lm_head" in key.split(".") and key.endswith(".weight")
 
 
-def _shape_hint(sent: Shape, held: Shape, ranks: int) -> str:
-    if len(held) > 1 and sent == (*held[:-2], held[-1], held[-2]):
+def _shape_hint(sent: Shape, expected: Shape, ranks: int) -> str:
+    if len(expected) > 1 and sent == (*expected[:-2], expected[-1], expected[-2]):
         return " (transposed)"
-    if any(sent == (*held[:axis], held[axis] * ranks, *held[axis + 1 :]) for axis in range(len(held))):
+    if any(sent == (*expected[:axis], expected[axis] * ranks, *expected[axis + 1 :]) for axis in range(len(expected))):
         return " (the full tensor, not the rank's shard)"
     return ""

@@ -8,18 +8,19 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 
 from snapshot.core.dtypes import is_quantized
-from snapshot.core.findings import Finding, Outcome
+from snapshot.core.findings import Causes, Finding, Outcome
 from snapshot.core.manifest import names_in
 from snapshot.core.patterns import fold, split_indices
 from snapshot.core.settings import Conventions
 from snapshot.planning.plan import QUANTIZATION_SCALE, Plan, Target
 from snapshot.planning.ties import are_one, sources_of_aliases, unused_heads
 from snapshot.rules.missing_names import MissingCause, explain_missing
-from snapshot.trainers.views import stored_names
+from snapshot.trainers.views import Views, stored_names
 
 _LEFT_BEHIND = (
     "the tensor is trained, but no rollout tensor is filled from it, so the rollout model computes without it"
 )
+_UNUSED = "no rollout tensor is filled from this tensor, which is {}"
 _PARTLY_LEFT = "part of the tensor reaches no rank, because some ranks lack the rollout tensor that it fills"
 _PARTLY_READ = "the loader reads only part of the tensor, and raises no error"
 _OVERWRITTEN = (
@@ -45,10 +46,10 @@ _LANGUAGE_MODEL = re.compile(r"(^|\.)(lm_head|embed_tokens|layers|norm)\.")
 
 
 def check_names(plan: Plan, declared: Conventions) -> Outcome:
-    held = plan.trainer.tensors
+    tensors = plan.trainer.tensors
     asking = [target for target in plan if target.sources and not target.is_alias]
-    used = {name for target in plan for name in target.sources if name in held}
-    unnamed = [name for name in held if name not in used and name not in plan.loader.may_use]
+    used = {name for target in plan for name in target.sources if name in tensors}
+    unnamed = [name for name in tensors if name not in used and name not in plan.loader.may_use]
     # An alias needs no use of its own, unless it shows a layer that the rollout model lacks.
     aliases = {name for name in unnamed if not used.isdisjoint(plan.trainer.ties.get(name, ()))}
     aliases -= _in_other_layers(aliases, used)
@@ -59,7 +60,7 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
     keys_by_cause: dict[MissingCause, dict[str, None]] = defaultdict(dict)
     for target in asking:
         explained = [causes.get(name) for name in target.missing]
-        for cause in sorted({cause for found in explained for cause in found or ()}):
+        for cause in sorted({cause for of_name in explained for cause in of_name or ()}):
             keys_by_cause[cause][target.key] = None
         if not all(explained):
             keys_by_cause[MissingCause(_plain_cause(target))][target.key] = None
@@ -70,26 +71,21 @@ def check_names(plan: Plan, declared: Conventions) -> Outcome:
     if unused:
         unused_tensors = _UnusedTensors(plan, used | missing_names)
         outcome.findings += unused_tensors.findings([name for name in unused if name not in suggested])
-        outcome.secondary = list(unused_tensors.findings([name for name in unused if name in suggested]))
+        outcome.secondary = unused_tensors.findings([name for name in unused if name in suggested])
     outcome.findings += [*_partly_read(plan), *_overwritten(plan)]
-    outcome.findings, outcome.secondary = (_as_stored(plan, some) for some in (outcome.findings, outcome.secondary))
+    outcome.findings = _as_stored(outcome.findings, plan.trainer.views)
+    outcome.secondary = _as_stored(outcome.secondary, plan.trainer.views)
     if not used:
         outcome.undecided.append("no trainer names could be compared")
     return outcome
 
 
-def _as_stored(plan: Plan, findings: list[Finding]) -> list[Finding]:
+def _as_stored(findings: list[Finding], views: Views) -> list[Finding]:
     """With the trainer's own names, where the plan knows its tensors by others."""
-    return (
-        [
-            finding
-            if finding.rule == "missing-in-trainer"
-            else replace(finding, keys=stored_names(finding.keys, views))
-            for finding in findings
-        ]
-        if (views := plan.trainer.views)
-        else findings
-    )
+    return [
+        finding if finding.rule == "missing-in-trainer" else replace(finding, keys=stored_names(finding.keys, views))
+        for finding in findings
+    ]
 
 
 def _plain_cause(target: Target) -> str:
@@ -125,16 +121,14 @@ class _UnusedTensors:
             range(layers - tail, layers) if type(layers) is int and isinstance(tail, int) else range(0)
         )
 
-    def findings(self, names: list[str]) -> Iterator[Finding]:
-        groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    def findings(self, names: list[str]) -> list[Finding]:
+        causes = Causes()
         for name in names:
             if reason := self._why_not_needed(name):
-                groups["unused-by-rollout", f"no rollout tensor is filled from this tensor, which is {reason}"].append(
-                    name
-                )
+                causes.add("unused-by-rollout", _UNUSED.format(reason), name)
             else:
-                groups["left-behind", _ADAPTERS if "lora_" in name else _LEFT_BEHIND].append(name)
-        return (Finding(rule, tuple(group), message) for (rule, message), group in groups.items())
+                causes.add("left-behind", _ADAPTERS if "lora_" in name else _LEFT_BEHIND, name)
+        return causes.findings()
 
     def _why_not_needed(self, name: str) -> str | None:
         for what, pattern in _NOT_NEEDED.items():

@@ -12,7 +12,7 @@ from snapshot.planning.plan import Cause, Plan, Target, casts_of
 
 def check_shapes(plan: Plan, *, warns_of_casts: bool) -> Outcome:
     """A cast needs no warning where the plan or the engine's loader makes it, or where its result is compared."""
-    outcome = Outcome(notices=[*plan.notices, *plan.trainer.notices], undecided=list(plan.trainer.doubts))
+    outcome = Outcome(notices=[*plan.notices, *plan.trainer.notices], undecided=list(plan.trainer.undecided))
     causes = Causes(len(plan.manifest.views))
     compared: set[str] = set()
     unchecked: dict[Cause, set[str]] = defaultdict(set)
@@ -30,11 +30,13 @@ def check_shapes(plan: Plan, *, warns_of_casts: bool) -> Outcome:
         elif unresolved:
             causes.add("not-checked", f"shapes: {unresolved.message}", key, target.ranks)
             unchecked[unresolved.cause].add(key)
-        for cast in casts_of(target) if warns_of_casts else ():
-            message = f"the trainer has {cast.source}, the rollout model {cast.target}; {effect}"
-            causes.add("dtype-mismatch", message, key, target.ranks)
-        for step in () if _integers_for_floats(target) else target.steps:
-            conversions[str(step)][key] = None
+        if warns_of_casts:
+            for cast in casts_of(target):
+                message = f"the trainer has {cast.source}, the rollout model {cast.target}; {effect}"
+                causes.add("dtype-mismatch", message, key, target.ranks)
+        if not _integers_for_floats(target):
+            for step in target.steps:
+                conversions[str(step)][key] = None
     outcome.findings, outcome.compared = causes.findings(), len(compared)
     outcome.conversions = {step: list(keys) for step, keys in conversions.items()}
     if keys := unchecked[Cause.TRAINER_NOT_WHOLE]:

@@ -14,6 +14,8 @@ from snapshot.core.patterns import natural_key
 from snapshot.core.settings import Known
 from snapshot.core.verdict import Judged, check_fail_on
 
+_ALLOW_PARTIAL = "; pass --allow_partial (allow_partial=True in Python) to pass without that"
+
 
 class JudgedCheck(Judged):
     def __init__(
@@ -38,9 +40,9 @@ class JudgedCheck(Judged):
         self.hidden = Counter()
         shown = []
         for outcome in outcomes.values():
-            own = list(filter(None, map(self._shown_part, outcome.findings)))
-            is_explained = any(finding.level == "error" for finding in own)
-            shown += own if is_explained else [*own, *filter(None, map(self._shown_part, outcome.secondary))]
+            unhidden = list(filter(None, map(self._shown_part, outcome.findings)))
+            is_explained = any(finding.level == "error" for finding in unhidden)
+            shown += unhidden if is_explained else [*unhidden, *filter(None, map(self._shown_part, outcome.secondary))]
         self.findings: list[Finding] = sorted(shown, key=lambda finding: finding.level != "error")
         partial = [what for outcome in outcomes.values() for what in outcome.partial]
         undecided = [why for outcome in outcomes.values() for why in outcome.undecided]
@@ -50,9 +52,8 @@ class JudgedCheck(Judged):
         if failed or allow_partial:
             self.notices += partial
         else:
-            helps = allow_partial is not None and not undecided
-            remedy = "; pass --allow_partial (allow_partial=True in Python) to pass without that"
-            self.undecided += [what + remedy * helps for what in partial]
+            remedy = _ALLOW_PARTIAL if allow_partial is not None and not undecided else ""
+            self.undecided += [what + remedy for what in partial]
         if errors:
             self.notices += undecided
         self.exit_code = COULD_NOT_TELL if self.undecided else FAILED if failed else PASSED

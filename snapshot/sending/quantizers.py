@@ -1,4 +1,4 @@
-"""One rank's matrix in the quantized form that FastDeploy stores: its codes and their scales."""
+"""One rank's matrix in the quantized form that FastDeploy stores: its quantized values and their scales."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def quantize(
         return _weight_only(matrix, method, scale_dtype, arch)
     if method != "block_wise_fp8" or block is None:
         raise SnapshotError(f"weights cannot be quantized as {method} with block {block}")
-    codes, scales = _block_wise_fp8(matrix, block)
-    return codes, cast(scales, scale_dtype)
+    quantized, scales = _block_wise_fp8(matrix, block)
+    return quantized, cast(scales, scale_dtype)
 
 
 def _weight_only(matrix: Array, method: str, dtype: str, arch: int) -> tuple[Array, Array]:
@@ -36,8 +36,8 @@ def _weight_only(matrix: Array, method: str, dtype: str, arch: int) -> tuple[Arr
     if not paddle.in_dynamic_mode():
         raise SnapshotError(f"{method} weights cannot be made while Paddle is in static mode")
     weight = paddle.to_tensor(values.view(np.uint16) if dtype == "bfloat16" else values, place=paddle.CPUPlace())
-    codes, scales = paddle.nn.quant.weight_quantize(weight, algo=f"weight_only_int{BITS[method]}", arch=arch)
-    return codes.numpy(), scales.numpy().view(number_type(dtype))
+    quantized, scales = paddle.nn.quant.weight_quantize(weight, algo=f"weight_only_int{BITS[method]}", arch=arch)
+    return quantized.numpy(), scales.numpy().view(number_type(dtype))
 
 
 def _paddle(method: str) -> Any:
@@ -56,7 +56,7 @@ def _block_wise_fp8(matrix: Array, block: tuple[int, int]) -> tuple[Array, Array
     """Each block is scaled so that its largest magnitude becomes FP8's largest, in the steps of 2026's FastDeploy."""
     height, width = block
     starts = np.arange(0, matrix.shape[1], width)
-    codes = np.empty(matrix.shape, number_type(FP8))
+    quantized = np.empty(matrix.shape, number_type(FP8))
     factors = np.empty((-(-len(matrix) // height), len(starts)), np.float32)
     for index, top in enumerate(range(0, len(matrix), height)):
         band = matrix[top : top + height].astype(np.float32)
@@ -65,11 +65,11 @@ def _block_wise_fp8(matrix: Array, block: tuple[int, int]) -> tuple[Array, Array
         with np.errstate(divide="ignore", over="ignore"):
             factors[index] = np.where(largest == 0, 1, np.minimum(FP8_LARGEST / largest, np.finfo(np.float32).max))
         band *= factors[index].repeat(width)[: matrix.shape[1]]
-        codes[top : top + height] = band
-    return codes, 1 / factors
+        quantized[top : top + height] = band
+    return quantized, 1 / factors
 
 
 def _require_finite(values: Array) -> None:
-    """Quantizing would turn a NaN into an ordinary code, or spoil all the values that share its scale."""
+    """Quantizing would turn a NaN into an ordinary value, or spoil all the values that share its scale."""
     if not np.isfinite(values).all():
         raise SnapshotError("the weight contains NaN or infinity, which cannot be quantized")

@@ -82,13 +82,15 @@ class TrainerReader:
 
     def require_equal_replicas(self) -> None:
         """A collective. It compares only small tensors: norms and buffers are cheap, and drift if anything does."""
-        own = {}
-        for name in self.plan.stored_sources if self.group.size > 1 else ():
+        if self.group.size == 1:
+            return
+        local = {}
+        for name in self.plan.stored_sources:
             for box, owners in self.plan.trainer.stored(name).shards:
                 if len(owners) > 1 and self.group.rank in owners and box_size(box) <= _LARGEST_COMPARED:
-                    own[name, box] = zlib.crc32(self.read(name, box).tobytes())
+                    local[name, box] = zlib.crc32(self.read(name, box).tobytes())
         firsts: dict[tuple[str, Box], tuple[int, int]] = {}
-        for rank, checksums in enumerate(self.group.gather(own)):
+        for rank, checksums in enumerate(self.group.gather(local)):
             for (name, box), checksum in checksums.items():
                 first_rank, first = firsts.setdefault((name, box), (rank, checksum))
                 if first != checksum:

@@ -87,7 +87,9 @@ def _parameters(base: Metadata) -> dict[str, str]:
 def _modules_without_adapter(adapters: Sequence[Adapter], base: Metadata) -> list[list[str]]:
     """For each, the names that it may have had in the trained model, which need not be laid out as the base is."""
     adapted = {plain_name(adapter.module) for adapter in adapters}
-    spelled = {plain_name(adapter.module).rpartition(".")[2]: adapter.module.rpartition(".")[2] for adapter in adapters}
+    trained_names = {
+        plain_name(adapter.module).rpartition(".")[2]: adapter.module.rpartition(".")[2] for adapter in adapters
+    }
     roots = defaultdict(set)  # by the first segment after the root, such as `layers` or `visual`
     for adapter in adapters:
         root, _ = split_root(adapter.module.removeprefix(PEFT_ROOT))
@@ -101,16 +103,16 @@ def _modules_without_adapter(adapters: Sequence[Adapter], base: Metadata) -> lis
         kind = plain.rpartition(".")[2]
         parent, own_parent = plain.removesuffix(kind), own[: own.rfind(".") + 1]
         kinds = [kind]
-        if kind not in spelled and _FUSED_OF.get(kind) in spelled:
+        if kind not in trained_names and _FUSED_OF.get(kind) in trained_names:
             kinds = [_FUSED_OF[kind]]
-        elif kind not in spelled and spelled.keys() & SEPARATE.get(kind, ()):
+        elif kind not in trained_names and trained_names.keys() & SEPARATE.get(kind, ()):
             kinds = list(SEPARATE[kind])
-        elif kind not in spelled and adapters[0].out_in:  # peft's models may well hold the parts separately
+        elif kind not in trained_names and adapters[0].out_in:  # peft's models may well hold the parts separately
             kinds += SEPARATE.get(kind, ())
         parents = parent, _ONE_EXPERT.sub(".experts.", parent)  # an adapter on a stack is one on each expert
         for trained in kinds:
             if not any(one + other in adapted for one in parents for other in _overlapping(trained)):
-                module = own if trained == kind else own_parent + spelled.get(trained, trained)
+                module = own if trained == kind else own_parent + trained_names.get(trained, trained)
                 possible = roots.get(plain.partition(".")[0]) or {own_root.removeprefix(PEFT_ROOT), "model."}
                 modules.append([root + module for root in sorted(possible)] if "." in module else [module])
     return modules

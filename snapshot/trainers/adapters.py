@@ -19,6 +19,7 @@ from snapshot.trainers.saved_modules import PEFT_ROOT, several_adapters
 from snapshot.trainers.trainer import Adapter, LiveScalings, Trainer
 from snapshot.trainers.transformers_moe import by_trained_name
 from snapshot.trainers.tuners import STACKS, not_modelled, peft_version, require_plain_settings, require_plain_tensors
+from snapshot.weights.live import inner_attribute
 
 _PADDLES_STACKS = (*STACKS, "weight1", "weight2")
 # Paddle has `X.lora_A`, and `X_lora_A` for a stack of experts. peft has `X.lora_A.weight` and `X.lora_embedding_A`,
@@ -98,10 +99,10 @@ def set_aside_adapters(trainer: Trainer, known: LiveScalings | ScalingOf | None,
             )
         ingredients |= {name: tensors.pop(name) for name in (adapter.a, adapter.b)}
         adapters.append(adapter._replace(scaling=(declared.lora_scaling if scaling is None else scaling) or 0.0))
-    doubts = tuple(
+    undecided = tuple(
         f"{len(lone)} LoRA tensor(s) have only one of lora_A and lora_B, such as {name}" for name in lone[:1]
     )
-    return replace(trainer, tensors=tensors, ingredients=ingredients, adapters=tuple(adapters), doubts=doubts)
+    return replace(trainer, tensors=tensors, ingredients=ingredients, adapters=tuple(adapters), undecided=undecided)
 
 
 def _measured(pair: Adapter, trainer: Trainer, bases: Callable[[], Mapping[str, str]]) -> Adapter:
@@ -200,35 +201,35 @@ class LiveAdapters(NamedTuple):
 
 def live_adapters(model: Any, names: Iterable[str]) -> LiveAdapters:
     """`names` are those of its tensors. A mapping of tensors has no layers."""
-    found, inner = LiveAdapters({}, {}), model
-    while not hasattr(inner, "peft_config") and hasattr(inner, "module"):
-        inner = inner.module
+    live, peft_configs = LiveAdapters({}, {}), inner_attribute(model, "peft_config")
     walk = getattr(model, "named_sublayers", None) or getattr(model, "named_modules", None)
-    if not callable(walk) or not (hasattr(inner, "peft_config") or any(map(is_adapter_name, names))):
-        return found
+    if not callable(walk) or not (peft_configs is not None or any(map(is_adapter_name, names))):
+        return live
     layers = list(walk())
-    configs = [getattr(inner, "lora_config", None)]
+    configs = [inner_attribute(model, "lora_config")]
     if any(type(layer).__module__.startswith("peft.") for _, layer in layers):  # a merge may leave the config behind
-        configs += getattr(inner, "peft_config", {}).values()
+        configs += (peft_configs or {}).values()
     for config in configs:
         require_plain_settings(_attributes(config), "its adapter's config")
     # A pipeline's layers have other names than its tensors.
-    own = {id(tensor): name for name, tensor in model.state_dict().items()} if hasattr(model, "sublayers") else {}
+    name_of_tensor = (
+        {id(tensor): name for name, tensor in model.state_dict().items()} if hasattr(model, "sublayers") else {}
+    )
     for path, layer in layers:
         scaling = getattr(layer, "scaling", None)
         if hasattr(layer, "original_module") and hasattr(layer, "active_adapters"):
             active = [] if layer.disable_adapters else layer.active_adapters
-            found.active_copies[plain_name(f"{path}.")] = next(iter(active), None)
+            live.active_copies[plain_name(f"{path}.")] = next(iter(active), None)
         elif isinstance(scaling, Mapping) and hasattr(layer, "lora_A"):
-            found.scalings.update(_pefts_scalings(path, layer))
+            live.scalings.update(_pefts_scalings(path, layer))
         elif scaling is not None:
             off = getattr(layer, "merged", False) or getattr(layer, "disable_lora", False) is True
             for half in ("lora_A", *(f"{stack}_lora_A" for stack in _PADDLES_STACKS)):
                 if hasattr(layer, half):
                     require_plain_settings(_attributes(layer), path)
-                    module = own.get(id(getattr(layer, half)), f"{path}.{half}")[: -len(".lora_A")]
-                    found.scalings[plain_name(module), None] = 0.0 if off else float(scaling)
-    return found
+                    module = name_of_tensor.get(id(getattr(layer, half)), f"{path}.{half}")[: -len(".lora_A")]
+                    live.scalings[plain_name(module), None] = 0.0 if off else float(scaling)
+    return live
 
 
 def _pefts_scalings(path: str, layer: Any) -> LiveScalings:

@@ -81,14 +81,14 @@ def _stated_block(config: Mapping[str, Any]) -> Shape | None:
 
 def _scales(name: str, shape: Shape, scale_name: str, scales: TensorMeta, block: Shape) -> Scales:
     """One scale for each block, for each row, or for the whole matrix."""
-    found, stack = scales.shape, (1,) * (len(shape) - 2)
-    if found is not None and len(shape) > 1 and is_float(scales.dtype):
+    actual, stack = scales.shape, (1,) * (len(shape) - 2)
+    if actual is not None and len(shape) > 1 and is_float(scales.dtype):
         for sides in ((*stack, *block), (*stack, 1, shape[-1]), shape):
             counts = tuple(-(-length // side) for length, side in zip(shape, sides, strict=True))
-            if found == counts or (found in ((), (1,)) and max(counts) == 1):
-                return Scales(scale_name, sides, found)
+            if actual == counts or (actual in ((), (1,)) and max(counts) == 1):
+                return Scales(scale_name, sides, actual)
     raise SnapshotError(
-        f"the trainer's {scale_name} is {scales.dtype} {list(found or ())}, which does not fit {name}, {list(shape)}, "
+        f"the trainer's {scale_name} is {scales.dtype} {list(actual or ())}, which does not fit {name}, {list(shape)}, "
         f"in blocks of {list(block)}. Another block size is read from weight_block_size in the "
         "quantization_config of a config.json beside the weights"
     )

@@ -82,7 +82,7 @@ class Merge(NamedTuple):
     b: str  # [rank, out]
     rank: int
     scaling: float
-    out_in: bool  # A and B are stored the other way round, as peft does
+    out_in: bool  # A and B are stored transposed, as peft does
     base_out_in: bool
     runs: tuple[Run, ...]  # several where only one of the two fuses q, k and v, or each does in its own order
     # How many experts A and B hold. Paddle's have a leading axis for them. peft's A is [experts * rank, in], and its B
@@ -109,7 +109,7 @@ class Merge(NamedTuple):
     def _matrices(self, box: Box) -> list[tuple[int, Box]]:
         if len(box) == 2:
             return [(self.expert or 0, box)]
-        slots = range(*box[0]) if self.expert is None else [self.expert] * (box[0][0] <= self.expert < box[0][1])
+        slots = [slot for slot in range(*box[0]) if self.expert in (None, slot)]
         return [(slot, with_side(box, 0, slot, slot + 1)) for slot in slots]
 
     def _stored(
@@ -260,7 +260,7 @@ def scale_copies(
 
     The tensor's own copies then take the stored values as they are. None when it must be quantized anew.
     """
-    found = []
+    of_scales = []
     for copy in copies:
         derivation = derived.get(copy.name)
         scales = derivation.scales if derivation and not derivation.merges else None
@@ -274,5 +274,5 @@ def scale_copies(
             if first % side or start % side or (stop % side and stop != length):
                 return None
         blocks = Scales(scale_key, (*(1,) * (len(shape) - 2), *block), shape).box(copy.target)
-        found.append(copy._replace(key=scale_key, target=blocks, name=scales.name, source=scales.box(copy.source)))
-    return found or None
+        of_scales.append(copy._replace(key=scale_key, target=blocks, name=scales.name, source=scales.box(copy.source)))
+    return of_scales or None

@@ -18,7 +18,7 @@ from snapshot.core.specs import ParameterSpec
 from snapshot.trainers.adapters import is_adapter_name
 from snapshot.trainers.ernie import has_ernie_root, is_ernie_vl, text_experts_first
 from snapshot.trainers.formats import FORMATS, LITERAL, PADDLES_FUSED, FormatHints, Locator, TrainerFormat
-from snapshot.trainers.naming import WRAPPED, TrainerNames
+from snapshot.trainers.naming import TrainerNames, without_wrappers
 from snapshot.trainers.trainer import Trainer
 from snapshot.trainers.usage import Usage, usages_of
 
@@ -34,9 +34,10 @@ def in_own_format(
     """Settles `auto` where a name gives the format away, and puts that format's views in place of the tensors."""
     if name is None or trainer.origin.for_loader:
         return trainer, name
-    base = replace(trainer, tensors={own: meta for own, meta in trainer.tensors.items() if not is_adapter_name(own)})
-    if name == "auto" and (found := recognize(manifest, base)):
-        form, telltale = found
+    weights = {stored: meta for stored, meta in trainer.tensors.items() if not is_adapter_name(stored)}
+    base = replace(trainer, tensors=weights)
+    if name == "auto" and (recognized := recognize(manifest, base)):
+        form, telltale = recognized
         notice = f"the trainer's format was detected as {form.name} ({form.summary}): it has {telltale}"
         trainer, name = replace(trainer, notices=(*trainer.notices, notice)), form.name
     if name in FORMATS and (views := FORMATS[name].views):
@@ -59,17 +60,21 @@ def choose_format(
     """The locator for the format, and notices. Without a `name`, the mapping's names are taken literally."""
     check_format_name(name)
     hints = FormatHints(tied=manifest.ties_head, framework=trainer.origin.framework)
-    held = (
-        {name for name in trainer.tensors if not WRAPPED.search(name)} if trainer.origin.for_loader else trainer.tensors
-    )
+    names = set(filter(_loader_may_know, trainer.tensors)) if trainer.origin.for_loader else trainer.tensors
     first_layer = FORMATS.get(name or "", LITERAL).first_layer(trainer, manifest)
-    locator = Locator(LITERAL, declared, trainer.tensors, TrainerNames(held, first_layer), hints)
+    locator = Locator(LITERAL, declared, trainer.tensors, TrainerNames(names, first_layer), hints)
     if name is None:
         return locator, []
     sample = _Sample(manifest, specs, trainer, replace(locator, format=FORMATS["paddleformers"]))
     form, notices = sample.choose() if name == "auto" else (FORMATS[name], [])
     locator = replace(sample.locator, format=form)
     return locator, notices + sample.number_experts(locator)
+
+
+def _loader_may_know(name: str) -> bool:
+    """An engine's loader knows no wrappers, and not PaddleFleet's stacks."""
+    is_wrapped = without_wrappers(name) != name or name.startswith("model.model.")
+    return not is_wrapped and ".grouped_gemm_experts." not in name
 
 
 @dataclass
@@ -81,7 +86,7 @@ class _Fit:
 
 
 class _Sample:
-    """The trainer's matrices, but only two experts of each list, and which way round their shapes say they lie."""
+    """The trainer's matrices, but only two experts of each list, and the orientation that their shapes show."""
 
     def __init__(
         self, manifest: Manifest, specs: Mapping[str, ParameterSpec], trainer: Trainer, locator: Locator
@@ -92,13 +97,13 @@ class _Sample:
         # What fits neither way is an error in every format, and tells nothing.
         self.usages = {name: usages[name] for name, found in ways.items() if found}
         self.out_in = {name: found[0] for name, found in ways.items() if len(found) == 1}
-        self.locator = replace(locator, hints=self._signs(locator.hints, usages))
+        self.locator = replace(locator, hints=self._hints(locator.hints, usages))
 
     def _ways(self, name: str, usage: Usage) -> list[bool]:
         shapes = self.trainer.tensors[name].possible_shapes
         return [out_in for out_in in (False, True) if any(usage.fits(shape, out_in) for shape in shapes)]
 
-    def _signs(self, hints: FormatHints, usages: Mapping[str, Usage]) -> FormatHints:
+    def _hints(self, hints: FormatHints, usages: Mapping[str, Usage]) -> FormatHints:
         ernie_vl = is_ernie_vl(self.manifest.parameters)
         stacks: dict[bool, list[bool]] = {}
         for name, out_in in self.out_in.items():
@@ -149,7 +154,7 @@ class _Sample:
         return best.format, notices
 
     def _require_clear_shapes(self, best: _Fit, fits: list[_Fit]) -> None:
-        """Against the metadata, two kinds of matrix are too few to turn the square ones: both may be damaged."""
+        """Against the metadata, two kinds of matrix are too few to transpose the square ones: both may be damaged."""
         hints = self.locator.hints
         for rival in fits:
             is_stated = hints.framework in rival.format.frameworks and rival.format.has_names(hints)
@@ -183,8 +188,10 @@ class _Sample:
     def _why(self, fit: _Fit) -> str:
         hints, agreeing = self.locator.hints, len(self.out_in) - len(fit.against)
         reasons = [f"{agreeing} of {len(self.out_in)} inspected matrices have its shapes"] if self.out_in else []
-        if fit.format.has_names(hints):
-            reasons += ["its names start with `ernie.`"] * hints.ernie_root + ["it has fused tensors"] * hints.fused
+        if fit.format.has_names(hints) and hints.ernie_root:
+            reasons.append("its names start with `ernie.`")
+        if fit.format.has_names(hints) and hints.fused:
+            reasons.append("it has fused tensors")
         if self.trainer.origin.evidence and hints.framework in fit.format.frameworks:
             reasons.append(self.trainer.origin.evidence)
         return "; ".join(reasons) or "this is the default, and nothing contradicts it"

@@ -17,7 +17,7 @@ from snapshot.trainers.naming import Found, Rows, TrainerNames, as_given
 from snapshot.trainers.trainer import Trainer
 from snapshot.trainers.views import Viewed
 
-# For each kind of matrix that a trainer may hold either way round, the setting that declares which.
+# For each kind of matrix that a trainer may hold in either orientation, the setting that declares which.
 ORIENTATION_SETTINGS = {"linear": "orientation", "head": "head_orientation", "router": "router_orientation"}
 
 HEAD = re.compile(r"(^|\.)lm_head\.weight$")
@@ -66,7 +66,7 @@ def _paddleformers(matrix: Matrix, hints: FormatHints) -> bool:
 def _huggingface(matrix: Matrix, hints: FormatHints) -> bool:
     if matrix.stacked:
         return not hints.stacks_in_out
-    if matrix.spec.kind == "router" and hints.ernie_vl:  # files have them as Paddle does, and transformers turns them
+    if matrix.spec.kind == "router" and hints.ernie_vl:  # files have them as Paddle does, and transformers transposes
         return "_moe.gate." in matrix.name
     return not (matrix.spec.kind == "head" and hints.head_in_out)
 
@@ -176,24 +176,24 @@ class Locator:
 
     def layout_of(self, names: TrainingNames, spec: ParameterSpec | None) -> SourceLayout:
         """Where the trainer lacks the tensors, the result has the names that were looked for."""
-        own = tuple(map(self.declared.trainer_name, names_in(names)))
+        rewritten = tuple(map(self.declared.trainer_name, names_in(names)))
         if self.names.first_layer:
-            own = tuple(map(self.names.in_own_layer, own))
+            rewritten = tuple(map(self.names.in_own_layer, rewritten))
         stack = spec.experts if spec and isinstance(names, str) else None
         if self.format.translates:
-            rows, slots = self.names.find(own, stack, described=spec is not None)
+            rows, slots = self.names.find(rewritten, stack, has_spec=spec is not None)
         else:
-            rows, slots = as_given(own, stack)
-        if rows[0][0] not in self.tensors and HEAD.search(own[0]) and len(self._embeddings) == 1:
+            rows, slots = as_given(rewritten, stack)
+        if rows[0][0] not in self.tensors and HEAD.search(rewritten[0]) and len(self._embeddings) == 1:
             return SourceLayout(((self._embeddings[0],),), out_in=True)  # a tie is stored once
         if spec is None:
             return SourceLayout(rows)
         modules = list(dict.fromkeys(part.module for part in spec.fused.parts)) if spec.fused else []
         if len(rows[0]) > 1 and (any(modules) or len(rows[0]) != len(sections(spec))):  # other parts are declared
-            rows, slots = as_given(own, stack)
+            rows, slots = as_given(rewritten, stack)
         if any(modules) and self.format.translates:
-            rows, slots = self._declared_modules(own, stack, modules) or (rows, slots)
-        if len(rows) > len(own) and spec.experts is None:  # a tensor for each row, which stack as experts do
+            rows, slots = self._declared_modules(rewritten, stack, modules) or (rows, slots)
+        if len(rows) > len(rewritten) and spec.experts is None:  # a tensor for each row, which stack as experts do
             return SourceLayout(rows, spec=replace(spec, full_shape=spec.full_shape[1:], experts=spec.full_shape[0]))
         has_heads = any(one.fused and one.fused.kv_heads for one in section_specs(spec, len(rows[0])))
         grouped = self.groups_qkv and has_heads and (self.format.grouped_tower_qkv or not spec.tower)
@@ -208,7 +208,7 @@ class Locator:
         columns, is_separate = [], False
         for module in modules:
             renamed = tuple(_with_module(name, module) if module else name for name in names)
-            rows, _ = self.names.find(renamed, None, described=False)
+            rows, _ = self.names.find(renamed, None, has_spec=False)
             columns.append([name for (name,) in rows])
             is_separate |= renamed != names and any(name in self.tensors for name in columns[-1])
         return Found(tuple(zip(*columns, strict=True)), as_given(names, stack).slots) if is_separate else None

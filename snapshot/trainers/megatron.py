@@ -13,15 +13,15 @@ from itertools import accumulate, product
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Manifest, Shape, names_in
 from snapshot.core.settings import Conventions
+from snapshot.trainers.naming import ROOT
 from snapshot.trainers.trainer import Trainer
 from snapshot.trainers.views import Rows, View, Viewed
 
-_WRAPPERS = r"(?:(?:module|model|language_model)\.)*"
 _TELLTALE = re.compile(
-    _WRAPPERS + r"(?:embedding\.word_embeddings\.weight|output_layer\.weight"
+    ROOT.pattern + r"(?:embedding\.word_embeddings\.weight|output_layer\.weight"
     r"|(?:decoder|mtp)\.layers\.(?:.*\.)?self_attention\.linear_proj\.weight)"
 )
-_OWN = re.compile(_WRAPPERS + r"(?P<path>(?:embedding|decoder|mtp|output_layer)\..*)")
+_OWN = re.compile(ROOT.pattern + r"(?P<path>(?:embedding|decoder|mtp|output_layer)\..*)")
 _LAYER = re.compile(r"(?P<stack>decoder|mtp)\.layers\.(?:(?P<id>[0-9]+)\.)?(?:transformer_layer\.)?(?P<rest>.*)")
 # Stacked or numbered in a sharded state dict; SequentialMLP's and TEGroupedMLP's own names in a plain one.
 _EXPERT = re.compile(
@@ -95,13 +95,13 @@ def views(trainer: Trainer, manifest: Manifest, declared: Conventions) -> Viewed
                 f"the trainer uses Megatron's {setting}, which is not supported: with it, {effect}. "
                 "Export the weights to Hugging Face's layout, and give those"
             )
-    viewer, found = _Viewer(trainer, manifest, declared), dict[str, View]()
+    viewer, by_name = _Viewer(trainer, manifest, declared), dict[str, View]()
     for stored in trainer.tensors:
         if (match := _OWN.fullmatch(stored)) and not stored.endswith("_extra_state"):
             for name, view in viewer.views_of(stored, match["path"]):
-                if (other := found.setdefault(name, view)) != view:
+                if (other := by_name.setdefault(name, view)) != view:
                     raise SnapshotError(f"the trainer has {name} twice: as {other} and as {view}")
-    return Viewed(found, tuple(viewer.notices.values()))
+    return Viewed(by_name, tuple(viewer.notices.values()))
 
 
 class _Viewer:

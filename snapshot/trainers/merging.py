@@ -1,7 +1,7 @@
 """Which base tensor each LoRA adapter belongs to, and where in it each of the adapter's outputs lands.
 
 An adapter need not be laid out as its base: one that PaddleFormers trained on a fused qkv goes over Hugging Face's
-separate q, k and v, which also lie the other way round. One on a stack of experts goes over a tensor for each expert.
+separate q, k and v, which are also transposed. One on a stack of experts goes over a tensor for each expert.
 """
 
 from __future__ import annotations
@@ -57,19 +57,19 @@ def merge_adapters(
             )
     merger = _Merger(trainer, usages, declared)
     merges: dict[str, list[Merge]] = {}
-    doubts: list[str] = []
+    undecided: list[str] = []
     for adapter in trainer.adapters:
         try:
             for name, merge in merger.merges(adapter):
                 if adapter.scaling:
                     merges.setdefault(name, []).append(merge)
         except _BaseUnclear as reason:
-            doubts = doubts or [f"the LoRA adapter on {adapter.module} cannot be merged: {reason}"]
+            undecided = undecided or [f"the LoRA adapter on {adapter.module} cannot be merged: {reason}"]
     derived = dict(derived)
-    for name, found in merges.items():
+    for name, of_base in merges.items():
         if merger.is_tied(name):
             raise tied_adapter(name)
-        derived[name] = replace(derived.get(name, Derivation(name)), merges=tuple(found))
+        derived[name] = replace(derived.get(name, Derivation(name)), merges=tuple(of_base))
     notices = []
     if scalings := sorted({adapter.scaling for adapter in trainer.adapters} - {0}):
         shown = ", ".join(f"{scaling:g}" for scaling in scalings)
@@ -78,8 +78,8 @@ def merge_adapters(
         notices.append(f"{len(replaced)} tensor(s), such as {replaced[0]}, come from the adapter instead of the base")
     if idle := sum(not adapter.scaling for adapter in trainer.adapters):
         notices.append(f"{idle} LoRA adapter(s) add nothing, because they are already merged or are switched off")
-    all_notices, all_doubts = (*trainer.notices, *notices), (*trainer.doubts, *doubts)
-    return replace(trainer, ingredients=merger.ingredients, notices=all_notices, doubts=all_doubts), derived
+    all_notices, all_undecided = (*trainer.notices, *notices), (*trainer.undecided, *undecided)
+    return replace(trainer, ingredients=merger.ingredients, notices=all_notices, undecided=all_undecided), derived
 
 
 class _Merger:
@@ -97,21 +97,21 @@ class _Merger:
     def merges(self, adapter: Adapter) -> Iterator[tuple[str, Merge]]:
         parent, dot, module = plain_name(adapter.module).rpartition(".")
         parent += dot
-        found: list[tuple[int | None, _Base]] = []  # each with the expert, if only one side is a stack
+        matches: list[tuple[int | None, _Base]] = []  # each with the expert, if only one side is a stack
         if adapter.experts is None:
-            found = [(None, base) for base in self._bases(parent, module, ".weight")]
-            if not found and (match := _EXPERT.fullmatch(parent)):
-                found = [(int(match["id"]), base) for base in self._bases(match["experts"], module, "")]
+            matches = [(None, base) for base in self._bases(parent, module, ".weight")]
+            if not matches and (match := _EXPERT.fullmatch(parent)):
+                matches = [(int(match["id"]), base) for base in self._bases(match["experts"], module, "")]
         elif stacks := self._bases(parent, module, ""):
-            found = [(None, base) for base in stacks]
+            matches = [(None, base) for base in stacks]
         else:
             each = [self._bases(f"{parent}{expert}.", module, ".weight") for expert in range(adapter.experts + 1)]
             if each[0] and (each[-1] or not all(each[:-1])):
                 raise _fits_nothing(adapter, f"it has {adapter.experts} experts, and the base has a different number")
-            found = [(expert, base) for expert, bases in enumerate(each) for base in bases]
-        if not found:
+            matches = [(expert, base) for expert, bases in enumerate(each) for base in bases]
+        if not matches:
             raise _fits_nothing(adapter, "there is no matrix of that name")
-        for expert, base in found:
+        for expert, base in matches:
             yield base.name, self._merge(adapter, expert, *base)
 
     def _bases(self, parent: str, module: str, suffix: str) -> list[_Base]:
@@ -147,7 +147,7 @@ class _Merger:
         base_shards, only = self._output_shards(meta, out_in), own_section if base_section is None else base_section
         spec = usage and (usage.part if base_section is None else usage.spec)
         if usage is None and only is not None and _is_gate_or_up(adapter) and (adapter.experts or is_stack):
-            # A stack is all of gate and then all of up, which takes no description.
+            # A stack is all of gate and then all of up, which needs no spec.
             half = outputs // 2 if base_section is None else outputs
             shards = self._require_shapes(adapter, base, inputs, half if base_section is None else 2 * half)
             if (base_shards if base_section is None else shards) != 1:
@@ -182,7 +182,7 @@ class _Merger:
         return not (adapter.out_in or has_ernie_root(adapter.module))
 
     def _is_out_in(self, adapter: Adapter, base: str, shape: Shape) -> bool:
-        """Without a description the shapes tell, unless they are square. Then the framework does."""
+        """Without a spec the shapes tell, unless they are square. Then the framework does."""
         if ".lora_embedding_" in adapter.a:
             return False
         if len(shape) == 3:  # gate_up_proj has twice the outputs that down_proj has inputs
@@ -257,11 +257,11 @@ def _paired(in_base: list[range], in_adapter: list[range]) -> Iterator[Run]:
 
 
 def _longest(runs: list[Run]) -> tuple[Run, ...]:
-    found: list[Run] = []
+    joined: list[Run] = []
     for run in sorted(runs):
-        last = found[-1] if found else None
+        last = joined[-1] if joined else None
         if last and (last.in_base + last.length, last.in_adapter + last.length) == run[:2]:
-            found[-1] = last._replace(length=last.length + run.length)
+            joined[-1] = last._replace(length=last.length + run.length)
         else:
-            found.append(run)
-    return tuple(found)
+            joined.append(run)
+    return tuple(joined)

@@ -10,17 +10,15 @@ from typing import NamedTuple
 from snapshot.core.edits import common_ends
 from snapshot.trainers import ernie
 
-# Wrappers, and each library's own name for the language model or for what holds it.
-_ROOTS = re.compile(r"(?:(?:module|_layers|_orig_mod|base_model|model|language_model|ernie|qwen2)\.)*")
-WRAPPED = re.compile(
-    r"^(module|_layers|_orig_mod|base_model|model\.model)\."
-    r"|\.(base_layer|_orig_mod|_\w+_wrapped_module|grouped_gemm_experts)\."
-)
+# What data parallelism, torch.compile, FSDP, activation checkpointing and peft put before a name, or inside it.
+_OUTER_WRAPPERS = ("module", "_layers", "base_model")
+_INNER_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer")
+WRAPPERS = (*_OUTER_WRAPPERS, *_INNER_WRAPPERS)
+_WRAPPER = re.compile(rf"^(?:(?:base_model\.model|{'|'.join(WRAPPERS)})\.)+|\b(?:{'|'.join(_INNER_WRAPPERS)})\.")
+# The wrappers, and each library's own name for the language model or for what holds it.
+ROOT = re.compile(rf"(?:(?:model|language_model|ernie|qwen2|{'|'.join(WRAPPERS)})\.)*")
 _RENAMES = {
-    "base_layer.": "",
-    "_checkpoint_wrapped_module.": "",
-    "_fsdp_wrapped_module.": "",
-    "_orig_mod.": "",
+    **{f"{wrapper}.": "" for wrapper in _INNER_WRAPPERS},
     "qk_norm.": "",
     "gate_up_fused_proj": "up_gate_proj",
     "gate_up_proj": "up_gate_proj",
@@ -55,20 +53,24 @@ def plain_name(name: str) -> str:
     return _RENAMED.sub(lambda match: _RENAMES[match[0]], split_root(name)[1])
 
 
+def without_wrappers(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
 def split_root(name: str) -> tuple[str, str]:
     """The wrappers and the model's own prefix, such as `model.`, and the rest."""
-    end = root.end() if (root := _ROOTS.match(name)) else 0
+    end = root.end() if (root := ROOT.match(name)) else 0
     return name[:end], name[end:]
 
 
 def own_names(names: Collection[str]) -> dict[str, str]:
     """By plain name. Two that are alike are both left out, since either may be meant."""
-    found: dict[str, str] = {}
+    by_plain_name: dict[str, str] = {}
     twice = set()
     for name in names:
-        if found.setdefault(plain := plain_name(name), name) != name:
+        if by_plain_name.setdefault(plain := plain_name(name), name) != name:
             twice.add(plain)
-    return {plain: name for plain, name in found.items() if plain not in twice} if twice else found
+    return {plain: name for plain, name in by_plain_name.items() if plain not in twice} if twice else by_plain_name
 
 
 def as_given(names: tuple[str, ...], stack: int | None) -> Found:
@@ -95,7 +97,7 @@ class TrainerNames:
             return name
         return _LAYER_NUMBER.sub(lambda number: str(int(number[0]) + self.first_layer), name, count=1)
 
-    def find(self, names: tuple[str, ...], stack: int | None, *, described: bool = True) -> Found:
+    def find(self, names: tuple[str, ...], stack: int | None, *, has_spec: bool = True) -> Found:
         """`stack` counts the experts where the mapping gives one name for them all.
 
         Where the trainer lacks tensors, the result has the names that were looked for.
@@ -105,7 +107,7 @@ class TrainerNames:
         plain = [self._renumbered(plain_name(name)) for name in names]
         if _DRAFT.match(plain[0]) and plain[0] not in self.own and self._draft_layer:
             plain = [_DRAFT.sub(f"layers.{self._draft_layer}.", name) for name in plain]
-        for rows, slots in _arrangements(plain, stack) if described else [as_given(tuple(plain), None)]:
+        for rows, slots in _arrangements(plain, stack) if has_spec else [as_given(tuple(plain), None)]:
             if example := next((name for row in rows for name in row if name in self.own), None):
                 own = self.own
                 return Found(tuple(tuple(own.get(n) or self._like(n, example) for n in row) for row in rows), slots)

@@ -75,15 +75,15 @@ def _layers(trainer: Trainer) -> set[int]:
 
 
 def views(trainer: Trainer, manifest: Manifest, declared: Conventions) -> Viewed:
-    found: dict[str, View] = {}
+    by_name: dict[str, View] = {}
     for stored in trainer.tensors:
         name = next((old.sub(new, stored) for old, new in _RENAMES if old.search(stored)), stored)
         experts = _GROUPED_EXPERTS.fullmatch(name)
         if experts and (each := dict(_flattened_experts(trainer, manifest, stored, experts))):
-            found |= each
+            by_name |= each
         elif name != stored:
-            found[name] = View(stored)
-    return Viewed(found)
+            by_name[name] = View(stored)
+    return Viewed(by_name)
 
 
 def _flattened_experts(

@@ -55,19 +55,19 @@ def tied_adapter(name: str) -> SnapshotError:
 
 def replacements(base: Trainer, saved: Collection[str]) -> tuple[Renames, Renames]:
     """The new names of the base's tensors, and of the full tensors that an adapter's file holds."""
-    own = by_trained_name(base.tensors)
+    base_names = by_trained_name(base.tensors)
     places, taken = {}, set()
     for name in saved:
         plain = plain_name(name)
-        if plain == HEAD and plain not in own and ".base_layer." in name:
+        if plain == HEAD and plain not in base_names and ".base_layer." in name:
             raise tied_adapter(HEAD)
         # A head may be new, but no part of a layer. A base with other names, such as Megatron's, may have it after all.
-        if plain not in own and (EMBEDDING not in own or re.search(r"\.[0-9]+\.", plain)):
+        if plain not in base_names and (EMBEDDING not in base_names or re.search(r"\.[0-9]+\.", plain)):
             raise SnapshotError(
                 f"the adapter has a full copy of {name}, and the base has no such tensor for it to replace. Give the "
                 "base in the layout that was trained, or the live model"
             )
-        place = own.get(plain, name.removeprefix(PEFT_ROOT))
+        place = base_names.get(plain, name.removeprefix(PEFT_ROOT))
         if place in taken:
             raise SnapshotError(f"the adapter has {place} twice, so its folder may contain the base too. Name its file")
         if place not in base.replaced:
@@ -76,7 +76,7 @@ def replacements(base: Trainer, saved: Collection[str]) -> tuple[Renames, Rename
         elif ".base_layer." not in name:
             raise SnapshotError(f"two of the adapters have a full copy of {place}, and only one copy can be in use")
     kept = {name: name for name in base.tensors if name not in taken}
-    is_tied = HEAD not in own and base.config.get("tie_word_embeddings") is not False
-    if is_tied and own.get(EMBEDDING) in taken and HEAD not in taken:
-        kept[own[EMBEDDING]] = HEAD  # peft's copy unties the two, and the head goes on with the frozen values
+    is_tied = HEAD not in base_names and base.config.get("tie_word_embeddings") is not False
+    if is_tied and base_names.get(EMBEDDING) in taken and HEAD not in taken:
+        kept[base_names[EMBEDDING]] = HEAD  # peft's copy unties the two, and the head goes on with the frozen values
     return kept, places

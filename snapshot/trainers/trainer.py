@@ -15,6 +15,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import REPLICATED, Manifest, Parameter, Shape, split_on
 from snapshot.core.shards import Metadata, Shard, TensorMeta, merge
 from snapshot.trainers.views import Viewed, Views, viewed_metadata
+from snapshot.weights.live import inner_attribute
 from snapshot.weights.megatron import is_megatrons
 from snapshot.weights.tensor import Weights
 
@@ -64,7 +65,7 @@ class Trainer:
     ingredients: Metadata = field(default_factory=dict)  # the adapters, and FP8 weights and scales, as stored
     views: Views = field(default_factory=dict)  # the tensors that are parts of stored ones, or have other names there
     notices: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()  # why no check of it may pass
+    undecided: tuple[str, ...] = ()  # why no check of it may pass
 
     def stored(self, name: str) -> TensorMeta:
         return self.ingredients.get(name) or self.tensors[name]
@@ -185,9 +186,7 @@ def _live_config(model: Any) -> dict[str, Any]:
     """A live model's `config` as plain JSON values, looking through data-parallel wrappers. Empty if it has none."""
     while isinstance(model, Mapping | list | tuple) and not hasattr(model, "config"):  # model chunks share one config
         model = next(iter(model.values() if isinstance(model, Mapping) else model), None)
-    while model is not None and not hasattr(model, "config"):
-        model = getattr(model, "module", getattr(model, "_layers", None))
-    config: Any = getattr(model, "config", {})
+    config = inner_attribute(model, "config")
     if not isinstance(config, Mapping):
         config = config.to_dict() if hasattr(config, "to_dict") else getattr(config, "__dict__", {})
     return dict(json.loads(json.dumps(dict(config), default=str, skipkeys=True)))

@@ -30,11 +30,11 @@ def live_name(saved: str) -> str:
 
 def by_trained_name(names: Collection[str]) -> dict[str, str]:
     """A checkpoint's names by their plain names, and also by those that an adapter of the live model has for them."""
-    own = own_names(names)
-    for name in own.copy().values():
+    by_name = own_names(names)
+    for name in by_name.copy().values():
         if (live := live_name(name)) != name:
-            own.setdefault(plain_name(re.sub(r"\bw[123](?=\.weight$)", lambda match: _USUAL[match[0]], live)), name)
-    return own
+            by_name.setdefault(plain_name(re.sub(r"\bw[123](?=\.weight$)", lambda match: _USUAL[match[0]], live)), name)
+    return by_name
 
 
 def stacked_experts(saved: Mapping[str, Parameter], find: Callable[[str], str | None]) -> Locations:

@@ -23,7 +23,7 @@ class Usage(NamedTuple):
 def usages_of(
     locator: Locator, manifest: Manifest, specs: Mapping[str, ParameterSpec], *, sample: bool
 ) -> dict[str, Usage]:
-    """For the trainer's tensors that feed described keys. A `sample` has two experts of each list."""
+    """For the trainer's tensors that feed keys with a spec. A `sample` has two experts of each list."""
     usages: dict[str, Usage] = {}
     for key, variants in manifest.variants.items():
         for _, names, _ in variants:
@@ -34,9 +34,9 @@ def usages_of(
                 names, spec = (names[0], names[-1]), replace(spec, experts=2)
             layout = locator.layout_of(names, spec)
             spec = layout.spec or spec
-            own = [Usage(spec, layout, part) for part in section_specs(spec, len(layout.names[0]))]
+            of_sections = [Usage(spec, layout, part) for part in section_specs(spec, len(layout.names[0]))]
             for row in layout.names:
-                for name, usage in zip(row, own, strict=False):
+                for name, usage in zip(row, of_sections, strict=False):
                     if name in locator.tensors:
                         usages.setdefault(name, usage)
     return usages

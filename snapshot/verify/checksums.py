@@ -19,7 +19,7 @@ from snapshot.verify.rounded import TrainerProjections, trainer_projections
 from snapshot.verify.sums import MODULUS, Piece, coverage, take_checksums
 from snapshot.verify.zeros import zero_weights
 from snapshot.weights.numbers import Array
-from snapshot.weights.tensor import Weights, naming
+from snapshot.weights.tensor import Tensor, Weights, naming
 
 
 class ShardSum(NamedTuple):
@@ -61,20 +61,20 @@ class TrainerShare(NamedTuple):
 
 def trainer_share(plan: Plan, parts: Parts, process: int, *, is_alone: bool = False) -> TrainerShare:
     """A process that has planned alone does not know which of its shards have replicas."""
-    own = {
-        name: boxes
-        for name, meta in plan.trainer.tensors.items()
-        if (boxes := [box for box, owners in meta.shards if process in owners])
-    }
+    local_boxes = {name: boxes for name, meta in plan.trainer.tensors.items() if (boxes := meta.boxes_of(process))}
     totals: dict[int, int] = {}  # for the number of a part, its index among the results
     covered: list[int] = []
     pieces = []
     for entry in parts.entries:
         target = plan.target(entry.key, entry.ranks[0])
-        if (route := target.resolved_route) is None or target.is_computed or own.keys().isdisjoint(target.sources):
+        if (
+            (route := target.resolved_route) is None
+            or target.is_computed
+            or local_boxes.keys().isdisjoint(target.sources)
+        ):
             continue
         for copy in route.copies_with_padding(entry.ranks[0]) or route.copies(entry.ranks[0]):
-            for index, piece in (pair for held in _held_parts(copy, own) for pair in entry.grid.split(held)):
+            for index, piece in (pair for local in _local_parts(copy, local_boxes) for pair in entry.grid.split(local)):
                 if (total := totals.setdefault(entry.first + index, len(totals))) == len(covered):
                     covered.append(0)
                 covered[total] = (covered[total] + coverage(piece.target)) % MODULUS
@@ -89,9 +89,9 @@ def trainer_share(plan: Plan, parts: Parts, process: int, *, is_alone: bool = Fa
     return TrainerShare(process, pieces, np.array(list(totals), np.int32), np.array(covered, np.uint64), replicated)
 
 
-def _held_parts(copy: Copy, own: Mapping[str, list[Box]]) -> Iterator[Copy]:
+def _local_parts(copy: Copy, local_boxes: Mapping[str, list[Box]]) -> Iterator[Copy]:
     """A copy that merges or splits axes gets no checksum, and is left to a comparison of values."""
-    for box in own.get(copy.name, ()):
+    for box in local_boxes.get(copy.name, ()):
         if (source := common_box(copy.source, box)) is not None and paired_axes(copy) is not None:
             yield with_source(copy, source)
 
@@ -99,21 +99,20 @@ def _held_parts(copy: Copy, own: Mapping[str, list[Box]]) -> Iterator[Copy]:
 def trainer_checksums(reader: TrainerReader, parts: Parts, share: TrainerShare) -> TrainerChecksums:
     pieces = track(share.pieces, "Checksumming the trainer's tensors", len(share.pieces))
     sums, valid = take_checksums(pieces, CachedFiles(reader.weights, 1), "the trainer's", len(share.parts))
-    by_name = {name: shard_sum(reader.weights, name) for name in share.replicated}
+    by_name = {name: shard_sum(name, reader.weights[name]) for name in share.replicated}
     is_computed = any(target.is_computed and target.resolved_route for target in reader.plan)
     projected = trainer_projections(reader, parts, share.process) if is_computed else None
     zeros = zero_weights(reader.plan, reader.weights)
     return TrainerChecksums(share.process, share.parts, share.coverage, sums, valid, by_name, projected, zeros)
 
 
-def shard_sum(weights: Weights, name: str, *, transposed: bool = False, as_float32: bool = False) -> ShardSum:
+def shard_sum(name: str, tensor: Tensor, *, transposed: bool = False, as_float32: bool = False) -> ShardSum:
     """Of a trainer's tensor in its own coordinates."""
-    tensor = weights[name]
     stored = number_name(tensor.dtype)
     dtype = "float32" if as_float32 and is_float(stored) and stored != "float64" else stored
     boxes = [full_box(tensor.shape)] if tensor.meta.shape is None else [shard.box for shard in tensor.meta.shards]
     copies = [Copy(0, name, box[::-1] if transposed else box, name, box, transposed) for box in boxes]
-    sums, valid = take_checksums((Piece(0, copy, stored, dtype) for copy in copies), weights, "the trainer's", 1)
+    sums, valid = take_checksums((Piece(0, copy, stored, dtype) for copy in copies), {name: tensor}, "the trainer's", 1)
     return ShardSum(sum(coverage(copy.target) for copy in copies) % MODULUS, int(sums[0]) if valid[0] else None)
 
 

@@ -34,13 +34,13 @@ def name_misplaced_experts(spec: ParameterSpec | None, faults: list[Fault]) -> l
         return faults
     rank = faults[0].rank
     mistakes = {fault.expert: fault.mistake for fault in faults}
-    own = experts_of(spec, rank)
-    held = [mistakes.get(expert, holds_expert(expert)) for expert in own]
+    expected = experts_of(spec, rank)
+    actual = [mistakes.get(expert, holds_expert(expert)) for expert in expected]
     # Under expert parallelism, another rank's experts in their right order are a wrong shard.
     for other in range(spec.expert_parallel_size):
-        if held == list(map(holds_expert, experts_of(spec, other))):
+        if actual == list(map(holds_expert, experts_of(spec, other))):
             return [Fault(another_ranks_shard(f"rank {other}'s experts"), faults[0].key, rank, None)]
-    if held == list(map(holds_expert, sorted(range(spec.experts or 0), key=str)[own.start : own.stop])):
+    if actual == list(map(holds_expert, sorted(range(spec.experts or 0), key=str)[expected.start : expected.stop])):
         return [fault._replace(mistake=fault.mistake._replace(cause=_SORTED_AS_TEXT)) for fault in faults]
     return faults
 
@@ -69,15 +69,16 @@ def _finding(group: list[list[Fault]]) -> Finding:
 def _places(faults: list[Fault]) -> str:
     experts: dict[tuple[str, str, int], list[int]] = {}
     for fault in faults:
-        held = experts.setdefault((fault.mistake.instead, fault.section, fault.rank), [])
-        held += [] if fault.expert is None else [fault.expert]
+        in_place = experts.setdefault((fault.mistake.instead, fault.section, fault.rank), [])
+        in_place += [] if fault.expert is None else [fault.expert]
     ranks: dict[tuple[str, str, tuple[int, ...]], list[int]] = {}
-    for (instead, section, rank), held in experts.items():
-        ranks.setdefault((instead, section, tuple(sorted(held))), []).append(rank)
+    for (instead, section, rank), in_place in experts.items():
+        ranks.setdefault((instead, section, tuple(sorted(in_place))), []).append(rank)
     places, all_ranks = [], {fault.rank for fault in faults}
     for (instead, section, ids), where in ranks.items():
         if not instead and not ids and set(where) == all_ranks:  # the finding names its ranks already
-            places += [section] * bool(section)
+            if section:
+                places.append(section)
             continue
         verb = "have" if len(ids or where) > 1 else "has"
         place = f"{section} of {_place(sorted(where), ids)}" if section else _place(sorted(where), ids)

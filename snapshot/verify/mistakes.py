@@ -129,16 +129,16 @@ class MistakeFinder:
 
     def _other_tensor(self, target: Target, received: Received, expected: Expectation) -> Mistake | None:
         """Such as the embedding in an untied head, or another layer's norm."""
-        plan, own_copies = self.reader.plan, expected.matrix.copies
-        if not self.looks_elsewhere or len(target.sources) != 1 or not own_copies:
+        plan, right_copies = self.reader.plan, expected.matrix.copies
+        if not self.looks_elsewhere or len(target.sources) != 1 or not right_copies:
             return None
-        own, first = plan.trainer.tensors[target.sources[0]], own_copies[0]
+        source, first = plan.trainer.tensors[target.sources[0]], right_copies[0]
         start = tuple((begin, begin + 1) for begin, _ in first.source)
         top, left, *_ = expected.pieces([first])[0]
         for name, meta in plan.trainer.tensors.items():
-            if meta == own and name not in plan.derived and name != first.name:
+            if meta == source and name not in plan.derived and name != first.name:
                 value = self.reader.weights[name].read(start).reshape(1, 1)
-                copies = [copy._replace(name=name) for copy in own_copies]
+                copies = [copy._replace(name=name) for copy in right_copies]
                 if received.fits([Piece(top, left, value)]) and received.fits(expected.of(copies)):
                     return Mistake("values-differ", "the values are those of another trainer tensor", name)
         return None

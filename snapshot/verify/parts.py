@@ -126,3 +126,17 @@ class Parts:
             shifts = np.array([entry.first for entry in entries], int) - starts
             self._arrays[rank] = RankParts(entries, np.arange(counts.sum()) + shifts.repeat(counts), starts)
         return self._arrays[rank]
+
+    def add_up(self, numbers: Array, coverage: Array, values: Array) -> tuple[Array, Array, Array]:
+        """The arguments have a row for each share that a process has in a part. Replicas count once.
+
+        For each part, this gives the total of the values, and whether the shares cover it. For each share, it gives
+        the row of its first replica.
+        """
+        # Replicas cover the same elements of the same part.
+        shards = coverage + numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        _, firsts, replica_of = np.unique(shards, return_index=True, return_inverse=True)
+        totals, covered = np.zeros((self.count, *values.shape[1:]), values.dtype), np.zeros(self.count, np.uint64)
+        np.add.at(totals, numbers[firsts], values[firsts])
+        np.add.at(covered, numbers[firsts], coverage[firsts])
+        return totals, covered == self.coverage, firsts[replica_of]

@@ -163,14 +163,14 @@ def project_factor(tensor: Tensor, shards: Iterable[Box], factor: Factor, copy: 
     """Each box that these shards hold of a factor, with its [COUNT, rank] share. The copy's source is the product."""
     ranks = range(*factor.box[factor.rank_axis], factor.rank_step)
     target_axis = _target_axis(copy, factor.base_axis)
-    for held in filter(None, (common_box(factor.box, shard) for shard in shards)):
-        (first, last), (start, stop) = held[factor.rank_axis], held[factor.axis]
+    for local in filter(None, (common_box(factor.box, shard) for shard in shards)):
+        (first, last), (start, stop) = local[factor.rank_axis], local[factor.axis]
         taken = [position for position, index in enumerate(ranks) if first <= index < last]
         share = np.zeros((COUNT, len(ranks)))
         if not taken:  # the shard lies between two indices of an expert
-            yield held, share
+            yield local, share
             continue
-        operations, values = tensor.native(held)
+        operations, values = tensor.native(local)
         own_ranks = slice(ranks[taken[0]] - first, None, factor.rank_step)
         shift = copy.target[target_axis][0] - factor.box[factor.axis][0] if target_axis is not None else 0
         ones = np.ones((1, COUNT), np.float32)
@@ -185,7 +185,7 @@ def project_factor(tensor: Tensor, shards: Iterable[Box], factor: Factor, copy: 
         else:
             values = operations.cast(values.reshape([stop - start, last - first])[:, own_ranks], "float32")
             share[:, taken] = operations.to_host([signs.T @ values])[0]
-        yield held, share
+        yield local, share
 
 
 def product_signs(copy: Copy, product: Product) -> Array:

@@ -17,7 +17,7 @@ FP8_SMALLEST_RANGE = 1e-4  # 2025's FastDeploy takes a block's largest magnitude
 
 _VALUES = np.arange(256, dtype=np.uint8).view(number_type(FP8)).astype(np.float32)
 _IS_NORMAL = np.abs(_VALUES) >= 2.0**-6
-# Rounding moves a value by at most half the step between codes, and there are 8 codes to each power of two.
+# Rounding moves a value by at most half a step, and there are 8 steps to each power of two.
 _HALF_STEP = np.where(_IS_NORMAL, np.ldexp(1.0, np.frexp(_VALUES)[1] - 5), 0.0)
 _SUBNORMAL_HALF_STEP = 2.0**-10
 # A sync may round twice to bfloat16 on the way: the weight, and its product with the scale.
@@ -25,16 +25,16 @@ _TOLERANCES = (_HALF_STEP + 2 * _BFLOAT16_ROUNDING * np.abs(_VALUES)).astype(np.
 
 
 def received_quantized(
-    codes: Array, scales: Array, method: str, block: tuple[int, int] | None, arch: int = 80
+    quantized: Array, scales: Array, method: str, block: tuple[int, int] | None, arch: int = 80
 ) -> Received:
     """One matrix as it was sent, with its scales as float32."""
     if method not in BITS:
         if block is None:
             raise SnapshotError(f"cannot compare: the block size of {method} is not known")
-        return ReceivedFp8(codes, scales, block)
-    if reason := why_not_packed(method, len(codes) * 8 // BITS[method], codes.shape[1], arch):
+        return ReceivedFp8(quantized, scales, block)
+    if reason := why_not_packed(method, len(quantized) * 8 // BITS[method], quantized.shape[1], arch):
         raise SnapshotError(f"cannot compare: {reason}")
-    return ReceivedIntegers(codes, scales, BITS[method])
+    return ReceivedIntegers(quantized, scales, BITS[method])
 
 
 class ReceivedIntegers(Received):
@@ -44,7 +44,7 @@ class ReceivedIntegers(Received):
         super().__init__(unpack(packed, width))
         self.packed = packed
         self.scales = scales.astype(np.float32).reshape(-1, 1)
-        # A fitting scale takes its row's largest magnitude to the largest code. One that is too large leaves codes
+        # A fitting scale takes its row's largest magnitude to the largest integer. One that is too large leaves some
         # unused, and the step that is allowed stays that of the fitting one.
         used = np.maximum(self.stored.max(axis=1), -self.stored.min(axis=1).astype(np.float32))
         with np.errstate(invalid="ignore"):
@@ -57,28 +57,28 @@ class ReceivedIntegers(Received):
         numbers: Array = self.stored[window] * self.scales[window[0]]
         return numbers
 
-    def _disagrees(self, window: Window, found: Array, wanted: Array) -> Array:
-        # Paddle's GPU kernel rounds the scale after it has chosen the codes. A wider weight is rounded before that.
+    def _disagrees(self, window: Window, actual: Array, wanted: Array) -> Array:
+        # Paddle's GPU kernel rounds the scale after it has chosen the integers. A wider weight is rounded before that.
         roundings = 1 if wanted.dtype.name == "bfloat16" else 2
-        allowed = self.steps[window[0]] * 0.5 + np.abs(found) * (roundings * _BFLOAT16_ROUNDING)
-        return _beyond(allowed * (1 + 2.0**-7), found, wanted)
+        allowed = self.steps[window[0]] * 0.5 + np.abs(actual) * (roundings * _BFLOAT16_ROUNDING)
+        return _beyond(allowed * (1 + 2.0**-7), actual, wanted)
 
 
-def _beyond(allowed: Array, found: Array, wanted: Array) -> Array:
+def _beyond(allowed: Array, actual: Array, wanted: Array) -> Array:
     wanted = cast(wanted, "float32")
-    return np.asarray(~(np.abs(found - wanted) < allowed) & (found != wanted))
+    return np.asarray(~(np.abs(actual - wanted) < allowed) & (actual != wanted))
 
 
 def unpack(packed: Array, width: int) -> Array:
-    """The signed codes as [out, in], from the order in which the GPU kernel reads them."""
+    """The signed integers as [out, in], from the order in which the GPU kernel reads them."""
     inputs = packed.shape[1]
     unsigned = packed.view(np.uint8)
     if width == 4:
         unsigned = np.stack([unsigned & 15, unsigned >> 4], axis=-1)
     order = packing_order(inputs, width)
-    codes = unsigned.reshape(-1, order.size).take(order, axis=1).reshape(-1, inputs)
-    codes -= 2 ** (width - 1)
-    return codes.view(np.int8)
+    quantized = unsigned.reshape(-1, order.size).take(order, axis=1).reshape(-1, inputs)
+    quantized -= 2 ** (width - 1)
+    return quantized.view(np.int8)
 
 
 @lru_cache(maxsize=16)
@@ -92,22 +92,22 @@ def packing_order(inputs: int, width: int) -> Array:
 
 
 class ReceivedFp8(Received):
-    def __init__(self, codes: Array, scales: Array, block: tuple[int, int]) -> None:
-        super().__init__(codes.view(np.uint8))
+    def __init__(self, quantized: Array, scales: Array, block: tuple[int, int]) -> None:
+        super().__init__(quantized.view(np.uint8))
         self.scales = scales.astype(np.float32)
         self.block = block
         # A scale far too large would round a whole block to zero, within its own half step. So near zero the
         # allowance is that of a fitting scale, which is at most twice the tightest (when rounded to a power of two).
-        ranges = np.fmax(_VALUES[_largest_codes(self.stored, block)] * np.abs(self.scales), FP8_SMALLEST_RANGE)
+        ranges = np.fmax(_VALUES[_largest_bits(self.stored, block)] * np.abs(self.scales), FP8_SMALLEST_RANGE)
         self.floors = np.minimum(np.abs(self.scales), 2 * ranges / FP8_LARGEST) * (_SUBNORMAL_HALF_STEP * (1 + 2.0**-7))
 
     def numbers(self, window: Window) -> Array:
         numbers: Array = _VALUES.take(self.stored[window]) * self._spread(self.scales, window)
         return numbers
 
-    def _disagrees(self, window: Window, found: Array, wanted: Array) -> Array:
+    def _disagrees(self, window: Window, actual: Array, wanted: Array) -> Array:
         steps = _TOLERANCES.take(self.stored[window]) * self._spread(np.abs(self.scales), window)
-        return _beyond(steps + self._spread(self.floors, window), found, wanted)
+        return _beyond(steps + self._spread(self.floors, window), actual, wanted)
 
     def _spread(self, of_blocks: Array, window: Window) -> Array:
         """Each element's entry in a table that has one for each block."""
@@ -118,7 +118,7 @@ class ReceivedFp8(Received):
         return spread
 
 
-def _largest_codes(codes: Array, block: tuple[int, int]) -> Array:
-    """For each block, the code of the largest magnitude. Without their sign bit, codes ascend with it."""
-    bands = [(codes[row : row + block[0]] & 0x7F).max(axis=0) for row in range(0, len(codes), block[0])]
-    return np.maximum.reduceat(np.array(bands), range(0, codes.shape[1], block[1]), axis=1)
+def _largest_bits(quantized: Array, block: tuple[int, int]) -> Array:
+    """For each block, the bits of the largest magnitude. Without their sign, they ascend with it."""
+    bands = [(quantized[row : row + block[0]] & 0x7F).max(axis=0) for row in range(0, len(quantized), block[0])]
+    return np.maximum.reduceat(np.array(bands), range(0, quantized.shape[1], block[1]), axis=1)

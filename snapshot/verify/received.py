@@ -50,13 +50,13 @@ class Received:
 
     def difference(self, expected: Expected) -> Difference:
         difference = Difference()
-        for found, wanted, wrong in self._compare(expected):
+        for actual, wanted, wrong in self._compare(expected):
             difference.total += wrong.size
             if wrong.any():
                 difference.wrong += np.count_nonzero(wrong)
-                errors = np.abs(np.subtract(found, wanted, dtype=np.result_type(found, np.float32))) * wrong
+                errors = np.abs(np.subtract(actual, wanted, dtype=np.result_type(actual, np.float32))) * wrong
                 difference.largest = max(difference.largest, float(np.fmax.reduce(errors, axis=None, initial=0)))
-                difference.nan_sent += np.count_nonzero(~np.isfinite(found))
+                difference.nan_sent += np.count_nonzero(~np.isfinite(actual))
                 difference.nan_in_trainer += np.count_nonzero(~np.isfinite(wanted))
         return difference
 
@@ -67,26 +67,28 @@ class Received:
     def numbers(self, window: Window) -> Array:
         return widen(self.stored[window])
 
-    def _disagrees(self, window: Window, found: Array, wanted: Array) -> Array:
+    def _disagrees(self, window: Window, actual: Array, wanted: Array) -> Array:
         """A value that the cast loses, to infinity or by wrapping, agrees with nothing."""
         is_integer = self.stored.dtype.kind in "biu"
         rounded = widen(wanted if is_integer else cast(wanted, self.stored.dtype.name))
-        return np.asarray((found != rounded) | ~np.isfinite(found))
+        return np.asarray((actual != rounded) | ~np.isfinite(actual))
 
     def _compare(self, expected: Expected) -> Iterator[tuple[Array, Array, Array]]:
         """For each tile: the numbers received, the numbers wanted, and where they disagree."""
         for top, left, values, bounds in expected:
             for tile in tiles(full_box(values.shape), _TILE):
-                own, wanted = slices(tile), values[slices(tile)]
+                in_piece, wanted = slices(tile), values[slices(tile)]
                 if not wanted.flags.c_contiguous:
                     wanted = np.empty(wanted.shape, wanted.dtype)
-                    assign(wanted, values[own])
+                    assign(wanted, values[in_piece])
                 window = slices(box_at((top + tile[0][0], left + tile[1][0]), wanted.shape))
-                found = self.numbers(window)
+                actual = self.numbers(window)
                 if bounds is not None:  # the right values that are nearest to those received
-                    wanted = np.clip(np.where(np.isnan(found), wanted, found), bounds[0][own], bounds[1][own])
-                wrong = self._disagrees(window, found, wanted)
-                yield found, widen(wanted), wrong | ~np.isfinite(widen(wanted))
+                    wanted = np.clip(
+                        np.where(np.isnan(actual), wanted, actual), bounds[0][in_piece], bounds[1][in_piece]
+                    )
+                wrong = self._disagrees(window, actual, wanted)
+                yield actual, widen(wanted), wrong | ~np.isfinite(widen(wanted))
 
 
 def corner(expected: Expected) -> Expected:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import Box, Copy, common_box, paired_axes, tiles, with_source
-from snapshot.planning.plan import Plan
+from snapshot.core.copies import Copy, common_box, paired_axes, tiles, with_source
 from snapshot.sending.reader import TrainerReader
 from snapshot.trainers.derived import Derivation
 from snapshot.verify import projections
 from snapshot.verify.parts import Parts
 from snapshot.verify.projections import BFLOAT16_NOISE, COUNT, Accumulator, Measured
-from snapshot.verify.sums import MODULUS, coverage, distinct_shards
+from snapshot.verify.sums import MODULUS, coverage
 from snapshot.weights.numbers import NUMPY, Array
 from snapshot.weights.tensor import naming
 
@@ -60,8 +59,9 @@ def trainer_projections(reader: TrainerReader, parts: Parts, process: int) -> Tr
     base, covered, factors = Accumulator(len(totals), COUNT), [0] * len(totals), _Factors(reader, process)
     for number, copy in sorted(pieces, key=lambda pair: pair[1].name):  # so that a tensor in a file is read once
         derivation = plan.derived.get(copy.name, Derivation(copy.name))
+        shards = plan.trainer.stored(copy.name).boxes_of(process)
         with naming(f"the trainer's {copy.name}"):
-            for box in filter(None, (common_box(copy.source, shard) for shard in _own(plan, copy.name, process))):
+            for box in filter(None, (common_box(copy.source, shard) for shard in shards)):
                 if _project_base(reader, process, derivation, with_source(copy, box), base, totals[number]):
                     covered[totals[number]] += coverage(with_source(copy, box).target)
         factors.add(number, derivation, copy)
@@ -69,10 +69,6 @@ def trainer_projections(reader: TrainerReader, parts: Parts, process: int) -> Tr
     coverages = np.array([total % MODULUS for total in covered], np.uint64)
     values = base.totals().astype(np.float32)
     return TrainerProjections(np.array(list(totals), np.int32), coverages, values, factors.shares())
-
-
-def _own(plan: Plan, name: str, process: int) -> list[Box]:
-    return [box for box, owners in plan.trainer.stored(name).shards if process in owners]
 
 
 def _project_base(
@@ -112,10 +108,10 @@ class _Factors:
                     empty = FactorShare(part, name, is_b, 0, 0, np.zeros((COUNT, merge.rank)))
                     *_, covered, full_coverage, values = self._shares.get((part, name, is_b), empty)
                     weights = merge.scaling * projections.product_signs(piece, product)[:, None] if is_b else 1
-                    if shards := _own(self._reader.plan, factor.name, self._process):
+                    if shards := self._reader.plan.trainer.stored(factor.name).boxes_of(self._process):
                         tensor = self._reader.local[factor.name]
-                        for held, share in projections.project_factor(tensor, shards, factor, piece):
-                            covered, values = covered + coverage(held), values + share * weights
+                        for local, share in projections.project_factor(tensor, shards, factor, piece):
+                            covered, values = covered + coverage(local), values + share * weights
                     sums = covered % MODULUS, (full_coverage + coverage(factor.box)) % MODULUS
                     self._shares[part, name, is_b] = FactorShare(part, name, is_b, *sums, values)
 
@@ -136,12 +132,9 @@ def add_up(parts: Parts, processes: Sequence[TrainerProjections]) -> ProjectionT
     numbers, covered, values = (
         np.concatenate([getattr(process, field) for process in processes]) for field in ("parts", "coverage", "values")
     )
-    firsts, _ = distinct_shards(numbers, covered)
-    base, adapters = np.zeros((2, parts.count, COUNT))
-    total_coverage, merges = np.zeros(parts.count, np.uint64), np.zeros(parts.count, int)
-    np.add.at(base, numbers[firsts], values[firsts])
-    np.add.at(total_coverage, numbers[firsts], covered[firsts])
-    is_complete = (total_coverage == parts.coverage) | parts.is_padding
+    base, is_complete, _ = parts.add_up(numbers, covered, values.astype(np.float64))
+    is_complete |= parts.is_padding
+    adapters, merges = np.zeros((parts.count, COUNT)), np.zeros(parts.count, int)
     shares: dict[tuple[int, str], list[dict[int, FactorShare]]] = defaultdict(lambda: [{}, {}])
     for share in (share for process in processes for share in process.factors):
         shares[share.part, share.product][share.is_b][share.coverage] = share  # a replica counts once

@@ -71,15 +71,15 @@ def find_stale(
         is_suspect = np.logical_or.reduceat(has_moved, of_rank.starts) | (is_unchanged & bool(result.faults))
         for index in np.flatnonzero(is_suspect).tolist():
             entry, start = of_rank.entries[index], of_rank.starts[index]
-            key, own = entry.key, slice(start, start + len(boxes_of(entry.grid)))
+            key, rows = entry.key, slice(start, start + len(boxes_of(entry.grid)))
             is_wrong = (replica, key) in result.faults and key not in result.replica_mismatches
-            is_stale = is_sure[own].any() or (is_wrong and is_unchanged[index])
+            is_stale = is_sure[rows].any() or (is_wrong and is_unchanged[index])
             if not (is_stale and result.was_compared(replica, key)):
-                too_small.update([key] if has_moved[own].any() else [])
+                too_small.update([key] if has_moved[rows].any() else [])
             elif is_unchanged[index]:
                 faults[replica, key] = [Fault(_STALE, key, rollout.rank, None)]
             elif not is_wrong:
-                stale_parts = np.flatnonzero(is_sure[own]).tolist()
+                stale_parts = np.flatnonzero(is_sure[rows]).tolist()
                 faults[replica, key] = [part_fault(result.plan, entry, rollout.rank, n, _STALE) for n in stale_parts]
     return Staleness(faults, _notices(result, earlier, too_small), state)
 

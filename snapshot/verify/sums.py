@@ -70,13 +70,6 @@ def coverage(box: Box) -> int:
     return math.prod(_weight_sum(axis, *side) for axis, side in enumerate(box)) % MODULUS
 
 
-def distinct_shards(numbers: Array, coverage: Array) -> tuple[Array, Array]:
-    """Replicas cover the same elements of the same part. The index of the first of each, and each one's first."""
-    shards = coverage + numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    _, firsts, replica_of = np.unique(shards, return_index=True, return_inverse=True)
-    return firsts, replica_of
-
-
 def take_checksums(pieces: Iterable[Piece], weights: Weights, whose: str, count: int) -> tuple[Array, Array]:
     """`count` checksums, and for each whether it is valid."""
     results: dict[Operations, list[tuple[Piece, int, list[Any]]]] = defaultdict(list)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 
 from snapshot.planning.plan import Plan
-from snapshot.planning.ties import Pair
+from snapshot.planning.ties import Pair, may_need_to_equal_another
 from snapshot.trainers.views import viewed_weights
 from snapshot.verify.checksums import ShardSum, add_shards, shard_sum
 from snapshot.weights.tensor import Weights
@@ -16,13 +17,24 @@ TieSums = Mapping[tuple[str, bool], ShardSum]  # by name, and by whether it is t
 def tie_sums(plan: Plan, pairs: Sequence[Pair], weights: Weights) -> TieSums:
     """Of this process's shards."""
     wanted = {(name, False) for name, _ in pairs} | {(pair[1], way) for pair in pairs for way in _ways(plan, pair)}
-    sums, weights = {}, viewed_weights(weights, plan.trainer.views)
-    for name, transposed in sorted(wanted):
+    return _sums(viewed_weights(weights, plan.trainer.views), sorted(wanted))
+
+
+def possible_tie_sums(plan: Plan, weights: Weights) -> TieSums:
+    """For a process that has planned alone, and cannot know the pairs. `weights` are those of the plan's views."""
+    names = [name for name in may_need_to_equal_another(plan) if plan.trainer.tensors[name].shape is not None]
+    matrices = [name for name in names if len(plan.trainer.tensors[name].shape or ()) == 2]
+    return _sums(weights, [*product(names, [False]), *product(matrices, [True])])
+
+
+def _sums(weights: Weights, wanted: Iterable[tuple[str, bool]]) -> TieSums:
+    sums = {}
+    for name, transposed in wanted:
         if name in weights and weights[name].has_values:
             # Ranks' files need not be joined the right way, as long as both tensors are joined alike.
             shapes = weights[name].meta.candidate_shapes
             tensor = weights[name].joined(shapes[:2][-1]) if shapes else weights[name]
-            sums[name, transposed] = shard_sum({name: tensor}, name, transposed=transposed, as_float32=True)
+            sums[name, transposed] = shard_sum(name, tensor, transposed=transposed, as_float32=True)
     return sums
 
 

@@ -16,7 +16,6 @@ from snapshot.verify.faults import Fault
 from snapshot.verify.parts import Entry, Parts, boxes_of
 from snapshot.verify.result import Replica, Result
 from snapshot.verify.rounded import add_up, compare_projections
-from snapshot.verify.sums import distinct_shards
 from snapshot.weights.numbers import Array
 
 NOT_THE_TRAINERS = Mistake("values-differ", "the values differ from the trainer's")
@@ -84,9 +83,9 @@ def _record(
         if is_right and not entry.quantize:
             right_keys.append(entry.key)
         else:
-            own = slice(start, start + len(boxes_of(entry.grid)))
-            faults = _faults(result.plan, entry, rollout.rank, matches[own], valid[own])
-            if faults and valid[own].all() and (other := _shard_owner(parts, totals, entry, rollout.sums[own])):
+            rows = slice(start, start + len(boxes_of(entry.grid)))
+            faults = _faults(result.plan, entry, rollout.rank, matches[rows], valid[rows])
+            if faults and valid[rows].all() and (other := _shard_owner(parts, totals, entry, rollout.sums[rows])):
                 faults = [Fault(another_ranks_shard(f"rank {other.ranks[0]}'s shard"), entry.key, rollout.rank, None)]
             result.record(replica, entry.key, faults)
     result.record_matches(replica, right_keys)
@@ -94,7 +93,9 @@ def _record(
 
 def _shard_owner(parts: Parts, totals: _Totals, entry: Entry, sums: Array) -> Entry | None:
     """The same key on the other ranks that should have these checksums. Zeros are no rank's shard in particular."""
-    for other in parts.by_key[entry.key] if sums.any() else ():
+    if not sums.any():
+        return None
+    for other in parts.by_key[entry.key]:
         expected = totals.sums[other.first : other.first + len(boxes_of(other.grid))]
         if other is not entry and sums.sum() == expected.sum():  # in total, since padding cuts ranks into other parts
             return other
@@ -119,14 +120,11 @@ def _add_up_checksums(parts: Parts, trainer: Sequence[TrainerChecksums]) -> _Tot
         np.concatenate([getattr(process, field) for process in trainer])
         for field in ("parts", "coverage", "sums", "valid")
     )
-    firsts, replica_of = distinct_shards(numbers, coverage)
-    total_sums, total_coverage = np.zeros(parts.count, np.uint64), np.zeros(parts.count, np.uint64)
-    np.add.at(total_sums, numbers[firsts], sums[firsts])
-    np.add.at(total_coverage, numbers[firsts], coverage[firsts])
+    totals, is_complete, first_replicas = parts.add_up(numbers, coverage, sums)
     all_valid, mismatched = np.ones(parts.count, bool), np.zeros(parts.count, bool)
     all_valid[numbers[~valid]] = False
-    mismatched[numbers[sums != sums[firsts][replica_of]]] = True
-    return _Totals(total_sums, all_valid, total_coverage == parts.coverage, mismatched)
+    mismatched[numbers[sums != sums[first_replicas]]] = True
+    return _Totals(totals, all_valid, is_complete, mismatched)
 
 
 def _find_replica_mismatches(
@@ -143,6 +141,8 @@ def _find_replica_mismatches(
         for name, shard in process.by_name.items():
             replicas[name, shard.coverage][process.process] = shard
     unlike = {name: set(shards) for (name, _), shards in replicas.items() if len(set(shards.values())) > 1}
-    for target in plan if unlike else ():
+    if not unlike:
+        return
+    for target in plan:
         for name in unlike.keys() & set(plan.stored_sources_of(target)):
             result.replica_mismatches.setdefault(target.key, set()).update(unlike[name])

@@ -64,6 +64,13 @@ def state_dict_of(model: Any, whose: str = "the model", *, sharded: bool = False
     return state
 
 
+def inner_attribute(model: Any, name: str) -> Any:
+    """An attribute of the model, or of the one that its data-parallel wrappers hold. None if neither has it."""
+    while model is not None and not hasattr(model, name):
+        model = getattr(model, "module", getattr(model, "_layers", None))
+    return getattr(model, name, None)
+
+
 def unwrapped(model: Any) -> Any:
     """Fleet's wrappers hide themselves from `state_dict()`, but not from `sharded_state_dict()`."""
     while type(model).__module__.startswith("paddle.distributed."):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -14,8 +14,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
 from snapshot.distributed.cache import SharedCache
 from snapshot.distributed.group import Group, name_ranks
-from snapshot.planning.plan import Plan
-from snapshot.planning.ties import Pair, undecided_pairs
+from snapshot.planning.ties import undecided_pairs
 from snapshot.report.document import counted
 from snapshot.report.reports import CheckReport
 from snapshot.verify.checksums import RolloutChecksums, TrainerChecksums
@@ -24,7 +23,7 @@ from snapshot.verify.ties import equal_by_value
 from snapshot.verify.verifier import verify
 from snapshot.weights.numbers import Array
 from snapshot.workflows import checksums
-from snapshot.workflows.check import check_layouts
+from snapshot.workflows.checked_plan import CheckedPlan
 from snapshot.workflows.checksums import ChecksumOptions, Contract, Envelope, TrainerLayout, TrainerSums, unpack
 from snapshot.workflows.trainers import plan_for
 from snapshot.workflows.verification import History, require_whole_trainer
@@ -34,10 +33,9 @@ from snapshot.workflows.verification import History, require_whole_trainer
 class _Prepared:
     """What follows from the trainer's layouts alone."""
 
-    plan: Plan
+    checked: CheckedPlan
     layouts: list[TrainerLayout]
     is_usable: list[Array]  # for each process and part: it followed the route that the whole trainer's plan has
-    outcomes: dict[frozenset[tuple[Pair, bool]], dict[str, Outcome]] = field(default_factory=dict)  # by the ties
 
 
 _prepared: SharedCache[Any, _Prepared] = SharedCache()
@@ -46,7 +44,7 @@ _prepared: SharedCache[Any, _Prepared] = SharedCache()
 def carried_report(
     rollout: Any, trainer: Any, options: ChecksumOptions, group: Group, *, allow_partial: bool
 ) -> CheckReport:
-    """A side that is live or a checkpoint here is summed like the others. Rank 0 of the group judges for all."""
+    """A side that is live or a checkpoint here is summed like the others. Rank 0 of the group compares them for all."""
     contract = checksums.contract_of(options)
     of_trainer = _of_trainer(trainer, contract)  # first, since FSDP1 makes it a collective
     posts = group.gather((_of_rollout(rollout, contract, options), of_trainer))
@@ -128,16 +126,16 @@ def _count_replicas(rollouts: list[Envelope], contract: Contract, outcome: Outco
             most = max(counts.values())
             places = product(range(size), range(len(manifest.views)))
             absent = sorted({replica for replica, rank in places if counts[replica, rank] < most})
-            gap = f"the engine has {size} data-parallel replicas, and the list lacks those numbered {absent}"
+            shortfall = f"the engine has {size} data-parallel replicas, and the list lacks those numbered {absent}"
             is_short = bool(absent)
             if is_short and most > 1:
-                raise SnapshotError(f"{gap}, or has others twice")
+                raise SnapshotError(f"{shortfall}, or has others twice")
         else:
             recorded = recipe.data_parallel_size // recipe.replicas if recipe else 1
-            gap = f"the baseline has {recorded} data-parallel replicas, and the list has {compared}"
+            shortfall = f"the baseline has {recorded} data-parallel replicas, and the list has {compared}"
             is_short = compared % recorded > 0
         if is_short:
-            outcome.partial.append(f"{gap}. Give the checksums of every worker of every replica")
+            outcome.partial.append(f"{shortfall}. Give the checksums of every worker of every replica")
 
 
 def _prepare(trainers: Sequence[Envelope], contract: Contract) -> _Prepared:
@@ -158,7 +156,8 @@ def _prepare(trainers: Sequence[Envelope], contract: Contract) -> _Prepared:
             if layout.routes.get(entry.key) != routes[entry.key]:
                 usable[entry.first : entry.first + len(boxes_of(entry.grid))] = False
         is_usable.append(usable)
-    return _Prepared(plan, [one._replace(names=[], kind_of_name=[], routes={}) for one in layouts], is_usable)
+    layouts = [layout._replace(names=[], kind_of_name=[], routes={}) for layout in layouts]
+    return _Prepared(CheckedPlan(plan, contract.settings), layouts, is_usable)
 
 
 def _outcomes(
@@ -167,26 +166,23 @@ def _outcomes(
     inputs = contract.made_for, [envelope.layout for envelope in trainers]
     prepared = _prepared.get(Group(), inputs, lambda: _prepare(trainers, contract))
     sums = [unpack(envelope.sums, TrainerSums) for envelope in trainers]
-    pairs = undecided_pairs(prepared.plan)
-    equal = equal_by_value(prepared.plan, pairs, [one.ties for one in sums])
-    if (ties := frozenset(equal.items())) not in prepared.outcomes:
-        plan = replace(prepared.plan, equal_by_value=equal)
-        outcomes = prepared.outcomes[ties] = check_layouts(plan, contract.settings, warns_of_casts=False)
-        outcomes["trainer shapes"].conversions = {}  # the sync has already made them
+    plan = prepared.checked.plan
+    pairs = undecided_pairs(plan)
+    equal = equal_by_value(plan, pairs, [one.ties for one in sums])
     of_trainer = [
         _usable(one.checksums, process, layout, usable)
         for process, (one, layout, usable) in enumerate(zip(sums, prepared.layouts, prepared.is_usable, strict=True))
     ]
     of_rollouts = [unpack(one.sums, RolloutChecksums)._replace(process=n) for n, one in enumerate(rollouts)]
     with np.errstate(all="ignore"):
-        result = verify(prepared.plan, contract.parts, of_trainer, of_rollouts)
+        result = verify(plan, contract.parts, of_trainer, of_rollouts)
         history.find_stale(result, contract.parts, of_rollouts, Group())
     result.undecided += [f"the checksums do not show that {a} equals {b}" for a, b in pairs if (a, b) not in equal]
     if result.faults and len(rollouts) > len(contract.source.manifest.views):
         entries = sorted({replica.process for replica, _ in result.faults})
         result.notices.append(f"the wrong values are in the entries {entries} of the rollout model's list")
     layout = _joined([unpack(envelope.layout, Outcome) for envelope in rollouts], len(contract.source.manifest.views))
-    return {"layout": layout, **prepared.outcomes[ties], "values": result.outcome()}
+    return {"layout": layout, **prepared.checked.outcomes(equal), "values": result.outcome()}
 
 
 def _usable(sums: TrainerChecksums, process: int, layout: TrainerLayout, is_usable: Array) -> TrainerChecksums:

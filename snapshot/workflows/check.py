@@ -19,21 +19,16 @@ from snapshot.core.verdict import Judged
 from snapshot.distributed.group import Group
 from snapshot.engines.fastdeploy.predictor.layout import loads_torch_layout
 from snapshot.engines.rollout import KernelFacts, is_vllm_model, open_rollout
-from snapshot.planning.assumed import assumed_plan
 from snapshot.planning.plan import Plan
 from snapshot.report.reports import CheckReport
 from snapshot.rules.expert_lists import with_whole_lists
-from snapshot.rules.lint import lint, missing_on_ranks
 from snapshot.rules.load_weights import check_as_loaded
-from snapshot.rules.loader import check_loader
 from snapshot.rules.receivers import LOAD_WEIGHTS, STRATEGIES
-from snapshot.rules.remedies import advise
 from snapshot.rules.sent import check_delivery
-from snapshot.rules.trainer_names import check_names
-from snapshot.rules.trainer_shapes import check_shapes, config_mismatches
 from snapshot.rules.verdict import JudgedChecks
 from snapshot.store.baseline import matching
 from snapshot.weights.tensor import Weights
+from snapshot.workflows.checked_plan import check_mapping, check_trainer, require_mapping
 from snapshot.workflows.sources import Source, open_baseline, open_source, other_baselines, stands_for_several
 from snapshot.workflows.trainers import OpenTrainer, open_for_loader, open_trainer, plan_for, ties_by_value
 
@@ -77,9 +72,9 @@ def run_check(
     if strategy == LOAD_WEIGHTS:
         for_loader = open_for_loader(sent, settings)
         loaded = _plan(manifest, for_loader, _settings_of_loader(manifest, settings), "huggingface")
-    outcomes = {"mapping entries": _check_mapping(manifest, loaded or plan, settings)}
+    outcomes = {"mapping entries": check_mapping(manifest, loaded or plan, settings)}
     if plan is not None:
-        outcomes |= _check_trainer(plan, settings, warns_of_casts=not values)
+        outcomes |= check_trainer(plan, settings, warns_of_casts=not values)
     if loaded is not None:
         outcomes |= check_as_loaded(loaded, settings.families)
     elif sent is not None:
@@ -130,20 +125,6 @@ def check_sources(word: str, root: Path, check: Callable[[Source], CheckReport])
     return report
 
 
-def require_mapping(source: Source) -> None:
-    if not source.manifest.mapping and not source.manifest.traces:
-        raise SnapshotError(
-            f"{source.name} has no name mapping, so there is nothing to check. "
-            "Check a rollout model's manifest; a checkpoint goes to --trainer or --sent"
-        )
-
-
-def check_layouts(plan: Plan, settings: Settings, *, warns_of_casts: bool) -> dict[str, Outcome]:
-    """All that names and shapes can show of a plan."""
-    mapping = _check_mapping(plan.manifest, plan, settings)
-    return {"mapping entries": mapping, **_check_trainer(plan, settings, warns_of_casts=warns_of_casts)}
-
-
 def _read_sent_model(kernels: dict[int, KernelFacts], rank: int, given: Any) -> Weights:
     """Bare tensors are what is sent, before any engine has them. Of an engine, `kernels` gets what it shows."""
     if not is_vllm_model(given):
@@ -159,24 +140,6 @@ def _read_sent_model(kernels: dict[int, KernelFacts], rank: int, given: Any) -> 
 def _plan(manifest: Manifest, opened: OpenTrainer, settings: Settings, trainer_format: str | None) -> Plan:
     plan = plan_for(manifest, [opened.trainer], settings, trainer_format)
     return replace(plan, equal_by_value=ties_by_value(plan, opened.weights, Group()))
-
-
-def _check_mapping(manifest: Manifest, plan: Plan | None, settings: Settings) -> Outcome:
-    if manifest.traces:
-        outcome = check_loader(plan or assumed_plan(manifest, settings), trainer_is_assumed=plan is None)
-    else:
-        outcome = lint(manifest, settings.families)
-    outcome.findings += missing_on_ranks(manifest)
-    if not any(manifest.mapping.get(key) and 0 not in (one.shape or ()) for key, one in manifest.parameters.items()):
-        outcome.undecided.append("every rollout tensor is empty or has no training name, so nothing was compared")
-    return outcome
-
-
-def _check_trainer(plan: Plan, settings: Settings, *, warns_of_casts: bool) -> dict[str, Outcome]:
-    names, shapes = check_names(plan, settings.trainer), check_shapes(plan, warns_of_casts=warns_of_casts)
-    advise(plan, settings, names, shapes)
-    shapes.findings += config_mismatches(plan)
-    return {"trainer names": names, "trainer shapes": shapes}
 
 
 def _require_strategy(strategy: str, manifest: Manifest, sent: Any) -> None:

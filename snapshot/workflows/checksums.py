@@ -25,25 +25,23 @@ from snapshot.formats.manifest_writer import portable_json
 from snapshot.launch.places import job_place, local_rank, replica_place
 from snapshot.planning.assumed import assumed_plan
 from snapshot.planning.plan import Plan, Target
-from snapshot.planning.ties import may_need_to_equal_another
 from snapshot.rules.expert_lists import with_whole_lists
 from snapshot.sending.reader import TrainerReader
 from snapshot.trainers.trainer import Trainer
 from snapshot.verify.checksums import (
-    ShardSum,
     TrainerChecksums,
     TrainerShare,
     rollout_checksums,
-    shard_sum,
     trainer_checksums,
     trainer_share,
     with_aliases,
 )
 from snapshot.verify.parts import Parts
+from snapshot.verify.ties import TieSums, possible_tie_sums
 from snapshot.version import __version__
 from snapshot.weights.megatron import is_megatrons
 from snapshot.weights.numbers import Array
-from snapshot.workflows.check import require_mapping
+from snapshot.workflows.checked_plan import require_mapping
 from snapshot.workflows.rollouts import rank_layout, read_rollouts
 from snapshot.workflows.sources import Source
 from snapshot.workflows.trainers import open_trainer, plan_for
@@ -82,7 +80,7 @@ class TrainerLayout(NamedTuple):
 
 class TrainerSums(NamedTuple):
     checksums: TrainerChecksums  # without what the layout has
-    ties: dict[tuple[str, bool], ShardSum]
+    ties: TieSums
 
 
 class ChecksumOptions(NamedTuple):
@@ -173,12 +171,7 @@ def of_trainer(model: Any, place: tuple[int | None, int | None], contract: Contr
     reader = TrainerReader(plan, weights)
     with np.errstate(all="ignore"):
         sums = trainer_checksums(reader, contract.parts, share)
-        ties = {
-            (name, transposed): shard_sum(reader.weights, name, transposed=transposed, as_float32=True)
-            for name in may_need_to_equal_another(plan)
-            if name in reader.weights and plan.trainer.tensors[name].shape is not None
-            for transposed in (False, True)[: 1 + (len(reader.weights[name].shape) == 2)]
-        }
+        ties = possible_tie_sums(plan, reader.weights)
     sums = sums._replace(parts=sums.parts[:0], coverage=sums.coverage[:0])
     return Envelope(__version__, "trainer", made_for, uuid.uuid4().hex, *place, layout, _pack(TrainerSums(sums, ties)))
 
@@ -189,9 +182,9 @@ def _plan_alone(trainer: Trainer, contract: Contract) -> tuple[Plan, TrainerShar
     plan = plan_for(manifest, [trainer], settings, contract.trainer_format)
     elsewhere: dict[str, TensorMeta] = {}
     for target in (target for target in plan if 0 < len(target.missing) < len(target.sources)):
-        held = {split_indices(n)[0]: plan.trainer.stored(n) for n in target.sources if n in plan.trainer.tensors}
+        local = {split_indices(n)[0]: plan.trainer.stored(n) for n in target.sources if n in plan.trainer.tensors}
         like = {
-            key: meta._replace(shards=tuple(Shard(box, ()) for box, _ in meta.shards)) for key, meta in held.items()
+            key: meta._replace(shards=tuple(Shard(box, ()) for box, _ in meta.shards)) for key, meta in local.items()
         }
         elsewhere |= {name: meta for name in target.missing if (meta := like.get(split_indices(name)[0]))}
     if elsewhere:
@@ -200,8 +193,8 @@ def _plan_alone(trainer: Trainer, contract: Contract) -> tuple[Plan, TrainerShar
     share = trainer_share(plan, contract.parts, 0, is_alone=True)
     kinds = {meta: index for index, meta in enumerate(dict.fromkeys(trainer.tensors.values()))}
     kind_of_name = [kinds[meta] for meta in trainer.tensors.values()]
-    described = replace(trainer, tensors={}), list(trainer.tensors), list(kinds), kind_of_name
-    return plan, share, _pack(TrainerLayout(*described, route_digests(plan), share.parts, share.coverage))
+    layout = replace(trainer, tensors={}), list(trainer.tensors), list(kinds), kind_of_name
+    return plan, share, _pack(TrainerLayout(*layout, route_digests(plan), share.parts, share.coverage))
 
 
 def route_digests(plan: Plan) -> dict[str, str]:

@@ -80,7 +80,7 @@ def _gpu_ids(text: str | None, ranks: list[int], count: int) -> dict[int, int]:
         return {rank: int(words[rank]) for rank in ranks}
     if len(words) == len(ranks):
         return dict(zip(ranks, map(int, words), strict=True))
-    either = ", or one for each --rank" * (len(ranks) < count)
+    either = ", or one for each --rank" if len(ranks) < count else ""
     raise SnapshotError(f"--gpus has {len(words)} id(s); give one for each of the {count} rank(s){either}")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +14,11 @@ from snapshot.distributed.cache import SharedCache
 from snapshot.distributed.group import Group
 from snapshot.engines.rollout import open_rollout
 from snapshot.planning.plan import Cause, Plan
+from snapshot.planning.ties import Pair
 from snapshot.report.plan_report import plan_text
 from snapshot.report.reports import CheckReport
 from snapshot.trainers.trainer import Trainer
-from snapshot.workflows.check import check_layouts, require_mapping
+from snapshot.workflows.checked_plan import CheckedPlan, require_mapping
 from snapshot.workflows.sources import Source
 from snapshot.workflows.trainers import OpenTrainer, open_trainer, plan_for, ties_by_value
 
@@ -31,8 +32,7 @@ if TYPE_CHECKING:
 class _Planned:
     """The plan for one layout of the trainer, with all that follows from it alone."""
 
-    plan: Plan
-    report: CheckReport | None = None
+    checked: CheckedPlan
     loaders: dict[int, Loader] = field(default_factory=dict)
     dtypes_to_fit: dict[str, set[str]] | None = None
 
@@ -58,7 +58,7 @@ class SyncPlan:
         group.gather(None)  # FSDP1's `state_dict()` is a collective, which a rank that has failed would never join
         opened = open_trainer(trainer, self.settings, adapter)
         planned, self.report = self._planned(opened, group, None)
-        self.plan = planned.plan
+        self.plan = planned.checked.plan
         # A checkpoint's tensors hold no memory. A live model is not kept, so that it can be freed or offloaded.
         self.checkpoint = opened if self.plan.trainer.origin.in_files else OpenTrainer(opened.trainer)
 
@@ -150,12 +150,12 @@ class SyncPlan:
             planned, reader = self.reader(opened, rank, ranks, "load")
             if rank is not None:
                 if rank not in planned.loaders:
-                    planned.loaders[rank] = Loader(planned.plan, rank)
+                    planned.loaders[rank] = Loader(planned.checked.plan, rank)
                 rollout = open_rollout(rollout_model)
                 rollout.require_loadable()
                 planned.loaders[rank].require_fit(rollout.weights)
                 planned.loaders[rank].require_own_memory(rollout.weights, opened.weights or {}, reader)
-            planned.dtypes_to_fit = planned.dtypes_to_fit or dtypes_to_fit(planned.plan)
+            planned.dtypes_to_fit = planned.dtypes_to_fit or dtypes_to_fit(planned.checked.plan)
             require_sendable(reader, planned.dtypes_to_fit)
             if not any(ranks.gather(rank is not None)):  # no rank writes until all have found no fault
                 raise SnapshotError("no process was given a rollout model, so nothing was loaded")
@@ -178,34 +178,30 @@ class SyncPlan:
         weights = opened.require_weights(needed_by)
         planned, report = self._planned(opened, group, self.plan.trainer)
         _require_ok(report)
-        require_whole_trainer(planned.plan)
-        reader = TrainerReader(planned.plan, weights, group)
-        if reason := zero_weights(planned.plan, reader.weights):
+        require_whole_trainer(planned.checked.plan)
+        reader = TrainerReader(planned.checked.plan, weights, group)
+        if reason := zero_weights(planned.checked.plan, reader.weights):
             raise SnapshotError(reason)
         reader.require_equal_replicas()
         return planned, reader
 
     def _planned(self, opened: OpenTrainer, group: Group, first: Trainer | None) -> tuple[_Planned, CheckReport]:
         planned = self._cache.get(group, opened.trainer, lambda: self._make(group.gather(opened.trainer), first))
-        equal = ties_by_value(planned.plan, opened.weights, group)
-        if planned.report is None or equal != planned.plan.equal_by_value:
-            planned.plan = replace(planned.plan, equal_by_value=equal)
-            planned.report = self._report(planned.plan)
-        return planned, planned.report
+        return planned, self._report(planned.checked, ties_by_value(planned.checked.plan, opened.weights, group))
 
     def _make(self, of_ranks: Sequence[Trainer | None], first: Trainer | None) -> _Planned:
         if first is not None:
             of_ranks = [trainer and _like_first(trainer, first) for trainer in of_ranks]
         adapters = first.adapters if first else ()
-        return _Planned(plan_for(self._source.manifest, of_ranks, self.settings, self._format, adapters))
+        plan = plan_for(self._source.manifest, of_ranks, self.settings, self._format, adapters)
+        return _Planned(CheckedPlan(plan, self.settings, lists_conversions=True))
 
-    def _report(self, plan: Plan) -> CheckReport:
-        outcomes = check_layouts(plan, self.settings, warns_of_casts=False)
-        outcomes["trainer shapes"].partial.clear()  # no option excuses an unresolved key in a plan
-        outcomes["planned keys"] = _unresolved_keys(plan, outcomes["trainer shapes"])
+    def _report(self, checked: CheckedPlan, equal_by_value: Mapping[Pair, bool]) -> CheckReport:
+        plan, outcomes = checked.plan, checked.outcomes(equal_by_value)
+        shapes = replace(outcomes["trainer shapes"], partial=[])  # no option allows an unresolved key in a plan
         return CheckReport(
             self._source.name,
-            outcomes,
+            outcomes | {"trainer shapes": shapes, "planned keys": _unresolved_keys(plan, shapes)},
             ranks=len(plan.manifest.views),
             predicted=plan.manifest.predicted or plan.trainer.origin.predicted,
             notices=plan.manifest.provenance.notes,
@@ -241,7 +237,7 @@ def _like_first(trainer: Trainer, first: Trainer) -> Trainer:
 
 
 def _unresolved_keys(plan: Plan, shapes: Outcome) -> Outcome:
-    """No declaration excuses one: a sender would fill that tensor with zeros."""
+    """No declaration allows one: a sender would fill that tensor with zeros."""
     reported = {key for finding in shapes.findings if finding.rule == "not-checked" for key in finding.keys}
     causes = Causes(len(plan.manifest.views))
     keys = {target.key for target in plan if target.unresolved}

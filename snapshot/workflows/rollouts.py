@@ -57,7 +57,7 @@ def read_rollouts(
     if isinstance(given, Mapping) and given and all(type(rank) is int for rank in given):
         raise SnapshotError(f"a dict by rank does not show how many ranks the rollout model has; {_BY_RANK}")
     by_rank = isinstance(given, list | tuple)
-    found: list[tuple[RolloutRank, Weights]] = []
+    models: list[tuple[RolloutRank, Weights]] = []
     for rank, model in enumerate(given if by_rank else [given]):
         if model is not None:
             live = open_rollout(model)
@@ -68,16 +68,16 @@ def read_rollouts(
             tensors = live.weights
             places = {"the list": [(rank, len(given))]} if by_rank else stated_places(model)
             numpy_int8 = tuple(key for key, tensor in tensors.items() if tensor.may_be_float8)
-            found.append((RolloutRank(manifest, places, numpy_int8, kernels), tensors))
-    return found
+            models.append((RolloutRank(manifest, places, numpy_int8, kernels), tensors))
+    return models
 
 
 def join_rollouts(of_ranks: Sequence[Sequence[RolloutRank]], baseline: Source | None, settings: Settings) -> Rollout:
-    models = [model for own in of_ranks for model in own]
+    models = [model for of_process in of_ranks for model in of_process]
     if not models:
         raise SnapshotError("no rank was given a rollout model")
     size = _size(models, baseline)
-    ranks, who = _ranks(models, size, one_each=all(len(own) <= 1 for own in of_ranks))
+    ranks, who = _ranks(models, size, one_each=all(len(of_process) <= 1 for of_process in of_ranks))
     layouts = [_layout(model, rank, size, baseline) for model, rank in zip(models, ranks, strict=True)]
     firsts = [layouts[ranks.index(rank)] for rank in range(size)]
     manifest, outcome, causes = join_ranks(firsts), Outcome(), Causes(size)
@@ -95,7 +95,7 @@ def join_rollouts(of_ranks: Sequence[Sequence[RolloutRank]], baseline: Source | 
         outcome.notices.append(f"each process's rollout rank was taken from {who}")
     outcome.findings = causes.findings()
     usable = (None if n in unlike else rank for n, rank in enumerate(ranks))
-    return Rollout(manifest, [[next(usable) for _ in own] for own in of_ranks], outcome)
+    return Rollout(manifest, [[next(usable) for _ in of_process] for of_process in of_ranks], outcome)
 
 
 def _size(models: Sequence[RolloutRank], baseline: Source | None) -> int:
@@ -206,7 +206,7 @@ def _compare_layouts(contract: Source, live: Manifest, settings: Settings, cause
         old = Manifest(views, old.holds - {"digests"}, old.provenance, old.recipe)
     comparison = compare(old, live, old_name=contract.name, new_name="the rollout model")
     for change in JudgedDiff([replace(comparison, baseline=contract.baseline_name)], known=settings.known).changes:
-        message = f"the rollout model differs from {what}: {change.kind}" + f", {change.detail}" * bool(change.detail)
+        message = f"the rollout model differs from {what}: {', '.join(filter(None, (change.kind, change.detail)))}"
         for key in change.new_keys or change.old_keys:
             rule = _RULE_OF_KIND.get(change.kind, "sent-mismatch")
             causes.add(rule, message, key, change.ranks or range(len(live.views)))
@@ -220,11 +220,11 @@ def _compare_layouts(contract: Source, live: Manifest, settings: Settings, cause
 def rank_layout(model: RolloutRank, rank: int, baseline: Source, settings: Settings) -> Outcome:
     """One live rank against its part of the baseline, for a process that sees no other rank."""
     live, causes = _layout(model, rank, len(baseline.manifest.views), baseline), Causes()
-    own = baseline._replace(manifest=baseline.manifest.rank(rank))
-    outcome = _compare_layouts(own, live, settings, causes, "its baseline")
+    of_rank = baseline._replace(manifest=baseline.manifest.rank(rank))
+    outcome = _compare_layouts(of_rank, live, settings, causes, "its baseline")
     model.kernels.add_to(outcome, causes, rank)
     outcome.findings = [replace(finding, ranks=(rank,)) for finding in causes.findings()]
-    if others := live.parameters.keys() - own.manifest.parameters.keys():
+    if others := live.parameters.keys() - of_rank.manifest.parameters.keys():
         outcome.partial.append(
             f"{len(others)} tensor(s) that the baseline lacks have no checksum, such as {min(others)}"
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -15,13 +15,12 @@ from snapshot.distributed.cache import SharedCache
 from snapshot.distributed.group import Group
 from snapshot.formats.manifest_writer import to_json
 from snapshot.launch.places import launcher_place
-from snapshot.planning.plan import Plan
-from snapshot.planning.ties import Pair
 from snapshot.report.reports import CheckReport
 from snapshot.trainers.trainer import Trainer
 from snapshot.verify.values import RowSample
+from snapshot.weights.tensor import Weights
 from snapshot.workflows.carried import carried_report
-from snapshot.workflows.check import check_layouts, require_mapping
+from snapshot.workflows.checked_plan import CheckedPlan, require_mapping
 from snapshot.workflows.checksums import ChecksumOptions, is_checksums
 from snapshot.workflows.rollouts import Rollout, RolloutRank, join_rollouts, read_rollouts
 from snapshot.workflows.sources import Source, baseline_of_job
@@ -47,11 +46,10 @@ class _Prepared:
 
     name: str
     rollout: Rollout
-    settings: Settings
+    checked: CheckedPlan
     verification: Verification
     predicted_baseline: bool
     absent_ranks: int  # of the job, which are not in this call
-    outcomes: dict[frozenset[tuple[Pair, bool]], dict[str, Outcome]] = field(default_factory=dict)  # by the ties
     sampled_calls: int = 0
 
 
@@ -95,7 +93,7 @@ def synced_report(
             (launcher_place() or (0, 1))[1],
         )
         prepared = _prepared.get(ranks, layouts, lambda: _prepare(_gather(layouts, ranks), ranks))
-        outcomes = _layout_outcomes(prepared, ties_by_value(prepared.verification.plan, weights, ranks), ranks)
+        outcomes = _layout_outcomes(prepared, weights, ranks)
         row_sample = RowSample(step, prepared.sampled_calls)
         prepared.sampled_calls += step > 1
         rollouts = prepared.rollout.by_rank(ranks.rank, [tensors for _, tensors in models])
@@ -162,38 +160,26 @@ def _prepare(of_ranks: Sequence[_Layouts], group: Group) -> _Prepared:
     return _Prepared(
         f"rollout model against {baseline.name}" if baseline else "rollout model",
         rollout,
-        settings,
+        CheckedPlan(plan, settings),
         Verification(plan, group.rank),
         baseline is not None and baseline.manifest.predicted,
         max(first.world_size - group.size, 0),
     )
 
 
-def _layout_outcomes(prepared: _Prepared, equal_by_value: Any, group: Group) -> dict[str, Outcome]:
+def _layout_outcomes(prepared: _Prepared, weights: Weights, group: Group) -> dict[str, Outcome]:
     """A collective. One rank words the findings, so that every rank has the same to the letter."""
-    ties = frozenset(equal_by_value.items())
-    if ties not in prepared.outcomes:
-        plan = replace(prepared.verification.plan, equal_by_value=equal_by_value)
-        outcomes = group.gather(_check_layouts(prepared, plan) if group.rank == 0 else {})[0]
+    equal = ties_by_value(prepared.checked.plan, weights, group)
+    outcomes = group.gather(prepared.checked.outcomes(equal) if group.rank == 0 else {})[0]
+    outcomes = {"layout": prepared.rollout.layout, **outcomes}
+    if prepared.absent_ranks:  # nothing in a pipeline stage's or an expert rank's tensors shows that there are others
         report = _report(prepared, outcomes, allow_partial=True)
-        # Nothing in a pipeline stage's or an expert rank's tensors shows that there are others.
-        if prepared.absent_ranks and any(finding.rule == "missing-in-trainer" for finding in report.findings):
+        if any(finding.rule == "missing-in-trainer" for finding in report.findings):
             raise SnapshotError(
                 f"the trainer may be incomplete: this call spans {group.size} of the job's "
                 f"{group.size + prepared.absent_ranks} ranks, and the others may have the missing tensors. Give the "
                 f"group of all the trainer's ranks\n\n{report}"
             )
-        prepared.outcomes[ties] = outcomes
-    return prepared.outcomes[ties]
-
-
-def _check_layouts(prepared: _Prepared, plan: Plan) -> dict[str, Outcome]:
-    outcomes, layout = check_layouts(plan, prepared.settings, warns_of_casts=False), prepared.rollout.layout
-    shapes = outcomes["trainer shapes"]
-    shapes.conversions = {}  # the sync has already made them
-    if layout.compared or layout.undecided:
-        return {"layout": layout, **outcomes}
-    shapes.notices += layout.notices
     return outcomes
 
 
@@ -205,5 +191,5 @@ def _report(prepared: _Prepared, outcomes: dict[str, Outcome], *, allow_partial:
         predicted=prepared.predicted_baseline,
         notices=prepared.rollout.manifest.provenance.notes,
         allow_partial=allow_partial,
-        known=prepared.settings.known,
+        known=prepared.checked.settings.known,
     )

@@ -72,9 +72,9 @@ def open_trainer(given: Any, settings: Settings, adapter: Any = None) -> OpenTra
         if base.origin.in_files and (has_pefts_file or not halves):
             require_no_adapter_in(user_path(given, "the trainer"), reads_own=has_pefts_file)
         # The adapter's file may have been joined with its base, and its full tensors then lie beside the frozen ones.
-        own = {name for name in base.tensors if name.startswith(PEFT_ROOT)} if has_pefts_file else set()
-        if own and (others := base.tensors.keys() - own):
-            opened = _over(_only(opened, others), _only(opened, own))
+        of_adapter = {name for name in base.tensors if name.startswith(PEFT_ROOT)} if has_pefts_file else set()
+        if of_adapter and (others := base.tensors.keys() - of_adapter):
+            opened = _over(_only(opened, others), _only(opened, of_adapter))
         return OpenTrainer(*opened)
     if halves:
         raise SnapshotError("the trainer has LoRA adapters of its own, so --adapter cannot be added")
@@ -187,25 +187,25 @@ def _open_adapter(given: Any, name: str | None) -> _Opened:
         for where, config in _lora_configs(given).values():  # another tuner's tensors need not look like an adapter
             adapters.require_plain_config(config, where)
     opened = _as_trained(given, *(_open_files(given) if _is_path(given) else _open_live(given)))
-    own = opened[0]
-    require_plain_tensors(own.tensors)
-    pairs, lone = adapters.pair_halves(own.tensors)
+    adapter = opened[0]
+    require_plain_tensors(adapter.tensors)
+    pairs, lone = adapters.pair_halves(adapter.tensors)
     if not pairs:
         raise SnapshotError("--adapter contains no LoRA adapter: no tensors are called lora_A and lora_B")
     # peft's full tensors replace the base's. Paddle's may be laid out in any way.
-    if others := lone or [one for one in own.tensors if not (pairs[0].out_in or adapters.is_adapter_name(one))]:
+    if others := lone or [one for one in adapter.tensors if not (pairs[0].out_in or adapters.is_adapter_name(one))]:
         raise SnapshotError(
             f"--adapter contains {len(others)} tensor(s) that are not part of a complete LoRA adapter, such as "
             f"{min(others)}. Merge it with its own library, and give the merged weights"
         )
-    if len(names := {pair.name for pair in pairs}) > 1 and not own.scalings:
+    if len(names := {pair.name for pair in pairs}) > 1 and not adapter.scalings:
         raise several_adapters(len(names))
     if name is None:
         return opened
     if not adapters.is_in_pefts_file(pairs[0].a):
         raise SnapshotError("only adapters that peft has saved can be given several at a time")
-    own = replace(own, lora_configs={name: own.lora_configs[None]} if own.lora_configs else {})
-    return _renamed((own, opened[1]), {one: adapters.with_adapter_name(one, name) for one in own.tensors})
+    adapter = replace(adapter, lora_configs={name: adapter.lora_configs[None]} if adapter.lora_configs else {})
+    return _renamed((adapter, opened[1]), {one: adapters.with_adapter_name(one, name) for one in adapter.tensors})
 
 
 def _over(frozen: _Opened, adapter: _Opened) -> _Opened:
@@ -213,16 +213,16 @@ def _over(frozen: _Opened, adapter: _Opened) -> _Opened:
     halves = {name: name for name in adapter[0].tensors if adapters.is_adapter_name(name)}
     kept, places = replacements(frozen[0], [name for name in adapter[0].tensors if name not in halves])
     base, weights = _renamed(frozen, kept)
-    own, own_weights = _renamed(adapter, halves | places)
+    added, added_weights = _renamed(adapter, halves | places)
     both = replace(
         base,
-        tensors={**base.tensors, **own.tensors},
-        scalings=own.scalings,
-        lora_configs={**base.lora_configs, **own.lora_configs},
+        tensors={**base.tensors, **added.tensors},
+        scalings=added.scalings,
+        lora_configs={**base.lora_configs, **added.lora_configs},
         replaced=(*base.replaced, *places.values()),
-        notices=tuple(dict.fromkeys(base.notices + own.notices)),
+        notices=tuple(dict.fromkeys(base.notices + added.notices)),
     )
-    return both, None if weights is None else {**weights, **(own_weights or {})}
+    return both, None if weights is None else {**weights, **(added_weights or {})}
 
 
 def _with_adapters(trainer: Trainer, declared: Conventions, planned: Iterable[Adapter] = ()) -> Trainer:
@@ -233,7 +233,7 @@ def _with_adapters(trainer: Trainer, declared: Conventions, planned: Iterable[Ad
         adapters.require_plain_config(config, path)
     trainer = adapters.set_aside_adapters(trainer, adapters.configured_scaling(trainer.lora_configs), declared)
     for name, (path, config) in trainer.lora_configs.items():
-        if not trainer.doubts and (own := [adapter for adapter in trainer.adapters if name in (None, adapter.name)]):
+        if not trainer.undecided and (own := [adapter for adapter in trainer.adapters if name in (None, adapter.name)]):
             trainer = replace(trainer, notices=(*trainer.notices, *require_targets(config, path, own, trainer)))
         if path.endswith("lora_config.json"):
             _require_known_order(trainer, config)

@@ -65,18 +65,18 @@ class History:
         self, result: Result, parts: Parts, rollouts: Sequence[RolloutChecksums], group: Group
     ) -> Container[tuple[Replica, str]]:
         """A collective, which adds to the result. Rank 0's history counts, so that all ranks agree."""
-        found = None
+        post = None
         if group.rank == 0:
             steps = self._passed.setdefault(parts.fingerprint, _Steps())
             staleness = find_stale(result, parts, rollouts, steps.latest)
-            found, self._pending = staleness[:2], (steps, staleness.state)
+            post, self._pending = staleness[:2], (steps, staleness.state)
             if self._call in steps.of_calls:
                 again = "the rollout model's checksums were compared before"
                 if steps.of_calls[self._call] < steps.count:
                     result.undecided.append(f"{again}, at an earlier step. Take new checksums after each sync")
                 else:
                     result.notices.append(f"{again}, so this call says nothing about any sync since then")
-        faults, notices = group.gather(found)[0]  # type: ignore[misc]
+        faults, notices = group.gather(post)[0]  # type: ignore[misc]
         result.faults |= faults
         result.notices += notices
         return set(faults)
@@ -121,12 +121,12 @@ class Verification:
         plan, parts, reader = self.plan, self.parts, TrainerReader(self.plan, trainer, group)
         rollouts = {rank: with_aliases(plan.manifest.views[rank], weights) for rank, weights in rollouts.items()}
         with np.errstate(all="ignore"):  # NaN and overflow are findings, not warnings
-            own = [rollout_checksums(parts, rollouts[rank], rank, group.rank, self.computed) for rank in rollouts]
-            posts = group.gather((trainer_checksums(reader, parts, self.share), own))
+            local = [rollout_checksums(parts, rollouts[rank], rank, group.rank, self.computed) for rank in rollouts]
+            posts = group.gather((trainer_checksums(reader, parts, self.share), local))
             of_rollouts = [one for _, of_process in posts for one in of_process]
             result = verify(plan, parts, [of_trainer for of_trainer, _ in posts], of_rollouts)
             comparer = ValueComparer(reader, rollouts)
-            present = {one.rank: rollouts[one.rank].keys() - one.absent.keys() for one in own}
+            present = {one.rank: rollouts[one.rank].keys() - one.absent.keys() for one in local}
             self._compare_values(result, comparer, present, sample)
             stale = history.find_stale(result, parts, of_rollouts, group) if history else set()
             self._explain(result, comparer, stale)
