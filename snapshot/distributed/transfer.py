@@ -6,6 +6,7 @@ agree on an order, and a rank that is done keeps serving in `finish`.
 
 from __future__ import annotations
 
+import pickle
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -65,10 +66,11 @@ class Transfer:
     def _round(self, requests: Mapping[int, list[Request]]) -> list[Tensor] | None:
         """What was requested, in the order of the owners' ranks. None when no rank has requested anything."""
         group = self._group
-        posts = group.gather(requests)
+        # Each is pickled apart, so that a rank decodes only what is asked of it, and not what all ask of all.
+        posts = group.gather({owner: pickle.dumps(of_owner) for owner, of_owner in requests.items()})
         if group.collectives is None or not any(posts):
             return None
-        owed = [post.get(group.rank, []) for post in posts]
+        owed: list[list[Request]] = [pickle.loads(post[group.rank]) if group.rank in post else [] for post in posts]
         sent, sent_sizes, places = self._new_bucket(owed)
         for place, request in zip(places, (request for of_rank in owed for request in of_rank), strict=True):
             place.write(full_box(place.shape), self._view(*request))

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from reading import read_array, read_box
+from sync.tiny_moe import TinyMoe
 
 import snapshot
 from snapshot import SnapshotError
@@ -15,6 +16,7 @@ from snapshot.weights.live import wrap
 
 torch = pytest.importorskip("torch", reason="torch is not installed; it comes with the extra `vllm`")
 
+ATTENTION = "model.layers.0.self_attn.{}_proj.weight"
 VALUES = np.arange(12, dtype="float32").reshape(3, 4)
 
 
@@ -129,3 +131,35 @@ def test_a_dtensor_is_its_local_part_with_a_placement(mesh):
     np.testing.assert_array_equal(read_box(model["columns"], ((2, 3), (0, 2))), [[8, 9]])
     with pytest.raises(SnapshotError, match=r"'w'.* placement Partial"):
         snapshot.capture({"w": spread(Partial())})
+
+
+@pytest.fixture
+def colocated(tmp_path):
+    """A rollout model with [out, in] weights, and a trainer whose q, k and v are views of its fused tensor."""
+    moe = TinyMoe(tmp_path)
+    plan = snapshot.plan(moe.predict(1, load_choices="default"), moe.export)
+
+    def on_torch(arrays):
+        return {
+            key: torch.from_numpy(array.astype("float32")).to(getattr(torch, array.dtype.name)) for key, array in arrays
+        }
+
+    trainer, rollout = on_torch(moe.export.items()), on_torch(plan.apply(moe.export, 0))
+    fused, names = rollout[ATTENTION.format("qkv")], [ATTENTION.format(part) for part in "qkv"]
+    trainer |= dict(zip(names, fused.split([len(trainer[name]) for name in names]), strict=True))
+    return plan, rollout, trainer
+
+
+def test_load_leaves_views_that_the_trainer_shares_with_the_rollout_model(colocated):
+    plan, rollout, trainer = colocated
+    right = {key: tensor.clone() for key, tensor in rollout.items()}
+    rollout["model.norm.weight"].zero_()
+    plan.load(rollout, trainer, 0)
+    assert all(torch.equal(rollout[key], right[key]) for key in right)
+
+
+def test_load_refuses_to_move_values_within_memory_that_the_trainer_shares(colocated):
+    plan, rollout, trainer = colocated
+    k, v = map(ATTENTION.format, "kv")
+    with pytest.raises(SnapshotError, match=r"qkv_proj\.weight shares memory with the trainer's"):
+        plan.load(rollout, trainer | {k: trainer[v], v: trainer[k]}, 0)

@@ -133,7 +133,7 @@ def test_a_trainer_without_a_draft_does_not_lend_it_the_first_layer(tmp_path):
     assert {key for key in manifest.mapping if "mtp_block" in key} <= missing
 
 
-@pytest.mark.parametrize("prefix", ["module.", "_layers.", "model.", "_orig_mod.module."])
+@pytest.mark.parametrize("prefix", ["module.", "_layers.", "model.", "_orig_mod.module.", "_fsdp_wrapped_module."])
 def test_a_wrapper_around_the_model(tmp_path, prefix):
     model = Published("qwen2", tmp_path)
     assert_converts(model, renamed(model.tensors, ("^", prefix)), "huggingface")
