@@ -112,7 +112,7 @@ def _keep_for_accept(
             return comparison
         progress.notice(f"the capture is kept at {pending.leave_pending(baseline, capture, base)}")
     except SnapshotError as error:  # a read-only checkout still gets its verdict
-        return comparison.with_notices(f"the capture cannot be kept for `snapshot accept`: {error}")
+        return comparison.with_notices(f"the capture for `snapshot accept` cannot be updated: {error}")
     comparison = replace(comparison.with_notices(*reasons), worth_accepting=bool(reasons))
     return with_accept_commands(comparison, baseline, loses=bool(stored and losses(capture, stored)))
 
