@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import re
 from collections import defaultdict
@@ -27,6 +26,7 @@ from snapshot.checkpoints.torch_distributed import read_torch_distributed
 from snapshot.checkpoints.torch_file import read_torch_file
 from snapshot.core.errors import SnapshotError
 from snapshot.core.files import accessing, file_format, parse_json, read_text
+from snapshot.core.garbage import collector_paused
 from snapshot.core.patterns import natural_key
 from snapshot.weights.stored import StoredFile, require_one_version
 from snapshot.weights.tensor import ShardedTensor
@@ -44,14 +44,9 @@ _NOT_THE_MODEL = re.compile(
 )
 
 
+@collector_paused()
 def read_checkpoint(path: Path) -> Checkpoint:
-    collecting = gc.isenabled()
-    gc.disable()  # the collector would go over the growing tables again and again, and find nothing
-    try:
-        checkpoint = _read_folder(path) if os.path.isdir(path) else _read_named_file(path)
-    finally:
-        if collecting:
-            gc.enable()
+    checkpoint = _read_folder(path) if os.path.isdir(path) else _read_named_file(path)
     if not checkpoint.tensors:
         raise SnapshotError(f"{path}: the checkpoint has no tensors")
     require_one_version(checkpoint.files)

@@ -125,7 +125,7 @@ def _new_aliases(added: Collection[str], new: Side) -> set[str]:
     aliases = {key for key in added if key in new.ties}
     if not aliases:
         return aliases
-    for view in {id(view): view for view in new.manifest.distinct_views}.values():
+    for view in new.manifest.distinct_views:
         ties = view.ties()
         for key in aliases & view.parameters.keys():
             was_there = [view.mapping.get(other) for other in ties.get(key, ()) if other not in added]

@@ -52,13 +52,10 @@ class Side:
         # Each view once, with the ranks that share it.
         self.alike_ranks: list[tuple[View, list[int]]] = [(self.union, list(range(self.ranks)))]
         if not self.uniform:
-            groups: dict[int, tuple[View, list[int]]] = {}
-            for rank, view in enumerate(manifest.views):
-                if id(view) not in groups:
-                    groups[id(view)] = self._narrow(view), []
-                self.views[rank], ranks = groups[id(view)]
-                ranks.append(rank)
-            self.alike_ranks = list(groups.values())
+            self.alike_ranks = [(self._narrow(view), ranks) for view, ranks in manifest.ranks_by_view()]
+            for view, ranks in self.alike_ranks:
+                for rank in ranks:
+                    self.views[rank] = view
 
     def _narrow(self, view: View) -> View:
         parameters = view.parameters

@@ -192,10 +192,9 @@ class Manifest:
         first = self.views[0]
         return all(view is first or view == first for view in self.views)
 
-    @property
-    def distinct_views(self) -> tuple[View, ...]:
-        """One view when every rank holds the same, else each rank's."""
-        return self.views[:1] if self.uniform else self.views
+    @cached_property
+    def distinct_views(self) -> list[View]:
+        return [view for view, _ in self.ranks_by_view()]
 
     def ranks_by_view(self) -> Iterable[tuple[View, list[int]]]:
         """Each view with the ranks that share it, so that it need be looked at only once."""

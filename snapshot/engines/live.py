@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Annotated, Any
 
 from msgspec import Meta
 
 from snapshot.core.errors import SnapshotError
+from snapshot.core.garbage import collector_paused
 from snapshot.core.manifest import REPLICATED, Facet, Manifest, Parameter, Provenance, View, split_on
 from snapshot.core.trace import Trace
 from snapshot.core.validation import checked
@@ -53,19 +52,7 @@ def capture_model(
     return capture_here() if group is None else join_ranks(on_every_rank(capture_here, group))
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Thousands of short-lived wrappers would make Python search the caller's whole heap for cycles."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def _rank_manifest(
     model: Any, tensors: Weights | None, trainer_degree: int | None, digests: bool, refuse_stale: bool
 ) -> Manifest:
