@@ -32,6 +32,8 @@ def weights_of(model: Any, whose: str = "the model", *, sharded: bool = False) -
             weights[name] = wrap(raw)
         except Exception as error:
             raise SnapshotError(f"{whose}'s tensor {name!r}: {explain(error)}") from error
+    if not weights:
+        raise EmptyModelError(f"{whose} is empty: it has no tensors")
     return weights
 
 
@@ -56,8 +58,6 @@ def state_dict_of(model: Any, whose: str = "the model", *, sharded: bool = False
             f"{whose} must have a state_dict() that returns a mapping of name to tensor, or be such a mapping; "
             f"found {type(state).__name__}"
         )
-    if not state:
-        raise EmptyModelError(f"{whose} is empty: it has no tensors")
     for name in state:
         if not isinstance(name, str) or not name:
             raise SnapshotError(f"{whose}'s keys must be text, and not empty; found {name!r}")

@@ -21,6 +21,7 @@ from snapshot.verify.checksums import RolloutChecksums, TrainerChecksums
 from snapshot.verify.parts import boxes_of
 from snapshot.verify.ties import equal_by_value
 from snapshot.verify.verifier import verify
+from snapshot.weights.megatron import is_megatrons
 from snapshot.weights.numbers import Array
 from snapshot.workflows import checksums
 from snapshot.workflows.checked_plan import CheckedPlan
@@ -81,9 +82,10 @@ def _of_rollout(given: Any, contract: Contract, options: ChecksumOptions) -> lis
 
 
 def _of_trainer(given: Any, contract: Contract) -> list[Envelope]:
-    if checksums.is_checksums(given) or isinstance(given, list | tuple):
+    if checksums.is_checksums(given) or (isinstance(given, list | tuple) and not is_megatrons(given)):
         return checksums.read_envelopes(given, "trainer", contract)
-    return [] if given is None else [checksums.of_trainer(given, (None, None), contract)]
+    envelope = checksums.of_trainer(given, (None, None), contract)
+    return [] if envelope is None else [envelope]
 
 
 def _once_for_the_group(of_ranks: Sequence[list[Envelope]]) -> list[Envelope]:

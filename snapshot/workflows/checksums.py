@@ -137,10 +137,13 @@ def take_checksums(model: Any, side: str, rank: int | None, options: ChecksumOpt
     if model is None or (isinstance(model, list | tuple) and not is_megatrons(model)):
         raise SnapshotError("checksums takes the model or the tensors of one process")
     contract = contract_of(options)
+    envelope: Envelope | None
     if side == "rollout":
         envelope = of_rollout(model, rank, contract, options.trainer_degree)
     else:
         envelope = of_trainer(model, (job_place() if rank is None else (rank, None)) or (None, None), contract)
+    if envelope is None:
+        raise SnapshotError("the trainer is empty. If only rank 0 has tensors, take checksums there alone, with rank=0")
     return msgspec.structs.asdict(envelope)
 
 
@@ -162,11 +165,12 @@ def of_rollout(model: Any, rank: int | None, contract: Contract, trainer_degree:
     return msgspec.structs.replace(envelope, worker=worker, replica=place[0] // spanned, replicas=place[1] // spanned)
 
 
-def of_trainer(model: Any, place: tuple[int | None, int | None], contract: Contract) -> Envelope:
+def of_trainer(model: Any, place: tuple[int | None, int | None], contract: Contract) -> Envelope | None:
+    """None if this process has no tensors of the trainer."""
     opened = open_trainer(model, contract.settings)
     weights, trainer, made_for = opened.require_weights("checksums"), opened.trainer, contract.made_for["trainer"]
     if trainer is None:
-        raise SnapshotError("the trainer is empty. If only rank 0 has tensors, take checksums there alone, with rank=0")
+        return None
     plan, share, layout = _trainers.get(Group(), (trainer, made_for), lambda: _plan_alone(trainer, contract))
     reader = TrainerReader(plan, weights)
     with np.errstate(all="ignore"):

@@ -86,7 +86,8 @@ def test_a_cut_off_record_of_the_settings_is_named(model):
 
 
 @pytest.mark.parametrize(
-    "given", [lambda one: {"model0": one}, lambda one: SimpleNamespace(module=one, _modules={"module": one})]
+    "given",
+    [lambda one: {"model0": one}, lambda one: [one], lambda one: SimpleNamespace(module=one, _modules={"module": one})],
 )
 def test_a_live_models_settings_and_shards_are_found_inside_a_dict_or_a_wrapper(model, monkeypatch, given):
     def entry(name, array):
@@ -98,6 +99,9 @@ def test_a_live_models_settings_and_shards_are_found_inside_a_dict_or_a_wrapper(
     live = type("GPTModel", (), members)()
     monkeypatch.setitem(sys.modules, "megatron.core", sys.modules.get("megatron.core", SimpleNamespace()))
     assert check(model, given(live)).ok
+    manifest = model.manifest()
+    of_rollout = [snapshot.checksums(one, manifest, "rollout", rank) for rank, one in enumerate(model.sync(manifest))]
+    assert snapshot.assert_synced(of_rollout, given(live), manifest).ok
     live.config = {ZERO_CENTERED: True}
     with pytest.raises(snapshot.SnapshotError, match=ZERO_CENTERED):
         check(model, given(live))
