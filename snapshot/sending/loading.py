@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import Box, Copy, box_shape, box_size, full_box, paired_axes, uncovered, with_source
+from snapshot.core.copies import (
+    Box,
+    Copy,
+    box_shape,
+    box_size,
+    common_box,
+    full_box,
+    paired_axes,
+    uncovered,
+    with_source,
+)
 from snapshot.core.dtypes import is_float, number_name
 from snapshot.core.errors import SnapshotError
 from snapshot.planning.plan import Plan, Target
@@ -18,7 +28,7 @@ from snapshot.planning.steps import Dequantize, Quantize
 from snapshot.sending.converting import checked_cast, convert_matrices, stored_forms
 from snapshot.sending.reader import TrainerReader
 from snapshot.weights.arrays import ArrayTensor
-from snapshot.weights.memory import Memory, same_elements, share_bytes, sharing_pairs
+from snapshot.weights.memory import same_elements, share_bytes, sharing_pairs
 from snapshot.weights.numbers import number_type
 from snapshot.weights.tensor import Tensor, Weights, naming
 from snapshot.weights.threads import Job, in_threads
@@ -64,12 +74,20 @@ class Loader:
             elif tensor.shape != shape or not tensor.stands_for(dtype):
                 raise self._unfit(f"its {key} is {tensor.dtype} {list(tensor.shape)}, and not {dtype} {list(shape)}")
             elif not tensor.is_writable and 0 not in shape:
-                raise self._unfit(f"its {key} cannot be written: it is lazy, freed, read-only or not a live tensor")
+                raise self._unfit(
+                    f"its {key} cannot be written: it is lazy, freed, read-only or not a plain live tensor"
+                )
+            elif any(memory.overlaps_itself() for memory in tensor.memory):
+                raise self._unfit(f"its {key} cannot be written: its elements overlap, as an expanded tensor's do")
         if others := sorted(rollout.keys() - self._view.parameters.keys()):
             raise self._unfit(f"it has {len(others)} tensor(s) that the plan does not fill, such as {others[0]}")
 
-    def require_own_memory(self, rollout: Weights, trainer: Weights, reader: TrainerReader) -> None:
-        """No write may change another key, or the trainer. `trainer` has this process's tensors as they are stored."""
+    def require_own_memory(self, rollout: Weights, trainer: Weights, reader: TrainerReader) -> set[Copy]:
+        """No write may change another key, or the trainer. `trainer` has this process's tensors as they are stored.
+
+        A colocated trainer may hold views of the rollout model's tensors. The result has the copies that this makes
+        needless, one for each shard.
+        """
         tensors = {(key, True): rollout[key] for key in self._forms if key in rollout}
         tensors |= {(name, False): tensor for name, tensor in trainer.items()}
         trainers_names: dict[str, list[str]] = defaultdict(list)
@@ -82,26 +100,27 @@ class Loader:
                 is_tied = second in self._ties.get(first, ())
                 if not (is_tied and same_elements(rollout[first].memory, rollout[second].memory)):
                     raise self._unfit(f"its {first} and {second} share memory, and the plan fills them separately")
+        in_place: set[Copy] = set()
         for key, names in trainers_names.items():
+            tensor, written = rollout[key], rollout[key].memory
+            is_reordered = not same_elements(tensor.view(full_box(tensor.shape)).memory, written)  # a view is a copy
+            if key in self._direct and not is_reordered:
+                target, copies, padding = self._direct[key]
+                pieces = set(_by_shard(copies, reader.plan))
+                in_place |= {piece for piece in pieces if _is_onto_itself(piece, target, tensor, reader)}
+                boxes = [*padding, *(piece.target for piece in pieces - in_place)]
+                written = [memory for box in boxes for memory in tensor.view(box).memory]
             trained = [memory for name in names for memory in trainer[name].memory]
-            if any(starmap(share_bytes, product(self._changed_memory(key, rollout[key], reader), trained))):
+            if any(starmap(share_bytes, product(written, trained))):
                 raise self._unfit(f"its {key} shares memory with the trainer's {names[0]}, which a load would change")
-
-    def _changed_memory(self, key: str, tensor: Tensor, reader: TrainerReader) -> list[Memory]:
-        """A colocated trainer may hold views of the rollout model's tensors. A copy onto itself changes nothing."""
-        is_reordered = tensor.view(full_box(tensor.shape)).memory != tensor.memory  # by a kernel; a view is a copy
-        if key not in self._direct or is_reordered:
-            return tensor.memory
-        target, copies, padding = self._direct[key]
-        boxes = [*padding, *(copy.target for copy in copies if not _is_onto_itself(copy, target, tensor, reader))]
-        return [memory for box in boxes for memory in tensor.view(box).memory]
+        return in_place
 
     def _unfit(self, cause: str) -> SnapshotError:
         return SnapshotError(
             f"nothing was written, because the rollout model does not match the plan for rank {self.rank}: {cause}"
         )
 
-    def write(self, reader: TrainerReader, rollout: Weights) -> None:
+    def write(self, reader: TrainerReader, rollout: Weights, in_place: Container[Copy]) -> None:
         # An alias is written once. If the model holds apart what the baseline ties, each key is written.
         keys = {rollout[key].identity: key for key in self._forms if key in rollout}
         written = set(keys.values())
@@ -113,10 +132,18 @@ class Loader:
         direct = [one for key, one in self._direct.items() if key in written]
         wanted = ((copy, copy.name, copy.source) for one in direct for copy in one.copies)
         for copy, source, piece in reader.transfer.stream(wanted):
-            rollout[copy.key].write(with_source(copy, source).target, piece, copy.transpose, copy.scale)
+            if (part := with_source(copy, source)) not in in_place:
+                rollout[copy.key].write(part.target, piece, copy.transpose, copy.scale)
         for target, _, padding in direct:
             for box in padding:
                 rollout[target.key].write(box, ArrayTensor(np.zeros(box_shape(box), number_type(target.dtype))))
+
+
+def _by_shard(copies: list[Copy], plan: Plan) -> Iterator[Copy]:
+    for copy in copies:
+        for shard in plan.trainer.stored(copy.name).shards:
+            if (source := common_box(copy.source, shard.box)) is not None:
+                yield with_source(copy, source)
 
 
 def _is_onto_itself(copy: Copy, target: Target, tensor: Tensor, reader: TrainerReader) -> bool:

@@ -42,6 +42,15 @@ class Memory(NamedTuple):
                 stop += (length - 1) * stride
         return start, stop
 
+    def overlaps_itself(self) -> bool:
+        """As an expanded tensor does. In any slice of a dense tensor, each stride clears all the smaller axes."""
+        span = self.item_size
+        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1 and stride < span:
+                return 0 not in self.shape
+            span += (length - 1) * stride
+        return False
+
 
 def same_elements(first: Iterable[Memory], second: Iterable[Memory]) -> bool:
     return [memory.squeezed() for memory in first] == [memory.squeezed() for memory in second]

@@ -60,8 +60,8 @@ class ReorderedTensor(Tensor):
         return self.view(box).native(full_box(box_shape(box)))
 
     def write(self, box: Box, source: Tensor, transpose: bool = False, scale: float | None = None) -> None:
+        values = self.stored.raw.new_empty(box_shape(box))
+        TorchTensor(values).write(full_box(box_shape(box)), source, transpose, scale)
         with torch.inference_mode():
             bits, rows = self._bits(box)
-            values = self.stored.raw.new_empty(box_shape(box))
-            TorchTensor(values).write(full_box(box_shape(box)), source, transpose, scale)
             bits.index_copy_(1, rows, values.view(bits.dtype))

@@ -134,25 +134,33 @@ class TorchTensor(ArrayTensor):
     def memory(self) -> list[Memory]:
         if not self.has_values or self.raw.layout is not torch.strided:
             return []
+        if self._is_wrapper():
+            names = self.raw.__tensor_flatten__()[0] if hasattr(self.raw, "__tensor_flatten__") else []
+            return [memory for name in names for memory in wrap_torch(getattr(self.raw, name)).memory]
         size = self.raw.element_size()
         strides = tuple(stride * size for stride in self.raw.stride())
         return [Memory(str(self.raw.device), self.raw.data_ptr(), size, self.shape, strides)]
 
     @property
     def is_writable(self) -> bool:
-        if not self.has_values or self.raw.layout is not torch.strided:
-            return False
-        strides = self.raw.stride()  # an expanded tensor has one place for several elements
-        return 0 not in strides or all(step or length < 2 for step, length in zip(strides, self.shape, strict=True))
+        """A slice of a wrapper subclass may be a copy, such as its dequantized values."""
+        return self.has_values and self.raw.layout is torch.strided and not self._is_wrapper()
+
+    def _is_wrapper(self) -> bool:
+        """A wrapper subclass, such as torchao's, has its values in other tensors, and a storage at address 0."""
+        return bool(self.raw.data_ptr() == self.raw.storage_offset() * self.raw.element_size())
 
     def write(self, box: Box, source: Tensor, transpose: bool = False, scale: float | None = None) -> None:
-        with torch.inference_mode():  # an engine's tensors may have been made in it, and can be written only in it
-            values = source._slice() if isinstance(source, TorchTensor) else _from_numpy(source.read())
-            if transpose:
-                values = values.mT
-            if scale is not None:
-                values = values.float() * scale
-            self._slice(box).copy_(values.reshape(box_shape(box)))
+        values = source._slice() if isinstance(source, TorchTensor) else _from_numpy(source.read())
+        if transpose:
+            values = values.mT
+        if scale is not None:
+            values = values.float() * scale
+        target, values = self._slice(box), values.reshape(box_shape(box))
+        # An engine's tensors may have been made in this mode, and can be written only in it. A view of a wrapper
+        # subclass cannot be taken in it.
+        with torch.inference_mode():
+            target.copy_(values)
 
     def unpack(self, start: int, shape: Shape, dtype: str) -> Tensor:
         run = self.raw[start : start + math.prod(shape) * number_type(dtype).itemsize]

@@ -166,6 +166,10 @@ def read_only(array):
     return array
 
 
+def restrided(array, strides):
+    return np.ndarray(array.shape, array.dtype, np.zeros(array.nbytes, np.uint8), strides=strides)
+
+
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
@@ -176,6 +180,8 @@ def read_only(array):
         (lambda rollout: read_only(rollout[NORM]), f"its {NORM} cannot be written"),
         (lambda rollout: rollout.update({NORM: rollout["model.layers.0.input_layernorm.weight"]}), "share memory"),
         (lambda rollout: rollout.update({NORM: rollout[EMBEDDING][1]}), f"{EMBEDDING} and {NORM} share memory"),
+        (lambda rollout: rollout.update({NORM: restrided(rollout[NORM], [0])}), "its elements overlap"),
+        (lambda rollout: rollout.update({OUTPUT: restrided(rollout[OUTPUT], [126, 2])}), "its elements overlap"),
     ],
 )
 def test_no_rank_writes_if_one_has_the_wrong_rollout_model(moe, spoil, words):
@@ -203,6 +209,37 @@ def test_a_trainer_may_hold_views_of_the_rollout_model_that_the_load_leaves_as_t
     trainer = moe.export | {NORM: rollout[NORM][:], OUTPUT: rollout[OUTPUT].T}
     snapshot.plan(moe.predict(1), trainer).load(rollout, trainer, 0)
     assert exactly(rollout) == exactly(right)
+
+
+@pytest.mark.parametrize("held", [dict, on_paddle])
+def test_reversed_and_stepped_views_are_written(moe, held):
+    right = sync(moe, 1)[0]
+    wide = held({OUTPUT: np.zeros((128, 127), ml_dtypes.bfloat16)})[OUTPUT]
+    rollout = held(stale(right)) | {OUTPUT: wide[::-1, ::2]}
+    snapshot.plan(moe.predict(1), moe.export).load(rollout, moe.export, 0)
+    assert wrap(wide).read()[::-1, ::2].tobytes() == right[OUTPUT].tobytes()
+
+
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_a_shard_may_be_a_view_of_the_slice_that_it_fills_and_of_no_other(moe, is_in_place):
+    right, shards = sync(moe, 1)[0], by_rows(moe.export, 2)
+    rollouts = [stale(right), stale(right)]
+    for rank in (0, 1):
+        half = np.split(rollouts[rank][NORM], 2)[rank if is_in_place else 1 - rank]
+        half[:] = shards[rank][NORM].local_tensor
+        shards[rank][NORM].local_tensor = half
+    baseline = moe.predict(1)
+
+    def load(rank, group):
+        snapshot.plan(baseline, shards[rank], group).load(rollouts[rank], shards[rank], 0, group)
+
+    results = Ranks().each(2, load)
+    if is_in_place:
+        assert results == [None, None]
+        assert list(map(exactly, rollouts)) == [exactly(right)] * 2
+    else:
+        assert "shares memory with the trainer's" in the_error(results)
+    assert np.concatenate([one[NORM].local_tensor for one in shards]).tobytes() == right[NORM].tobytes()
 
 
 @pytest.mark.parametrize("change", ["transposed", "merged", "another tensor"])
@@ -236,6 +273,19 @@ def test_a_full_state_dict_may_be_on_rank_0_alone(moe, call):
         )
         assert [report.ok for report in reports] == [True, True]
     assert "the trainer is empty" in the_error(load_from_three(baseline, [{}] * 3, right))
+
+
+@pytest.mark.parametrize("nothing", [None, {}, {"linear._extra_state": None}])
+def test_a_trainer_on_rank_0_alone_is_compared_with_an_engines_checksums(moe, nothing):
+    baseline, right = moe.predict(1), sync(moe, 1)[0]
+
+    def guard(rollout, trainers):
+        of_rollout = [snapshot.checksums(rollout, baseline, side="rollout", rank=0)]
+        return Ranks().call([of_rollout] * 2, trainers, baseline)
+
+    assert guard(right, [moe.export, nothing]).ok
+    assert isinstance(guard(changed(right, NORM, 3), [moe.export, nothing]), snapshot.MismatchError)
+    assert "no checksums of the trainer" in str(guard(right, [nothing, nothing]))
 
 
 def in_float32(tensors):

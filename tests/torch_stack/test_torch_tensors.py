@@ -17,6 +17,7 @@ from snapshot.weights.live import wrap
 torch = pytest.importorskip("torch", reason="torch is not installed; it comes with the extra `vllm`")
 
 ATTENTION = "model.layers.0.self_attn.{}_proj.weight"
+EXPERTS = "model.layers.1.mlp.experts."
 VALUES = np.arange(12, dtype="float32").reshape(3, 4)
 
 
@@ -163,3 +164,62 @@ def test_load_refuses_to_move_values_within_memory_that_the_trainer_shares(coloc
     k, v = map(ATTENTION.format, "kv")
     with pytest.raises(SnapshotError, match=r"qkv_proj\.weight shares memory with the trainer's"):
         plan.load(rollout, trainer | {k: trainer[v], v: trainer[k]}, 0)
+
+
+def test_load_does_not_write_an_expert_that_the_trainer_holds_as_a_view_of_the_stack(colocated):
+    """torch refuses to copy a slice onto itself under other strides, and a write would spoil a pending backward."""
+    plan, rollout, trainer = colocated
+    stack, right = rollout[EXPERTS + "up_gate_proj_weight"], {key: tensor.clone() for key, tensor in rollout.items()}
+    trainer[EXPERTS + "0.gate_proj.weight"] = stack[0, :128]
+    stack[0, 128:] = 0
+    loss = trainer[ATTENTION.format("q")].requires_grad_().square().sum()
+    plan.load(rollout, trainer, 0)
+    assert all(torch.equal(rollout[key], right[key]) for key in right)
+    loss.backward()
+
+
+class Wrapper(torch.Tensor):
+    """It has no memory of its own, like the weights of torchao's float8 training."""
+
+    def __new__(cls, inner):
+        wrapper = cls._make_wrapper_subclass(cls, inner.shape, strides=inner.stride(), dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args, kwargs=None):
+        result = operation(*(one.inner if isinstance(one, cls) else one for one in args), **(kwargs or {}))
+        return cls(result) if operation in (torch.ops.aten.detach.default, torch.ops.aten.slice.Tensor) else result
+
+
+def test_load_reads_wrapper_subclasses_and_sees_the_memory_inside_them(colocated):
+    plan, rollout, trainer = colocated
+    right = {key: tensor.clone() for key, tensor in rollout.items()}
+    trainer = {name: Wrapper(tensor) for name, tensor in trainer.items()}
+    rollout["model.norm.weight"].zero_()
+    plan.load(rollout, trainer, 0)
+    assert all(torch.equal(rollout[key], right[key]) for key in right)
+    k, v = map(ATTENTION.format, "kv")
+    with pytest.raises(SnapshotError, match="shares memory with the trainer's"):
+        plan.load(rollout, trainer | {k: trainer[v], v: trainer[k]}, 0)
+
+
+@pytest.mark.parametrize("is_reordered", [False, True])
+def test_tensors_that_were_made_in_inference_mode_are_read_and_written(is_reordered):
+    from snapshot.weights.reordered import ReorderedTensor
+
+    with torch.inference_mode():
+        stack, source = torch.zeros(2, 4, 3), torch.tensor(VALUES)
+    rows = [3, 2, 1, 0] if is_reordered else [0, 1, 2, 3]
+    target = ReorderedTensor(stack, torch.tensor(rows)) if is_reordered else wrap(stack)
+    target.write(((1, 2), (0, 4), (0, 3)), wrap(source), transpose=True, scale=2)
+    assert stack.tolist() == [np.zeros((4, 3)).tolist(), (2 * VALUES.T)[rows].tolist()]
+
+
+def test_load_refuses_to_write_a_wrapper_subclass_since_its_slice_may_be_a_copy(colocated):
+    plan, rollout, trainer = colocated
+    with pytest.raises(SnapshotError, match=r"model\.norm\.weight cannot be written"):
+        plan.load(rollout | {"model.norm.weight": Wrapper(rollout["model.norm.weight"])}, trainer, 0)
