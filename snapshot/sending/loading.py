@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
 from itertools import product, starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from snapshot.planning.steps import Dequantize, Quantize
 from snapshot.sending.converting import checked_cast, convert_matrices, stored_forms
 from snapshot.sending.reader import TrainerReader
 from snapshot.weights.arrays import ArrayTensor
+from snapshot.weights.live import local_weights
 from snapshot.weights.memory import same_elements, share_bytes, sharing_pairs
 from snapshot.weights.numbers import number_type
 from snapshot.weights.tensor import Tensor, Weights, naming
@@ -137,6 +138,19 @@ class Loader:
         for target, _, padding in direct:
             for box in padding:
                 rollout[target.key].write(box, ArrayTensor(np.zeros(box_shape(box), number_type(target.dtype))))
+
+
+def require_own_tensors(rollout_model: Any) -> None:
+    """A `state_dict()` may give copies, as FSDP1's does. Then a second call gives other memory than the first."""
+    if isinstance(rollout_model, Mapping):
+        return
+    first, second = (local_weights(rollout_model, "the rollout model") for _ in range(2))
+    for key, tensor in first.items():
+        if tensor.identity != second[key].identity and 0 not in tensor.shape and tensor.memory != second[key].memory:
+            raise SnapshotError(
+                f"nothing was written, because the rollout model's state_dict() gives a copy of {key}, and writing "
+                "that would not change the model. Load into a state dict, and pass it to the model's own loader"
+            )
 
 
 def _by_shard(copies: list[Copy], plan: Plan) -> Iterator[Copy]:

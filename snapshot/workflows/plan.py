@@ -140,7 +140,12 @@ class SyncPlan:
         Examples:
             >>> snapshot.plan("tiny", trainer).load(rollout_model, trainer, rank=0)
         """
-        from snapshot.sending.loading import Loader, dtypes_to_fit, require_sendable  # it needs numpy
+        from snapshot.sending.loading import (  # it needs numpy
+            Loader,
+            dtypes_to_fit,
+            require_own_tensors,
+            require_sendable,
+        )
 
         ranks = Group(group)
         with ranks.together():
@@ -152,6 +157,7 @@ class SyncPlan:
                 if rank not in planned.loaders:
                     planned.loaders[rank] = Loader(planned.checked.plan, rank)
                 rollout = open_rollout(rollout_model)
+                require_own_tensors(rollout_model)
                 rollout.require_loadable()
                 planned.loaders[rank].require_fit(rollout.weights)
                 in_place = planned.loaders[rank].require_own_memory(rollout.weights, opened.weights or {}, reader)

@@ -161,6 +161,18 @@ def test_a_paddle_scalar_and_a_scaled_slice_are_written(on_host, monkeypatch):
     assert (float(scalar), matrix.astype("float32").tolist()) == (5, [[0, 3, 6], [0, 4, 7]])
 
 
+@pytest.mark.parametrize("held", [dict, on_paddle])
+def test_a_model_whose_state_dict_gives_copies_is_refused_and_one_that_gives_views_is_filled(moe, held):
+    right, plan = sync(moe, 1)[0], snapshot.plan(moe.predict(1), moe.export)
+    tensors = held(stale(right))
+    copying = SimpleNamespace(state_dict=lambda: tensors | {NORM: held(stale(right))[NORM]})
+    with pytest.raises(SnapshotError, match=f"gives a copy of {NORM}"):
+        plan.load(copying, moe.export, 0)
+    viewing = SimpleNamespace(state_dict=lambda: {key: tensor[:] for key, tensor in tensors.items()})
+    plan.load(viewing, moe.export, 0)
+    assert exactly({key: wrap(tensor).read() for key, tensor in tensors.items()}) == exactly(right)
+
+
 def read_only(array):
     array.flags.writeable = False
     return array
