@@ -37,10 +37,11 @@ _DISTRIBUTED_SHARD = re.compile(r".*\.distcp|[0-9]+_[0-9]+\.safetensors")
 _INDEX = ".index.json"
 _TORCH_WEIGHTS = (".bin", ".pt", ".pth")
 _WEIGHTS = (".safetensors", ".pdparams", *_TORCH_WEIGHTS)
-# What a trainer saves beside the model, and the table that Paddle leaves in a folder of safetensors that it has loaded.
+# What a trainer saves beside the model, the table that Paddle leaves in a folder of safetensors that it has loaded,
+# and the indexes of the TensorFlow and Flax copies that a published model may come with.
 _NOT_THE_MODEL = re.compile(
     r"optimizer|optim_|master_weight|scheduler|rng_state|training_args|scaler\.|extra_state_|common\.pt"
-    r"|.*\.auto_generated\.metadata"
+    r"|.*\.auto_generated\.metadata|.*\.(h5|msgpack)\.index\.json"
 )
 
 

@@ -99,6 +99,14 @@ def test_the_metadata_that_paddle_leaves_when_it_loads_safetensors_is_no_second_
     assert (list(manifest.parameters), manifest.provenance.notes) == (["a", "b", "c"], ())
 
 
+@pytest.mark.parametrize("other", ["tf_model.h5", "flax_model.msgpack"])
+@pytest.mark.parametrize("read", ["model.safetensors", INDEX])
+def test_a_published_models_tensorflow_and_flax_indexes_are_no_second_checkpoint(tmp_path, read, other):
+    add_checkpoint(tmp_path, read)
+    (tmp_path / f"{other}.index.json").write_text(json.dumps({"weight_map": {"w": "not downloaded"}}))
+    assert list(open_checkpoint(tmp_path)) == [read]
+
+
 def add_checkpoint(folder, name):
     """Its one tensor is called `name`. Formats are told by content, so safetensors can stand in for them all."""
     if name.endswith(".index.json"):
