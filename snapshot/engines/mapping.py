@@ -99,7 +99,8 @@ def _copied(answer: Any) -> dict[str, TrainingNames]:
     if not isinstance(answer, Mapping):
         raise SnapshotError(f"the model's {_METHOD}() must return a dict, found {type(answer).__name__}")
     malformed = "the model's mapping has a malformed entry"
-    if not {set, frozenset}.isdisjoint(map(type, answer.values())):  # msgspec would take one for a list
+    kinds = set(map(type, answer.values()))
+    if any(issubclass(kind, set | frozenset) for kind in kinds):  # msgspec would take a set for a list
         raise SnapshotError(f"{malformed}: a set of names has no order, so give a list")
     return checked(answer, dict[_Name, _Name | tuple[_Name, ...]], malformed)
 

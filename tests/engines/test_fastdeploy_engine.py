@@ -97,6 +97,11 @@ def test_speculative_decoding_names_the_draft_folder_where_it_has_no_default(sit
     assert json.loads(result.stdout)["provenance"]["recipe"]["settings"]["load_choices"] == "default"
 
 
+def test_a_rollout_model_that_cannot_be_asked_for_its_mapping_is_refused(site):
+    message = refusal(site.snapshot("capture --model_path qwen2", fault="no-method@mapping"))
+    assert "RolloutModel has no get_name_mappings_to_training()" in message
+
+
 def test_an_unstable_mapping_is_refused(site):
     message = refusal(site.snapshot("capture --model_path qwen2", fault="unstable@mapping"))
     assert "unstable" in message

@@ -151,6 +151,7 @@ def test_a_cache_of_another_name_stays_free_for_the_trainers_degree():
         (Model({"a": ""}), {}, "malformed entry"),
         (Model({"a": ["b", 3]}), {}, "malformed entry"),
         (Model({"a": {"b", "c"}}), {}, "a set of names has no order"),
+        (Model({"a": type("Names", (set,), {})("bc")}), {}, "a set of names has no order"),
         (Model({3: "a"}), {}, "malformed entry"),
         (Model({}), {"trainer_degree": 0}, "trainer_degree: Expected `int` >= 1"),
         (Model({}), {"group": "world"}, "must be a Paddle or torch process group"),

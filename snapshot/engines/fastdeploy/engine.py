@@ -16,6 +16,7 @@ from snapshot.engines.building import build_on_paddle_ranks, has_accelerator, st
 from snapshot.engines.fastdeploy.fd_config import configured, loader_of
 from snapshot.engines.fastdeploy.predictor.refusals import check_buildable, check_format
 from snapshot.engines.live import capture_model
+from snapshot.engines.mapping import has_mapping
 from snapshot.engines.recipes import refuse_unknown_settings
 from snapshot.engines.registry import Request
 
@@ -51,6 +52,10 @@ def _capture_rank(request: Request) -> Manifest:
     asked, built = arguments["tensor_parallel_size"], configured(fd_config, "parallel_config.tensor_parallel_size")
     if built not in (None, asked):
         raise SnapshotError(f"tensor_parallel_size={asked} was not applied: FastDeploy built the model at size {built}")
+    if not has_mapping(model):
+        raise SnapshotError(
+            "this FastDeploy's RolloutModel has no get_name_mappings_to_training(), so its mapping cannot be captured"
+        )
     manifest = capture_model(model, trainer_degree=recipe.settings.get("trainer_degree"), refuse_stale=True)
     return manifest.with_provenance(notes=(*manifest.provenance.notes, *_overruled(recipe, manifest, fd_config)))
 

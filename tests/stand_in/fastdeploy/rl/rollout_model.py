@@ -32,3 +32,5 @@ class _Later(_Wrapper):
 
 
 RolloutModel = _Old if ERA == "old" else _Later
+if faults.planted("no-method", "mapping"):
+    RolloutModel = _Wrapper
