@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -89,7 +90,10 @@ def how_to_capture(old: Baseline | str, engine: str, *options: str) -> str:
 
 def _store_options(baseline: Baseline) -> list[str]:
     """A command need not name the store that it would use anyway."""
-    return [] if baseline.root == find_settings().baselines_dir else ["--baselines_dir", _path_word(str(baseline.root))]
+    with suppress(SnapshotError):  # a library call that was given a settings file does not depend on the project's
+        if baseline.root == find_settings().baselines_dir:
+            return []
+    return ["--baselines_dir", _path_word(str(baseline.root))]
 
 
 def _accept_command(words: list[str]) -> str:

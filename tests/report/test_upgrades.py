@@ -68,6 +68,13 @@ def test_a_declaration_holds_for_its_baselines_and_is_no_notice_for_others():
         assert (other.ok, "agreed" in str(other)) == (False, False)
 
 
+def test_a_diff_that_is_given_a_settings_file_does_not_need_the_working_directorys():
+    Path("pyproject.toml").write_text("[tool.snapshot]\nmisspelt = 1\n")
+    Path("mine.toml").write_text("[tool.snapshot]\n")
+    assert snapshot.diff("glm-a", OLD, settings="mine.toml").ok
+    assert snapshot.diff("glm-a", GATE, settings="mine.toml").exit_code == 1
+
+
 def test_baselines_takes_a_pattern():
     assert [str(line).split()[0] for line in run_baselines(Settings(ROOT), "glm-*").lines] == ["NAME", "glm-a", "glm-b"]
     with pytest.raises(snapshot.SnapshotError, match="ernie"):
