@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
+from functools import partial
 from itertools import product, starmap
 from typing import Any, NamedTuple
 
@@ -30,11 +31,11 @@ from snapshot.sending.reader import TrainerReader
 from snapshot.weights.arrays import ArrayTensor
 from snapshot.weights.live import local_weights
 from snapshot.weights.memory import same_elements, share_bytes, sharing_pairs
-from snapshot.weights.numbers import number_type
+from snapshot.weights.numbers import magnitude_bound, number_type
 from snapshot.weights.tensor import Tensor, Weights, naming
 from snapshot.weights.threads import Job, in_threads
 
-_SMALLEST_LIMIT = 1.0  # every floating-point dtype holds this
+_SMALLEST_LIMIT = 2.0  # every floating-point dtype holds this
 
 
 class _Direct(NamedTuple):
@@ -197,14 +198,11 @@ def require_sendable(reader: TrainerReader, dtypes: Mapping[str, set[str]]) -> N
 
 
 def _measuring(reader: TrainerReader, name: str) -> Job[float]:
-    """A job for `in_threads` that gives the largest magnitude. Only numpy's work goes to a thread."""
+    """A job that gives a bound on the magnitudes. Only numpy's work goes to a thread."""
     tensor, dtype = reader.weights[name].local, reader.stored_dtype(name)
     with naming(f"the trainer's {name}"):
-        if number_name(tensor.dtype) != dtype:
-            tensor = ArrayTensor(tensor.read().view(number_type(dtype)))
-        elif tensor.on_host:
-            tensor = tensor.view(full_box(tensor.shape))
-            if tensor.through_numpy:
-                return Job(tensor.largest_magnitude, math.prod(tensor.shape))
+        if tensor.on_host or number_name(tensor.dtype) != dtype:
+            values = tensor.read().view(number_type(dtype))
+            return Job(partial(magnitude_bound, values), values.nbytes, values.nbytes)
         largest = tensor.largest_magnitude()
     return Job(lambda: largest)

@@ -113,8 +113,18 @@ def lost_in_cast(given: Array, values: Array) -> bool:
         return given.dtype != values.dtype and bool((widen(values) != widen(given)).any())
     if values.dtype.name not in SIGN_MAGNITUDE:
         return not np.isfinite(values).all()
+    return not math.isfinite(magnitude_bound(values))
+
+
+def magnitude_bound(values: Array) -> float:
+    """The largest magnitude among floating-point values, or 2 if all are below that. It is NaN if any value is."""
+    if values.dtype.name not in SIGN_MAGNITUDE:
+        return float(np.abs(widen(values)).max(initial=0))
     bits = values.view(f"i{values.itemsize}")
-    return not math.isfinite(magnitude_of(NUMPY.largest_magnitude(bits, values.itemsize), values.dtype.name))
+    # The exponent's top bit is set from 2 on. Few tensors have such a weight, and one fast pass shows that.
+    if not int(np.bitwise_or.reduce(bits, axis=None)) & 1 << 8 * values.itemsize - 2:
+        return 2.0
+    return magnitude_of(NUMPY.largest_magnitude(bits, values.itemsize), values.dtype.name)
 
 
 def magnitude_of(bits: Any, dtype: str) -> float:
@@ -125,8 +135,8 @@ def magnitude_of(bits: Any, dtype: str) -> float:
 def largest_magnitude(tensor: Tensor) -> float:
     dtype, largest = number_name(tensor.dtype), 0
     if dtype not in SIGN_MAGNITUDE:
-        return float(np.abs(widen(tensor.read())).max(initial=0))
-    for tile in tiles(full_box(tensor.shape), NUMPY.tile_elements if tensor.on_host else Operations.tile_elements):
+        return magnitude_bound(tensor.read())
+    for tile in tiles(full_box(tensor.shape), Operations.tile_elements):
         operations, values = tensor.native(tile)
         bits = operations.bitcast(values, integer_name(dtype))
         largest = max(largest, int(operations.largest_magnitude(bits, number_type(dtype).itemsize)))

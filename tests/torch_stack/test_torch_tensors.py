@@ -223,3 +223,16 @@ def test_load_refuses_to_write_a_wrapper_subclass_since_its_slice_may_be_a_copy(
     plan, rollout, trainer = colocated
     with pytest.raises(SnapshotError, match=r"model\.norm\.weight cannot be written"):
         plan.load(rollout | {"model.norm.weight": Wrapper(rollout["model.norm.weight"])}, trainer, 0)
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+@pytest.mark.parametrize(("value", "words"), [(-torch.nan, "contains NaN"), (-3.4e38, "overflow bfloat16")])
+def test_load_finds_a_bad_value_on_the_host_and_as_on_a_device(colocated, on_host, value, words, monkeypatch):
+    from snapshot.weights.torch import TorchTensor
+
+    plan, rollout, trainer = colocated
+    norm = trainer["model.norm.weight"].float()
+    norm[-1] = value
+    monkeypatch.setattr(TorchTensor, "on_host", on_host)
+    with pytest.raises(SnapshotError, match=words):
+        plan.load(rollout, trainer | {"model.norm.weight": norm}, 0)

@@ -5,6 +5,7 @@ import os
 import pickle
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -19,6 +20,7 @@ from snapshot import SnapshotError
 from snapshot.checkpoints import reading
 from snapshot.weights import file_reading
 from snapshot.weights.live import wrap
+from snapshot.weights.numbers import magnitude_bound
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -179,3 +181,12 @@ def test_only_the_rows_of_a_box_are_read(forms, monkeypatch, name, box, elements
 def test_a_box_outside_the_tensor_is_refused(forms, box):
     with pytest.raises(SnapshotError, match="is outside a tensor of shape"):
         read_box(forms["safetensors"][0], box)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"])
+def test_the_bound_on_magnitudes_holds_for_every_bit_pattern(dtype):
+    item = np.dtype(getattr(ml_dtypes, dtype, dtype))
+    values = np.arange(256**item.itemsize).astype(f"u{item.itemsize}").view(item)
+    with np.errstate(invalid="ignore"):
+        expected = np.maximum(np.abs(values.astype(np.float64)), 2)
+    np.testing.assert_array_equal([magnitude_bound(value) for value in values.reshape(-1, 1)], expected)
