@@ -79,7 +79,7 @@ def trainer_share(plan: Plan, parts: Parts, process: int, *, is_alone: bool = Fa
                     covered.append(0)
                 covered[total] = (covered[total] + coverage(piece.target)) % MODULUS
                 pieces.append(Piece(total, piece, number_name(plan.trainer.stored(copy.name).dtype), target.dtype))
-    pieces.sort(key=lambda piece: piece.copy.name)  # so that a tensor in a file is read once for all ranks
+    pieces.sort(key=lambda piece: (piece.copy.name, piece.copy.source))  # so that a file is read once for all ranks
     computed = {name for target in plan if target.is_computed for name in plan.stored_sources_of(target)}
     replicated = [
         name
@@ -98,7 +98,7 @@ def _local_parts(copy: Copy, local_boxes: Mapping[str, list[Box]]) -> Iterator[C
 
 def trainer_checksums(reader: TrainerReader, parts: Parts, share: TrainerShare) -> TrainerChecksums:
     pieces = track(share.pieces, "Checksumming the trainer's tensors", len(share.pieces))
-    sums, valid = take_checksums(pieces, CachedFiles(reader.weights, 1), "the trainer's", len(share.parts))
+    sums, valid = take_checksums(pieces, reader.weights, "the trainer's", len(share.parts))
     by_name = {name: shard_sum(name, reader.weights[name]) for name in share.replicated}
     is_computed = any(target.is_computed and target.resolved_route for target in reader.plan)
     projected = trainer_projections(reader, parts, share.process) if is_computed else None
@@ -144,10 +144,9 @@ def rollout_checksums(
             is_matrix = is_float(entry.dtype) and len(entry.grid.shape) > 1
             if (entry.quantize or is_matrix) and (projected is None or entry.key in projected):
                 rounded.append((entry, start))
-    files = CachedFiles(weights, 2)
     shown = track(pieces, f"Checksumming rank {rank}'s tensors", len(pieces))
-    sums, valid = take_checksums(shown, files, "the rollout model's", len(numbers))
-    measured = _measure(rounded, files, len(numbers)) if rounded else None
+    sums, valid = take_checksums(shown, weights, "the rollout model's", len(numbers))
+    measured = _measure(rounded, CachedFiles(weights, 2), len(numbers)) if rounded else None
     return RolloutChecksums(rank, process, sums, valid, measured, absent)
 
 

@@ -12,11 +12,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from snapshot.core.copies import Box, Copy, box_size, paired_axes, tiles, with_source
+from snapshot.sending.reader import CachedFiles
 from snapshot.weights.numbers import (
     NUMPY,
     SIGN_MAGNITUDE,
@@ -28,12 +30,13 @@ from snapshot.weights.numbers import (
     magnitude_of,
     number_type,
 )
-from snapshot.weights.tensor import Tensor, Weights, naming
+from snapshot.weights.tensor import LocalShard, ShardedTensor, Tensor, Weights, naming
 from snapshot.weights.threads import Job, in_threads
 
 MODULUS = 1 << 64
 _LANE_AXIS = 63  # the 16-bit lanes of an element are weighted as if they were one more axis
 _LONGEST_CACHED = 1 << 15
+_MOST_TILES_READ = 4  # at a time, where several pieces lie side by side
 
 
 class Piece(NamedTuple):
@@ -43,6 +46,13 @@ class Piece(NamedTuple):
     copy: Copy
     stored_dtype: str
     dtype: str  # of the target
+
+
+class _TileSums(NamedTuple):
+    operations: Operations
+    piece: Piece
+    factor: int  # the weights of the axes on which the tile has one index
+    scalars: list[Any]  # on their device: the bits of the largest magnitude, and then the sum of each lane
 
 
 def random_words(axis: int, start: int, stop: int) -> Array:
@@ -71,9 +81,9 @@ def coverage(box: Box) -> int:
 
 
 def take_checksums(pieces: Iterable[Piece], weights: Weights, whose: str, count: int) -> tuple[Array, Array]:
-    """`count` checksums, and for each whether it is valid."""
+    """`count` checksums, and for each whether it is valid. Pieces of the same rows should follow each other."""
     results: dict[Operations, list[tuple[Piece, int, list[Any]]]] = defaultdict(list)
-    for operations, piece, factor, scalars in in_threads(_jobs(pieces, weights, whose)):
+    for operations, piece, factor, scalars in chain.from_iterable(in_threads(_jobs(pieces, weights, whose))):
         results[operations].append((piece, factor, scalars))
     sums, valid = [0] * count, np.ones(count, bool)
     for operations, of_device in results.items():
@@ -97,16 +107,33 @@ def _first_invalid(dtype: str) -> int:
     return int(infinity[0])
 
 
-def _jobs(pieces: Iterable[Piece], weights: Weights, whose: str) -> Iterator[Job[Any]]:
-    for piece in pieces:
-        with naming(f"{whose} {piece.copy.name}"):
-            tensor = weights[piece.copy.name]
+def _jobs(pieces: Iterable[Piece], weights: Weights, whose: str) -> Iterator[Job[list[_TileSums]]]:
+    cached = CachedFiles(weights, 2)
+    for (name, rows), group in groupby(pieces, lambda piece: (piece.copy.name, piece.copy.source[:-1])):
+        if (stored := weights[name]).has_rows_in_file:
+            side_by_side = list(group)
+            most = NUMPY.tile_elements * min(len(side_by_side), _MOST_TILES_READ)
+            for tile in tiles((*rows, (0, stored.shape[-1])), max(most, stored.shape[-1])):
+                size = box_size(tile) * number_type(stored.dtype).itemsize
+                yield Job(partial(_read_and_sum, f"{whose} {name}", stored, tile, side_by_side), size, size)
+            continue
+        with naming(f"{whose} {name}"):
+            tensor = cached[name]
             most = NUMPY.tile_elements if tensor.local.on_host else Operations.tile_elements
-            for tile in tiles(piece.copy.source, most):
-                yield _job(piece, with_source(piece.copy, tile), tensor)
+            for piece in group:
+                for tile in tiles(piece.copy.source, most):
+                    yield _job(piece, with_source(piece.copy, tile), tensor)
 
 
-def _job(piece: Piece, tile: Copy, tensor: Tensor) -> Job[Any]:
+def _read_and_sum(what: str, stored: Tensor, rows: Box, pieces: list[Piece]) -> list[_TileSums]:
+    """The thread that sums the rows reads them too, so that they are still in its cache."""
+    with naming(what):
+        tensor = ShardedTensor(stored.shape, stored.dtype, [LocalShard(rows, stored.view(rows))])
+    boxes = [(piece, (*rows[:-1], piece.copy.source[-1])) for piece in pieces]
+    return [sums for piece, box in boxes for sums in _job(piece, with_source(piece.copy, box), tensor).run()]
+
+
+def _job(piece: Piece, tile: Copy, tensor: Tensor) -> Job[list[_TileSums]]:
     dtypes = {piece.dtype, piece.stored_dtype}
     on_device = dtypes.issubset(SIGN_MAGNITUDE) or dtypes == {"int8"}
     operations, values = tensor.native(tile.source) if on_device else (NUMPY, tensor.read(tile.source))
@@ -119,7 +146,7 @@ def _job(piece: Piece, tile: Copy, tensor: Tensor) -> Job[Any]:
     return Job(job, size, size)
 
 
-def _sum_tile(operations: Operations, piece: Piece, factor: int, values: Any, vectors: list[Any]) -> Any:
+def _sum_tile(operations: Operations, piece: Piece, factor: int, values: Any, vectors: list[Any]) -> list[_TileSums]:
     if piece.copy.scale is not None:
         values = operations.cast(values, "float32") * operations.constant(np.array(piece.copy.scale, np.float32))
     if piece.dtype in SIGN_MAGNITUDE:
@@ -133,7 +160,7 @@ def _sum_tile(operations: Operations, piece: Piece, factor: int, values: Any, ve
         for vector in reversed(vectors):
             lane = operations.weighted_sum(lane, vector)
         sums.append(lane)
-    return operations, piece, factor, [largest, *sums]
+    return [_TileSums(operations, piece, factor, [largest, *sums])]
 
 
 def _float_lanes(operations: Operations, values: Any, dtype: str) -> tuple[Any, list[Any]]:

@@ -191,7 +191,7 @@ class Operations:
 class _NumpyOperations(Operations):
     """The same results with fewer passes over memory, since the host's is slow."""
 
-    tile_elements = 1 << 19
+    tile_elements = 1 << 20
 
     def constant(self, array: Array) -> Array:
         return array

@@ -108,6 +108,10 @@ class StoredTensor(Tensor):
         return (self.saved_as, self.shape, self.dtype) if self.saved_as else id(self)
 
     @property
+    def has_rows_in_file(self) -> bool:
+        return len(self.shape) > 1 and not (self.strides or any(extent.as_text for extent in self.extents))
+
+    @property
     def files(self) -> set[StoredFile]:
         return {extent.file for extent in self.extents}
 

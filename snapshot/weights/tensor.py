@@ -37,6 +37,11 @@ class Tensor:
         return False
 
     @property
+    def has_rows_in_file(self) -> bool:
+        """True when any thread can read some rows from a file, at the cost of those rows alone."""
+        return False
+
+    @property
     def through_numpy(self) -> bool:
         """True for an array, or a tensor that was saved as one. Paddle's float8 is int8 there."""
         return False

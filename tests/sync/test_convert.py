@@ -14,7 +14,7 @@ from synced.planted import trainer_rank
 import snapshot
 from snapshot.core.manifest import Parameter, View
 from snapshot.sending import converting
-from snapshot.weights import file_reading, threads
+from snapshot.weights import file_reading, numbers, threads
 from support import ROOT, manifest_of, run
 
 DOWN = "model.layers.1.mlp.experts.3.down_proj.weight"
@@ -63,6 +63,21 @@ def test_tiles_that_cut_rows_sections_and_padding_give_the_same_files(tiny, conv
     monkeypatch.setattr(threads, "_SMALL_BYTES", 0)
     assert convert()[0] == 0
     assert list(map(exactly, loaded(tiny, 2))) == list(map(exactly, sync(tiny, 2)))
+
+
+@pytest.mark.parametrize("elements", [50, 1000])
+def test_files_that_are_summed_a_few_rows_at_a_time_show_one_wrong_element(tiny, convert, elements, monkeypatch):
+    monkeypatch.setattr(type(numbers.NUMPY), "tile_elements", elements)
+    monkeypatch.setattr(threads, "_SMALL_BYTES", 0)
+    assert convert()[0] == 0
+    arguments = tiny.predict(2), tiny.checkpoint, tiny.folder / "out"
+    assert snapshot.check(*arguments, values=True).ok
+    name = "model.layers.1.mlp.experts.3.down_proj.weight"
+    changed = tiny.export[name].copy()
+    changed[-1, -1] += 1
+    resave(tiny, tiny.export | {name: changed})
+    errors = [one for one in snapshot.check(*arguments, values=True).findings if one.level == "error"]
+    assert [(one.keys, one.ranks) for one in errors] == [(("model.layers.1.mlp.experts.down_proj_weight",), (1,))]
 
 
 def test_each_rank_gets_its_own_experts(tiny, convert):
