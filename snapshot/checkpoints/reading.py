@@ -72,11 +72,12 @@ def _checkpoints_in(folder: Path) -> dict[str, list[str]]:
     """The names that may hold weights, grouped by checkpoint. Plain weight files are grouped under their suffix."""
     names = [name for name in list_folder(folder) if not _NOT_THE_MODEL.match(name)]
     names += [".metadata"] if os.path.exists(folder / ".metadata") else []  # torch's is a hidden file
+    has_metadata = any(name.endswith(".metadata") for name in names)
     candidates = defaultdict(list)
     for name in names:
         is_inner = name in INNER_FOLDERS and folder.name not in INNER_FOLDERS and os.path.isdir(folder / name)
         if _DISTRIBUTED_SHARD.fullmatch(name):
-            if not any(other.endswith(".metadata") for other in names):
+            if not has_metadata:
                 raise SnapshotError(f"{folder}: {name} is a distributed shard, but its .metadata file is missing")
         elif TORCH_RANK_FILE.fullmatch(name):
             candidates["torch's ranks"].append(name)

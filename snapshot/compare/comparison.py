@@ -83,6 +83,7 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         )
     notices += newly_skipped(old, new)
     notices += dict.fromkeys((*new.provenance.notes, *(old.provenance.notes if old.traces else ())))
+    lacking = lacks(new, old)
     return Comparison(
         old_name,
         new_name,
@@ -92,8 +93,8 @@ def compare(old: Manifest, new: Manifest, *, old_name: str, new_name: str) -> Co
         causes=find_causes(changes, before, after, context) if changes else (),
         context=context,
         notices=notices,
-        lacking=lacks(new, old) + not_followed(new),
-        lacks_only_untraceable=not lacks(new, old),
+        lacking=lacking + not_followed(new),
+        lacks_only_untraceable=not lacking,
         old_predicted=old.predicted,
         new_predicted=new.predicted,
         new_is_fallback=new.provenance.fallback,

@@ -61,6 +61,13 @@ def with_source(copy: Copy, source: Box) -> Copy:
     return copy._replace(source=source, target=target)
 
 
+def parts_within(copy: Copy, boxes: Iterable[Box]) -> Iterator[Copy]:
+    """The part of the copy that reads each box, such as a shard, that it meets. The copy must have paired axes."""
+    for box in boxes:
+        if (source := common_box(copy.source, box)) is not None:
+            yield with_source(copy, source)
+
+
 def with_target(copy: Copy, target: Box) -> Copy:
     """The part of the copy that writes a box within its target. The copy must have paired axes."""
     if target == copy.target:

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Origin = Literal["transformers", "trainer"]
 CPU_LAYOUT = "this is the layout of vLLM's CPU platform before post-processing; it has not been compared with a GPU's"
 CUDA_LAYOUT = "this is the layout of vLLM's CUDA platform for an H100 before post-processing, built without a GPU"
+# How a note on the platform begins. Stored manifests word the second half of the CPU's in more than one way.
+PLATFORM_NOTES = (CPU_LAYOUT.partition(";")[0], CUDA_LAYOUT)
 TRACED_NAMES = "the names that were traced are "
 
 

@@ -14,7 +14,7 @@ from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Facet, Manifest, Parameter, Provenance, Recipe, TrainingNames, View
 from snapshot.core.patterns import count_ids, parse_ids, parse_ranks
 from snapshot.core.project import find_in_project
-from snapshot.core.trace import CPU_LAYOUT, CUDA_LAYOUT
+from snapshot.core.trace import CPU_LAYOUT, PLATFORM_NOTES
 from snapshot.core.validation import checked
 from snapshot.formats.model_config import from_stored
 from snapshot.formats.stored_trace import StoredTrace, traced_views
@@ -129,9 +129,8 @@ def _manifest(stored: _StoredManifest, path: Path, project: Path | None = None) 
         file = find_in_project(parts.config_path, path, project) if parts.config_path else None
         recipe = Recipe(from_stored(parts.config, path), from_stored(parts.settings, path), parts.environment, file)
     notes = tuple(map(str, source.notes))
-    # A file without its notes is the CPU platform's. Earlier releases worded that note's second half differently.
-    platforms = (CPU_LAYOUT.partition(";")[0], CUDA_LAYOUT)
-    if source.engine == "vllm" and not any(note.startswith(platforms) for note in notes):
+    # A file without its notes is the CPU platform's.
+    if source.engine == "vllm" and not any(note.startswith(PLATFORM_NOTES) for note in notes):
         notes = (CPU_LAYOUT, *notes)
     provenance = Provenance(source.engine, source.versions, notes, source.fallback, from_stored(source.config, path))
     return Manifest(views, stored.holds, provenance, recipe)

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from snapshot.core.manifest import particular
 from snapshot.core.progress import one_line, printable
-from snapshot.core.trace import CPU_LAYOUT, CUDA_LAYOUT, TRACED_NAMES
+from snapshot.core.trace import PLATFORM_NOTES, TRACED_NAMES
 from snapshot.core.verdict import Judged
 from snapshot.report.folding import Row, unmarked
 
@@ -109,7 +109,7 @@ def relevant_notices(notices: Iterable[str], *, platform: bool, names: bool) -> 
     """A trace's notes on its platform and its names are shown only where they bear on the result. JSON has them all."""
     shown = []
     for notice in particular(notices):
-        if notice.startswith((CPU_LAYOUT.partition(";")[0], CUDA_LAYOUT)):
+        if notice.startswith(PLATFORM_NOTES):
             if platform:
                 shown.append(notice.replace("this is", "the manifest has", 1))  # a live model may have another
         elif names or not notice.startswith(TRACED_NAMES):

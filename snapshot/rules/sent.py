@@ -6,7 +6,7 @@ from snapshot.checkpoints.delivery import Delivery
 from snapshot.core.dtypes import number_name
 from snapshot.core.errors import SnapshotError
 from snapshot.core.findings import Causes, Outcome
-from snapshot.core.manifest import Manifest, Parameter, Shape, View, names_in
+from snapshot.core.manifest import Manifest, Parameter, Shape, View, names_in, swap_last_axes
 from snapshot.core.patterns import show_ids
 from snapshot.engines.fastdeploy.predictor.families import known_aliases
 from snapshot.rules.receivers import RECEIVERS, UNKNOWN_RECEIVER, Receiver, old_receiver_notices, unreadable_files
@@ -166,7 +166,7 @@ def _is_head(key: str) -> bool:
 
 
 def _shape_hint(sent: Shape, expected: Shape, ranks: int) -> str:
-    if len(expected) > 1 and sent == (*expected[:-2], expected[-1], expected[-2]):
+    if len(expected) > 1 and sent == swap_last_axes(expected):
         return " (transposed)"
     if any(sent == (*expected[:axis], expected[axis] * ranks, *expected[axis + 1 :]) for axis in range(len(expected))):
         return " (the full tensor, not the rank's shard)"

@@ -16,9 +16,9 @@ from snapshot.core.copies import (
     Copy,
     box_shape,
     box_size,
-    common_box,
     full_box,
     paired_axes,
+    parts_within,
     uncovered,
     with_source,
 )
@@ -156,9 +156,7 @@ def require_own_tensors(rollout_model: Any) -> None:
 
 def _by_shard(copies: list[Copy], plan: Plan) -> Iterator[Copy]:
     for copy in copies:
-        for shard in plan.trainer.stored(copy.name).shards:
-            if (source := common_box(copy.source, shard.box)) is not None:
-                yield with_source(copy, source)
+        yield from parts_within(copy, (shard.box for shard in plan.trainer.stored(copy.name).shards))
 
 
 def _is_onto_itself(copy: Copy, target: Target, tensor: Tensor, reader: TrainerReader) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import Box, Copy, common_box, full_box, paired_axes, with_source
+from snapshot.core.copies import Box, Copy, full_box, paired_axes, parts_within
 from snapshot.core.dtypes import is_float, number_name
 from snapshot.core.manifest import View
 from snapshot.core.progress import track
@@ -91,9 +91,8 @@ def trainer_share(plan: Plan, parts: Parts, process: int, *, is_alone: bool = Fa
 
 def _local_parts(copy: Copy, local_boxes: Mapping[str, list[Box]]) -> Iterator[Copy]:
     """A copy that merges or splits axes gets no checksum, and is left to a comparison of values."""
-    for box in local_boxes.get(copy.name, ()):
-        if (source := common_box(copy.source, box)) is not None and paired_axes(copy) is not None:
-            yield with_source(copy, source)
+    if copy.name in local_boxes and paired_axes(copy) is not None:
+        yield from parts_within(copy, local_boxes[copy.name])
 
 
 def trainer_checksums(reader: TrainerReader, parts: Parts, share: TrainerShare) -> TrainerChecksums:

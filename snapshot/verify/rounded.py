@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import Copy, common_box, paired_axes, tiles, with_source
+from snapshot.core.copies import Copy, common_box, paired_axes, parts_within, tiles, with_source
 from snapshot.sending.reader import TrainerReader
 from snapshot.trainers.derived import Derivation
 from snapshot.verify import projections
@@ -61,9 +61,9 @@ def trainer_projections(reader: TrainerReader, parts: Parts, process: int) -> Tr
         derivation = plan.derived.get(copy.name, Derivation(copy.name))
         shards = plan.trainer.stored(copy.name).boxes_of(process)
         with naming(f"the trainer's {copy.name}"):
-            for box in filter(None, (common_box(copy.source, shard) for shard in shards)):
-                if _project_base(reader, process, derivation, with_source(copy, box), base, totals[number]):
-                    covered[totals[number]] += coverage(with_source(copy, box).target)
+            for local in parts_within(copy, shards):
+                if _project_base(reader, process, derivation, local, base, totals[number]):
+                    covered[totals[number]] += coverage(local.target)
         factors.add(number, derivation, copy)
     reader.local.release()
     coverages = np.array([total % MODULUS for total in covered], np.uint64)

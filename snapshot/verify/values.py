@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snapshot.core.copies import Copy, box_size, common_box, full_box, paired_axes, with_side, with_source
+from snapshot.core.copies import Copy, box_size, full_box, paired_axes, parts_within, with_side, with_source
 from snapshot.core.progress import track
 from snapshot.planning.plan import Cause, Target
 from snapshot.planning.route import Matrix, Route
@@ -86,8 +86,8 @@ class ValueComparer:
         """A sample has rows of each of the trainer's shards."""
         if sample.step == 1 or not paired_axes(copy):
             return sample.bands(copy)
-        pieces = (common_box(copy.source, shard.box) for shard in self.plan.trainer.stored(copy.name).shards)
-        return (band for piece in pieces if piece for band in sample.bands(with_source(copy, piece)))
+        shards = (shard.box for shard in self.plan.trainer.stored(copy.name).shards)
+        return (band for piece in parts_within(copy, shards) for band in sample.bands(piece))
 
     def explain(self, key: str, ranks: list[int], *, looks_elsewhere: bool = False) -> dict[int, list[Fault]]:
         """What is wrong on each rank. `looks_elsewhere` searches the trainer's other tensors too, which is slow."""

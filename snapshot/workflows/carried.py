@@ -48,14 +48,14 @@ def carried_report(
     """A side that is live or a checkpoint here is summed like the others. Rank 0 of the group compares them for all."""
     contract = checksums.contract_of(options)
     of_trainer = _of_trainer(trainer, contract)  # first, since FSDP1 makes it a collective
-    posts = group.gather((_of_rollout(rollout, contract, options), of_trainer))
-    is_list = any(group.gather(checksums.is_checksums(rollout)))
-    rollouts, trainers = (_once_for_the_group([post[side] for post in posts]) for side in (0, 1))
+    post = _of_rollout(rollout, contract, options), of_trainer, checksums.is_checksums(rollout)
+    of_rollouts, of_trainers, are_lists = zip(*group.gather(post), strict=True)
+    rollouts, trainers = _once_for_the_group(of_rollouts), _once_for_the_group(of_trainers)
     outcomes, history = {}, History(min((envelope.call for envelope in rollouts), default=None))
     if group.rank == 0:
         _require_every_process(rollouts, trainers, contract)
         outcomes = _outcomes(rollouts, sorted(trainers, key=lambda one: (one.rank or 0, one.layout)), contract, history)
-        if is_list:  # a live model is plainly just itself, but a list may have lost entries
+        if any(are_lists):  # a live model is plainly just itself, but a list may have lost entries
             _count_replicas(rollouts, contract, outcomes["values"])
     manifest = contract.source.manifest
     report = CheckReport(

@@ -159,14 +159,15 @@ class SyncPlan:
                 rollout = open_rollout(rollout_model)
                 require_own_tensors(rollout_model)
                 rollout.require_loadable()
-                planned.loaders[rank].require_fit(rollout.weights)
-                in_place = planned.loaders[rank].require_own_memory(rollout.weights, opened.weights or {}, reader)
+                weights = rollout.weights
+                planned.loaders[rank].require_fit(weights)
+                in_place = planned.loaders[rank].require_own_memory(weights, opened.weights or {}, reader)
             planned.dtypes_to_fit = planned.dtypes_to_fit or dtypes_to_fit(planned.checked.plan)
             require_sendable(reader, planned.dtypes_to_fit)
             if not any(ranks.gather(rank is not None)):  # no rank writes until all have found no fault
                 raise SnapshotError("no process was given a rollout model, so nothing was loaded")
             if rank is not None:
-                planned.loaders[rank].write(reader, rollout.weights, in_place)
+                planned.loaders[rank].write(reader, weights, in_place)
                 rollout.post_process()
             reader.transfer.finish()
 

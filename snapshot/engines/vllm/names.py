@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from snapshot.core.dtypes import dtype_name
 from snapshot.core.errors import SnapshotError
 from snapshot.core.manifest import Parameter, Recipe
 from snapshot.engines.vllm.quantized import Quantization, quantization_of
@@ -79,7 +80,7 @@ def _as_saved(model: Any, state: dict[str, Any]) -> dict[str, Parameter]:
     """transformers 5 holds experts stacked, and some towers under other names than it saves them."""
     revert = getattr(transformers.modeling_utils, "revert_weight_conversion", None)
     return {
-        name: Parameter(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+        name: Parameter(tuple(tensor.shape), dtype_name(tensor.dtype))
         for name, tensor in (revert(model, state) if revert else state).items()
     }
 
